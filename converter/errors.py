@@ -1,0 +1,38 @@
+"""The errors that a user can meet. Each carries the contract's exit status."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+
+class UnjitError(Exception):
+    """The base of all that unjit raises on purpose. `details` say where, and what to do next."""
+
+    exit_status = 70
+
+    def __init__(self, message: str, *details: str) -> None:
+        super().__init__(message, *details)
+        self.message = message
+        self.details = details
+
+    def __str__(self) -> str:
+        return "\n  ".join([self.message, *self.details])
+
+
+class InputError(UnjitError):
+    """Bad usage, or a file that cannot be read or written."""
+
+    exit_status = 2
+
+
+class UnsupportedError(UnjitError):
+    """A valid model that unjit cannot convert."""
+
+    exit_status = 3
+
+    @classmethod
+    def listing(cls, obstacles: Sequence[tuple[str, str]]) -> UnsupportedError:
+        """One error for all the (construct, module) pairs that stand in the way."""
+        lines = [f"{construct} in {module}" for construct, module in dict.fromkeys(obstacles)]
+        things = "one construct" if len(lines) == 1 else f"{len(lines)} constructs"
+        return cls(f"the model uses {things} that unjit cannot convert", *lines)
