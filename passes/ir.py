@@ -12,13 +12,12 @@ every argument of the schema, by name and in order. A schema's variable argument
 named `rest`. The other kinds are these:
 
     prim::Call             one argument per parameter of `callee`, one result per result of it
-    prim::Fork             the same, with one result: a future
     prim::CallPython       `callee` is a Python function, and the arguments are its keywords
     prim::CallLayer        `layer` is a standard layer with a `recipe`; the arguments are its forward's
     prim::If               condition; two blocks, whose results are the op's
     prim::Loop             trips (None for no limit), condition, carried; one block that takes
                            (index, *carried) and gives (condition, *carried)
-    prim::With             context; one block, whose results are the op's
+    prim::With             context; one block that takes the `as` target, and whose results are the op's
     prim::GetAttr          attribute: one that is reassigned somewhere, or `training`
     prim::SetAttr          attribute, value
     prim::CreateObject     the class is the result's type
@@ -71,12 +70,13 @@ def identity(arg: Arg) -> Any:
 class Value:
     """A result of an op, or a parameter of a block. `name` is a hint, and need not be unique."""
 
-    __slots__ = ("_users", "name", "origin", "type")
+    __slots__ = ("_users", "name", "origin", "rank", "type")
 
     def __init__(self, origin: Op | Block, type: Type, name: str | None = None) -> None:
         self.origin = origin
         self.type = type
         self.name = name
+        self.rank: int | None = None  # if proven; only a hint to the emitter, which then writes `n, c = x.shape`
         self._users: dict[Op | Block, int] = {}
 
     @property

@@ -22,7 +22,7 @@ class Class:
 
 @dataclass(frozen=True)
 class Type:
-    """A name such as `Tensor`, `int`, `list`, `tuple`, `dict`, `Optional`, `Union` or `Future`, and its items."""
+    """A name such as `Tensor`, `int`, `list`, `tuple`, `dict`, `Optional` or `Union`, and its items."""
 
     name: str
     items: tuple[Type, ...] = ()

@@ -1,0 +1,69 @@
+"""One form per op: the spellings that TorchScript has for one operation, as the one that passes know."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias
+
+from passes.ir import Arg
+from passes.schemas import bind
+
+Args: TypeAlias = dict[str, Arg]
+Form: TypeAlias = tuple[str, Args]
+
+_OPEN_END = 2**63 - 1
+
+
+def _convolution(a: Args) -> Form | None:
+    if type(a["stride"]) is not tuple or not isinstance(a["transposed"], bool):
+        return None
+    rank = len(a["stride"])
+    if rank not in (1, 2, 3):
+        return None
+    shared = {name: a[name] for name in ("input", "weight", "bias", "stride", "padding", "dilation", "groups")}
+    if not a["transposed"]:
+        return f"aten::conv{rank}d", shared
+    return f"aten::conv_transpose{rank}d{'' if rank == 1 else '.input'}", shared | {"output_padding": a["output_padding"]}
+
+
+def _convolution_mode(a: Args) -> Form | None:
+    return (f"aten::conv{len(a['stride'])}d.padding", a) if type(a["stride"]) is tuple else None
+
+
+def _constant_pad(a: Args) -> Form | None:
+    fill = a["value"]
+    if not isinstance(fill, (int, float)) or (fill == fill and float(fill) != fill):  # noqa: PLR0124
+        return None  # `pad` takes a float, which must hold the fill exactly
+    return "aten::pad", {"self": a["self"], "pad": a["pad"], "value": float(fill)}
+
+
+def _border_pad(mode: str, a: Args) -> Form:
+    return "aten::pad", {"self": a["self"], "pad": a["padding"], "mode": mode}
+
+
+def _slice(kind: str, a: Args) -> Form:
+    if a["step"] != 1 and not (isinstance(a["step"], int) and a["step"] > 0):
+        return kind, a
+    return kind, a | {"start": None if a["start"] == 0 else a["start"], "end": None if a["end"] == _OPEN_END else a["end"]}
+
+
+def _reshape_like(kind: str, a: Args) -> Form:
+    return kind, dict(zip(("self", "size"), a.values(), strict=True))
+
+
+_FORMS: dict[str, Callable[[Args], Form | None]] = {
+    "aten::_convolution": _convolution,
+    "aten::_convolution.deprecated": _convolution,
+    "aten::_convolution_mode": _convolution_mode,
+    "aten::constant_pad_nd": _constant_pad,
+    **{f"aten::reflection_pad{rank}d": partial(_border_pad, "reflect") for rank in (1, 2, 3)},
+    **{f"aten::replication_pad{rank}d": partial(_border_pad, "replicate") for rank in (1, 2, 3)},
+    **{kind: partial(_slice, kind) for kind in ("aten::slice.Tensor", "aten::slice.t", "aten::slice.str")},
+    "aten::_unsafe_view": partial(_reshape_like, "aten::view"),
+}
+
+
+def canonical(kind: str, args: Args) -> Form:
+    form = _FORMS[kind](args) if kind in _FORMS else None
+    return (form[0], bind(form[0], **form[1])) if form else (kind, args)

@@ -1,0 +1,208 @@
+"""Calls into torch's own layers and functions, whose code a file carries along but no reader wants to see.
+
+Such code is first run as far as its arguments allow. If a straight line of ops remains, that is
+what the caller gets. Otherwise the call goes to today's layer or function of the same name.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from converter.tracer.graphs import GraphReader, ObstacleError, kind_of, known_items
+from converter.tracer.tree import Placed, attribute_within
+from passes.ir import Arg, Attribute, Block, Method, Module, Value, is_literal, leaves, map_leaves
+from passes.schemas import kernel_of, schema_of
+from passes.standard_layers import describe, fits, layer_class
+
+_FOLDED = {
+    f"aten::{name}"
+    for name in ("eq", "ne", "lt", "le", "gt", "ge", "add", "sub", "mul", "neg", "floordiv", "remainder", "Float", "Int",
+                 "Bool", "__not__", "__and__", "__or__", "__contains__")
+}  # fmt: skip
+_NAMESPACES = {"torch.nn.functional": F, "torch.functional": torch}
+
+# Constructor arguments that a layer does not keep under their own name.
+_HAS_TENSOR = {"bias": ("bias", "in_proj_bias"), "add_bias_kv": ("bias_k",)}
+
+
+class _NotStraightError(Exception):
+    """Control flow remains."""
+
+
+class _Specialiser(GraphReader):
+    """Inlines calls and decides branches while it reads."""
+
+    def refuse(self, node: Any, construct: str) -> list[Arg]:
+        raise _NotStraightError
+
+    def only_reads(self, use: Any) -> bool:
+        return True  # `translate` gives up at a write
+
+    def call(self, node: Any, args: list[Arg]) -> Sequence[Arg]:
+        if node.kind() == "prim::CallFunction":
+            return [self.inline(self.linker.definitions.unit.function(args[0]).graph, args[1:])]
+        if not isinstance(args[0], Placed):
+            raise _NotStraightError
+        return [self.inline(args[0].script._get_method(node.s("name")).graph, args)]
+
+    def branch(self, node: Any, condition: Arg) -> Sequence[Arg]:
+        if not isinstance(condition, bool):
+            raise _NotStraightError
+        return super().branch(node, condition)
+
+    def translate(self, kind: str, node: Any, args: list[Arg]) -> Sequence[Arg]:
+        items = known_items(args[0]) if args else None
+        if kind in ("aten::__is__", "aten::__isnot__") and args[1] is None and _is_settled(args[0]):
+            return [(args[0] is None) == (kind == "aten::__is__")]
+        if kind == "aten::len" and items is not None:
+            return [len(items)]
+        if kind in ("aten::__getitem__", "prim::TupleIndex") and items is not None and isinstance(args[1], int):
+            return [items[args[1]]]
+        if kind in _FOLDED and all(map(is_literal, args)):
+            return [kernel_of(kind_of(node.schema()))(*args)]
+        if kind == "aten::warn":
+            return []
+        if kind in ("prim::Loop", "prim::RaiseException", "prim::SetAttr") or (type(items) is tuple and _writes(node)):
+            raise _NotStraightError
+        return super().translate(kind, node, args)
+
+
+class _LayerSpecialiser(_Specialiser):
+    """Also takes the layer's settings as given, and leaves out its checks, which the printed layer makes again."""
+
+    def attribute(self, owner: Placed, node: Any) -> Arg:
+        name = node.s("name")
+        if name == "training":
+            return False
+        if self.linker.is_reassigned(owner, name):
+            raise _NotStraightError
+        if name in owner.module.attributes or name in owner.module.children:
+            return super().attribute(owner, node)
+        value = owner.script.getattr(name)
+        if isinstance(value, (torch.Tensor, torch.ScriptObject)):
+            raise _NotStraightError
+        return tuple(value) if isinstance(value, list) else self.literal(value, *self.types(node))
+
+    def branch(self, node: Any, condition: Arg) -> Sequence[Arg]:
+        if not isinstance(condition, bool):
+            raises = [any(inner.kind() == "prim::RaiseException" for inner in b.nodes()) for b in node.blocks()]
+            if raises[0] != raises[1]:
+                condition = raises[1]
+            elif not node.outputsSize() and not any(map(_writes, _nested(node))):
+                return []
+        return super().branch(node, condition)
+
+
+def _nested(node: Any) -> list[Any]:
+    return [found for block in node.blocks() for inner in block.nodes() for found in (inner, *_nested(inner))]
+
+
+def _is_settled(arg: Arg) -> bool:
+    """Whether it is known to be None, or known not to be."""
+    return not isinstance(arg, (Value, Attribute)) or arg.type.name not in ("Optional", "Union", "Any")
+
+
+def _writes(node: Any) -> bool:
+    schema = schema_of(kind_of(node.schema()) or "prim::none")
+    return node.kind() in ("prim::SetAttr", "prim::CallMethod") or bool(schema and schema.is_mutable)
+
+
+def _straight_line(reader: GraphReader, how: type[_Specialiser], graph: Any, args: list[Arg]) -> Block | None:
+    block = Block(Method("", None))
+    try:
+        block.results = [how(reader.linker, reader.scope, block).read(graph, args)]
+    except (_NotStraightError, ObstacleError):
+        block.clear()
+        return None
+    for op in reversed(block.ops):  # what only the decided branches and the checks needed
+        if not any(result.users for result in op.results) and not any(r.type.name == "Tensor" for r in op.results):
+            op.erase()
+    return block
+
+
+def _splice(block: Block, reader: GraphReader, layer: Module | None = None) -> tuple[Arg]:
+    (result,) = block.results
+    block.results = ()
+    for op in block.ops:
+        reader.block.append(op.detach())
+        op.layer = layer
+        for value in op.results:
+            value.name = None  # torch's name, not the author's
+    return (result,)
+
+
+def inline_layer(reader: GraphReader, layer: Placed, name: str, args: list[Arg]) -> tuple[Arg] | None:
+    """Put the layer's ops in the caller, if one of them is the op by which the emitter knows the layer."""
+    module = layer.module
+    if layer_class(module) is None or module.children or not name.startswith("forward"):
+        return None
+
+    def own(arg: Arg) -> Arg:  # a tied weight arrives as an argument
+        return (attribute_within(arg, module) if isinstance(arg, Attribute) else None) or arg
+
+    graph = layer.script._get_method(name).graph
+    block = _straight_line(reader, _LayerSpecialiser, graph, [layer, *(map_leaves(arg, own) for arg in args)])
+    if block is None:
+        return None
+    for op in block.ops:
+        op.layer = module
+    if sum(describe(op) is not None for op in block.ops) != 1 and (block.ops or module.attributes):
+        block.clear()
+        return None
+    return _splice(block, reader, module)
+
+
+def call_layer(reader: GraphReader, layer: Placed, node: Any, args: list[Arg]) -> tuple[Arg] | None:
+    """Call today's layer, built from the constants that a scripted one keeps."""
+    name = node.s("name")
+    if name.partition("__")[0] != "forward" or not (recipe := layer.module.recipe or recipe_of(layer)):
+        return None
+    keywords = [argument.name for argument in layer.script._get_method(name).schema.arguments[1:]]
+    if keywords != list(inspect.signature(recipe[0].forward).parameters)[1 : len(keywords) + 1]:  # type: ignore[attr-defined]
+        return None
+    layer.module.recipe = recipe
+    named = dict(zip(keywords, args, strict=True))
+    return (reader.add("prim::CallLayer", named, reader.types(node), layer=layer.module)[0],)
+
+
+def recipe_of(layer: Placed) -> tuple[type, dict[str, Any]] | None:
+    cls = layer_class(layer.module)
+    if cls is None or not any(layer.script.hasattr(name) for name in getattr(cls, "__constants__", ("embed_dim",))):
+        return None
+    is_recurrent = issubclass(cls, torch.nn.RNNBase)
+    arguments = {}
+    for name, parameter in inspect.signature(torch.nn.RNNBase if is_recurrent else cls).parameters.items():
+        if name in ("device", "dtype", "mode" if is_recurrent else "") or name.startswith("_"):
+            continue
+        if layer.script.hasattr(name) and not isinstance(value := layer.script.getattr(name), (torch.Tensor, type(None))):
+            arguments[name] = tuple(value) if isinstance(value, list) else value
+        elif name in _HAS_TENSOR:
+            arguments[name] = any(tensor in layer.module.attributes for tensor in _HAS_TENSOR[name])
+        elif layer.script.hasattr(name) and value is None:
+            arguments[name] = None
+        elif parameter.kind is not parameter.VAR_KEYWORD:
+            return None
+    if is_recurrent and cls is not torch.nn.LSTM:
+        del arguments["proj_size"]
+    if cls is torch.nn.RNN:
+        arguments["nonlinearity"] = layer.script.getattr("mode").removeprefix("RNN_").lower()
+    plain = all(isinstance(leaf, (int, float, str, type(None))) for leaf in leaves(tuple(arguments.values())))
+    return (cls, arguments) if plain and fits(layer.module, cls, arguments) else None
+
+
+def call_function(reader: GraphReader, function: Any, name: str, node: Any, args: list[Arg]) -> tuple[Arg] | None:
+    """`name` is unmangled: `torch.nn.functional.interpolate`."""
+    if block := _straight_line(reader, _Specialiser, function.graph, args):
+        return _splice(block, reader)
+    package, _, short = name.rpartition(".")
+    today = getattr(_NAMESPACES.get(package), short, None)
+    keywords = [argument.name for argument in function.schema.arguments]
+    if short.startswith("_") or not inspect.isfunction(today) or set(keywords) - set(inspect.signature(today).parameters):
+        return None
+    named = dict(zip(keywords, args, strict=True))
+    return (reader.add("prim::CallPython", named, reader.types(node), callee=today)[0],)

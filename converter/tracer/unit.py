@@ -1,0 +1,52 @@
+"""Load a TorchScript archive together with the functions and classes that it defines."""
+
+from __future__ import annotations
+
+import ast
+import re
+import zipfile
+from functools import cached_property
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+from torch.jit._recursive import wrap_cpp_module
+
+
+class Unit:
+    """The definitions in one archive. A loaded module alone gives no way to reach them."""
+
+    def __init__(self, compiled: Any, file: Path | BinaryIO) -> None:
+        self._compiled = compiled
+        self._file = file
+
+    @cached_property
+    def _functions(self) -> dict[str, Any]:
+        return {function.qualified_name: function for function in self._compiled.get_functions()}
+
+    def function(self, qualified_name: str) -> Any:
+        """A function, or a method of a class as `class.method`. None if the archive does not define it."""
+        return self._functions.get(qualified_name)
+
+    def enum_members(self, qualified_name: str) -> dict[str, Any]:
+        """PyTorch has no call for these, so they are read from the archive's text."""
+        package, _, name = qualified_name.rpartition(".")
+        with zipfile.ZipFile(self._file) as archive:
+            record = next(n for n in archive.namelist() if n.endswith(f"/code/{package.replace('.', '/')}.py"))
+            text = archive.read(record).decode()
+        body = re.search(rf"^class {re.escape(name)}\(Enum\):\n((?:  .*\n)+)", text, re.MULTILINE)
+        pairs = (line.strip().split(" = ", 1) for line in body[1].splitlines()) if body else ()
+        return {member: ast.literal_eval(value) for member, value in pairs}
+
+
+def load_script(file: Path | BinaryIO, extra_files: dict[str, Any] | None = None) -> tuple[Any, Unit]:
+    """What `torch.jit.load` returns for the CPU, and the archive's definitions. `extra_files` is filled in."""
+    compiled = torch._C.CompilationUnit()
+    extra = {} if extra_files is None else extra_files
+    cpu = torch.device("cpu")
+    if isinstance(file, Path):
+        module = torch._C.import_ir_module(compiled, str(file), cpu, extra, False)
+    else:
+        file.seek(0)
+        module = torch._C.import_ir_module_from_buffer(compiled, file.read(), cpu, extra, False)
+    return wrap_cpp_module(module), Unit(compiled, file)  # type: ignore[no-untyped-call]
