@@ -1,0 +1,24 @@
+"""Turn a TorchScript file back into readable, verified Python."""
+
+from converter.checking import check
+from converter.conversion import convert
+from converter.errors import InputError, MismatchError, UnjitError, UnsupportedError
+from converter.inspection import inspect
+from converter.results import Conversion, Fault, Inspection, LayerError, ModuleSummary, Options, Verdict
+
+__all__ = [
+    "Conversion",
+    "Fault",
+    "InputError",
+    "Inspection",
+    "LayerError",
+    "MismatchError",
+    "ModuleSummary",
+    "Options",
+    "UnjitError",
+    "UnsupportedError",
+    "Verdict",
+    "check",
+    "convert",
+    "inspect",
+]

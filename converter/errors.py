@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from converter.results import Conversion
+
 
 class UnjitError(Exception):
     """The base of all that unjit raises on purpose. `details` say where, and what to do next."""
@@ -36,3 +38,14 @@ class UnsupportedError(UnjitError):
         lines = [f"{construct} in {module}" for construct, module in dict.fromkeys(obstacles)]
         things = "one construct" if len(lines) == 1 else f"{len(lines)} constructs"
         return cls(f"the model uses {things} that unjit cannot convert", *lines)
+
+
+class MismatchError(UnjitError):
+    """The generated model differs from its source. `conversion` says how, and where the result was left."""
+
+    exit_status = 1
+
+    def __init__(self, conversion: Conversion) -> None:
+        differences = conversion.verdict.differences if conversion.verdict else []
+        super().__init__(f"the result in {conversion.folder} differs from {conversion.source}", *differences)
+        self.conversion = conversion

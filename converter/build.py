@@ -1,0 +1,72 @@
+"""One run of the compiler: from a source's IR to model.py and its weights."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+from safetensors import SafetensorError
+
+from converter.emitter import emit
+from converter.errors import UnsupportedError
+from converter.inputs.calls import Example
+from converter.results import Options
+from passes.ir import Program
+from passes.pipeline import Outcome, optimize
+
+Progress: TypeAlias = Callable[[str], None]  # is told each step as it begins
+
+
+def silent(_step: str) -> None:
+    pass
+
+
+@dataclass(frozen=True)
+class Build:
+    folder: Path
+    options: Options
+    outcome: Outcome
+    classes: int
+    lines: int
+
+
+def build(
+    program: Program, options: Options, examples: Sequence[Example], scratch: Path, progress: Progress = silent
+) -> Build:
+    """Write the program, which is used up, into a new folder inside `scratch`."""
+    progress("Simplifying")
+    calls = [example.call.args for example in examples if example.call.method == "forward"]
+    outcome = optimize(
+        program, level=options.optimize, examples=calls, flat=options.flat, static=options.static, skip=options.skip
+    )
+    progress("Writing Python")
+    emitted = emit(program, libraries=list(options.libraries))
+    folder = Path(tempfile.mktemp(dir=scratch))  # not mkdtemp, whose folders only their owner may read
+    folder.mkdir()
+    (folder / "model.py").write_bytes(emitted.code.encode())
+    progress("Writing the weights")
+    try:
+        emitted.write_weights(folder / "weights.safetensors")
+    except SafetensorError as error:
+        if code := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
+        raise
+    return Build(folder, options, outcome, emitted.classes, emitted.code.count("\n"))
+
+
+@contextmanager
+def within_limits() -> Iterator[None]:
+    """Running out of stack or memory is the model's size, and no bug."""
+    try:
+        yield
+    except RecursionError as error:
+        raise UnsupportedError("the model's modules or control flow nest more deeply than Python allows") from error
+    except MemoryError as error:
+        raise UnsupportedError(f"the model is too large: {os.strerror(errno.ENOMEM).lower()}") from error

@@ -1,0 +1,166 @@
+"""The commands and their options."""
+
+import enum
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from converter.cli import summaries
+from converter.cli.terminal import show, show_json, working
+from converter.errors import MismatchError
+from converter.tracer.identify import identify
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog="Exit status: 0 done, 1 results differ, 2 bad usage or input, 3 unsupported model, 70 a bug in unjit.",
+)
+
+
+class Optimize(enum.StrEnum):
+    NONE = "none"
+    EXACT = "exact"
+    FAST = "fast"
+
+
+Model = Annotated[Path, typer.Argument(metavar="MODEL", help="The TorchScript file.", readable=False)]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input",
+        metavar="SPEC",
+        help="One per argument: 1x3x224x224, 512:f32, 1x128:i64:0..30522, a .npy file, or a literal such as 16000.",
+    ),
+]
+Examples = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--example",
+        metavar="[METHOD=]FILE",
+        help="One whole call: a .pt with the tuple of arguments, a .npz or a .safetensors. May be repeated.",
+    ),
+]
+Libraries = Annotated[
+    list[str] | None,
+    typer.Option("--load", metavar="LIBRARY", help="A Python module or a shared library that defines custom ops."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"unjit {version('unjit')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _version: Annotated[
+        bool, typer.Option("--version", help="Show the version and exit.", callback=_show_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Turn a TorchScript file back into readable, verified Python."""
+
+
+@app.command()
+def convert(
+    model: Model,
+    output: Annotated[
+        Path | None,
+        typer.Option("-o", "--output", metavar="DIR", help="By default named after the model.", readable=False),
+    ] = None,
+    inputs: Inputs = None,
+    examples: Examples = None,
+    optimize: Annotated[
+        Optimize, typer.Option(help="exact keeps every output bit; fast also folds weights, within a tolerance.")
+    ] = Optimize.EXACT,
+    flat: Annotated[bool, typer.Option("--flat", help="Inline all code into one forward.")] = False,
+    static: Annotated[bool, typer.Option("--static", help="Rely on the example's sizes, and reject others.")] = False,
+    libraries: Libraries = None,
+    no_verify: Annotated[bool, typer.Option("--no-verify", help="Do not run the models. Needs no input.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace DIR, whatever is in it.")] = False,
+    json: Json = False,
+) -> None:
+    """Write a model as Python, and verify it."""
+    with working(json=json) as progress:
+        identify(model)  # a wrong file is refused before the seconds that importing torch takes
+        from converter import conversion
+
+        try:
+            result = conversion.convert(
+                model,
+                output,
+                inputs=inputs or (),
+                examples=examples or (),
+                optimize=optimize.value,
+                flat=flat,
+                static=static,
+                libraries=libraries or (),
+                verify=not no_verify,
+                force=force,
+                progress=progress,
+            )
+        except MismatchError as error:
+            result = error.conversion
+    if json:
+        show_json(result)
+    else:
+        show(*summaries.of_conversion(result))
+    raise typer.Exit(0 if result.verdict is None or result.verdict else MismatchError.exit_status)
+
+
+@app.command()
+def check(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A folder that convert wrote.", readable=False)],
+    source: Annotated[
+        Path | None, typer.Argument(metavar="[SOURCE]", help="Without it, recorded results are used.", readable=False)
+    ] = None,
+    inputs: Inputs = None,
+    examples: Examples = None,
+    rtol: Annotated[float | None, typer.Option(metavar="X", help="Relative tolerance.")] = None,
+    atol: Annotated[float | None, typer.Option(metavar="X", help="Absolute tolerance.")] = None,
+    libraries: Libraries = None,
+    json: Json = False,
+) -> None:
+    """Check a converted folder again, and find what an edit broke."""
+    with working(json=json) as progress:
+        from converter import checking
+
+        verdict = checking.check(
+            folder,
+            source,
+            inputs=inputs or (),
+            examples=examples or (),
+            rtol=rtol,
+            atol=atol,
+            libraries=libraries or (),
+            progress=progress,
+        )
+    if json:
+        show_json(verdict)
+    else:
+        show(*summaries.of_check(verdict, folder, source))
+    raise typer.Exit(0 if verdict else MismatchError.exit_status)
+
+
+@app.command()
+def inspect(model: Model, inputs: Inputs = None, libraries: Libraries = None, json: Json = False) -> None:
+    """Show what a file holds, and what would block its conversion."""
+    with working(json=json) as progress:
+        identify(model)
+        from converter import inspection
+
+        result = inspection.inspect(model, inputs=inputs or (), libraries=libraries or (), progress=progress)
+    if json:
+        show_json(result)
+    else:
+        show(*summaries.of_inspection(result))
+
+
+def main() -> None:
+    app(prog_name="unjit")

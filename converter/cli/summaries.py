@@ -1,0 +1,136 @@
+"""Results as a person reads them: the verdict, its evidence, what it does not cover, the next step."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from rich.text import Text
+
+from converter.results import Conversion, Fault, Inspection, Verdict
+from converter.wording import counted, in_units, listed
+
+_TREE_ROWS = 60
+
+
+def of_conversion(result: Conversion) -> Iterator[Text]:
+    verdict, folder = result.verdict, result.folder
+    if verdict is None or verdict:
+        yield Text.assemble(f"Converted {result.source} to {folder}/ in {result.seconds:.1f} s: ", _outcome(verdict))
+    else:
+        yield Text.assemble(f"Could not convert {result.source}: ", _outcome(verdict))
+    if verdict is not None:
+        yield from _evidence(verdict)
+    if result.passes:
+        passes = ", ".join(f"{name} {count:,}" for name, count in result.passes.items())
+        yield _row("simplified", f"{counted(result.ops_before, 'op')} to {result.ops_after:,}: {passes}")
+    wrote = [
+        f"model.py ({counted(result.classes, 'class')}, {counted(result.lines, 'line')})",
+        f"weights.safetensors ({in_units(result.files['weights.safetensors'])})",
+    ]
+    if extra := sum(name.startswith("extra/") for name in result.files):
+        wrote.append(f"extra/ ({counted(extra, 'file')})")
+    yield _row("wrote", ", ".join(wrote))
+    yield from (_row("note", note, "yellow") for note in result.notes)
+    if verdict is None:
+        yield Text(f"Verify it with: {shlex.join(['unjit', 'check', str(folder), str(result.source)])}")
+    elif verdict:
+        yield Text(f"Check it again with: {shlex.join(['python', str(folder / 'check.py')])}")
+    else:
+        yield Text(f"The result is in {folder}/, for study only.")
+
+
+def of_check(verdict: Verdict, folder: Path, source: Path | None) -> Iterator[Text]:
+    yield Text.assemble(f"Checked {folder}/ against {source or 'its recorded results'}: ", _outcome(verdict))
+    yield from _evidence(verdict)
+    if not verdict and source is None:
+        yield Text(f"Find where they part with: {shlex.join(['unjit', 'check', str(folder), 'SOURCE'])}")
+
+
+def _outcome(verdict: Verdict | None) -> tuple[str, str]:
+    if verdict is None:
+        return "not verified", "bold yellow"
+    if not verdict:
+        return "the results differ", "bold red"
+    if verdict.tolerance is None:
+        return "identical, bit for bit", "bold green"
+    return "equal within tolerance", "bold green"
+
+
+def _evidence(verdict: Verdict) -> Iterator[Text]:
+    yield from (_row("differs", difference, "red") for difference in verdict.differences)
+    if verdict.fault:
+        yield from _fault(verdict.fault)
+    if verdict:
+        for method, calls in verdict.checked.items():
+            sizes = list(dict.fromkeys(calls))
+            at = "" if sizes == ["()"] else f" at {' and '.join(sizes)}"
+            yield _row("checked", f"{method}, on {counted(len(calls), 'call')}{' in a row' * (len(calls) > 1)}{at}")
+    if verdict and verdict.executor not in (None, "plain"):
+        yield _row("executor", f"agrees with the {verdict.executor} executor; the plain one gives other results")
+    if verdict.tolerance:
+        rtol, atol = verdict.tolerance["rtol"], verdict.tolerance["atol"]
+        bound = f"{rtol['float32']:g} for float32" if isinstance(rtol, dict) else f"rtol {rtol:g}"
+        bound += "" if isinstance(atol, str) else f", atol {atol:g}"
+        yield _row("error", f"at most {verdict.error:.2g} of an output's magnitude (tolerance: {bound})")
+    gaps = [f"{name} (no example)" for name in verdict.methods_not_run]
+    if lines := verdict.branches_not_run:
+        places = f"{'line' if len(lines) == 1 else 'lines'} {listed(list(map(str, lines)), 8)} of model.py"
+        gaps.append(f"{len(lines)} of {counted(verdict.branches, 'branch')} ({places})")
+    if gaps:
+        yield _row("not checked", ", ".join(gaps), "yellow")
+    yield from (_row("warning", warning, "yellow") for warning in verdict.warnings)
+
+
+def _fault(fault: Fault) -> Iterator[Text]:
+    line = f", line {fault.line} of model.py" if fault.line else ""
+    yield _row("first at", f"{fault.module or 'the model itself'} ({fault.class_name}){line}", "red")
+    yield _row("", fault.difference)
+    if fault.layers:
+        rows = [(layer.module or "(model)", str(layer.line or ""), f"{layer.error:.2g}") for layer in fault.layers]
+        yield from (_row("", line) for line in _table([("output of", "line", "error"), *rows], left=1))
+
+
+def of_inspection(result: Inspection) -> Iterator[Text]:
+    yield Text(f"{result.path}: {result.kind}, {in_units(result.size)}", "bold")
+    yield from (_row("method", signature) for signature in result.methods)
+    for method, inputs in result.recorded_inputs.items():
+        yield _row("traced with", f"{method}({', '.join(inputs)})")
+    if result.extra_files:
+        yield _row("extra files", listed(result.extra_files, 10))
+    ops = ", ".join(f"{name.removeprefix('aten::')} {count:,}" for name, count in result.ops.items())
+    yield _row("ops", ops or "none")
+    yield from (_row("blocked by", obstacle, "red") for obstacle in result.obstacles)
+    if result.modules:
+        yield Text()
+        yield from (Text(f"  {line}") for line in _tree(result))
+        yield Text()
+    yield from map(Text, result.notes)
+
+
+def _tree(result: Inspection) -> list[str]:
+    """The modules, as deep as fits on a screen or two."""
+    depths = [len(module.path.split(".")) if module.path else 0 for module in result.modules]
+    deepest = max(depth for depth in {1, *depths} if depth <= 1 or sum(d <= depth for d in depths) <= _TREE_ROWS)
+    rows = [("module", "class", "output", "parameters", "FLOPs")]
+    for module, depth in zip(result.modules, depths, strict=True):
+        if depth <= deepest:
+            name = "  " * depth + (module.path.rpartition(".")[2] or "(model)")
+            flops = in_units(module.flops, "") if module.flops else ""
+            rows.append((name, module.class_name, module.output or "", f"{module.parameters:,}", flops))
+    ran = any(module.output for module in result.modules)
+    lines = _table(rows, left=3) if ran else _table([(row[0], row[1], row[3]) for row in rows], left=2)
+    hidden = len(result.modules) - len(rows) + 1
+    return lines + [f"and {counted(hidden, 'deeper module')}, which --json lists"] * bool(hidden)
+
+
+def _row(label: str, text: str, style: str = "dim") -> Text:
+    return Text.assemble("  ", (f"{label:<13}", style), text)
+
+
+def _table(rows: Sequence[Sequence[str]], left: int) -> list[str]:
+    """Aligned columns: the first `left` of them to the left, and the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    aligns = [str.ljust if index < left else str.rjust for index in range(len(widths))]
+    return ["  ".join(map(lambda align, cell, width: align(cell, width), aligns, row, widths)).rstrip() for row in rows]

@@ -1,0 +1,1 @@
+"""The calls that a model is run on: parsed, read from files, or made up."""

@@ -1,0 +1,186 @@
+"""Turn `--input`, `--example` or a trace's recorded shapes into calls that fit the model's signatures."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import torch
+
+from converter.errors import InputError
+from converter.inputs.files import read_example
+from converter.inputs.specs import TensorSpec, parse_input
+from converter.inputs.values import embedding_rows, make_tensor, with_token_range
+from converter.source import Parameter, Signature, Source
+from converter.verify.standalone import Call, describe, map_tensors
+from converter.wording import counted
+from passes.ir import Program
+
+# A file, `METHOD=FILE`, the arguments of the main method, or the arguments of several methods by their names.
+GivenExample: TypeAlias = str | os.PathLike[str] | tuple[Any, ...] | Mapping[str, tuple[Any, ...]]
+
+_SUGGESTIONS = {"Tensor": "1x3x224x224", "List[Tensor]": "3x224x224", "int": "1", "float": "1.0", "bool": "true"}
+
+
+@dataclass
+class Example:
+    call: Call
+    origin: str  # for messages: `the input made from --input 1x3`
+    # Where values were made up: the call with tamer ones, for a model that rejects those or makes NaNs of them.
+    tame: Call | None = None
+
+
+def given_examples(source: Source, inputs: Sequence[Any], examples: Sequence[GivenExample]) -> list[Example]:
+    found = [_from_inputs(source, inputs)] if inputs else []
+    for example in examples:
+        if isinstance(example, Mapping):
+            found += [_from_value(_method(source, name), args, "the example") for name, args in example.items()]
+        elif isinstance(example, str | os.PathLike):
+            found.append(_from_file(source, os.fspath(example)))
+        else:
+            found.append(_from_value(_method(source), example, "the example"))
+    return found
+
+
+def with_recorded(source: Source, program: Program, given: list[Example]) -> list[Example]:
+    """Add a call for each method that has none and whose shapes were recorded. The main method's come first."""
+    examples = list(given)
+    for name, args in source.recorded_inputs.items():
+        signature = source.methods.get(name)
+        if signature and len(args) == len(signature.parameters) and all(name != each.call.method for each in given):
+            rows = embedding_rows(program.root.methods[name])
+            examples.append(_made_up(signature, args, f"the input made from its recorded shapes {args}", rows))
+    order = list(source.methods)
+    return sorted(examples, key=lambda example: order.index(example.call.method))
+
+
+def require_examples(source: Source, examples: Sequence[Example], command: Sequence[str]) -> None:
+    """Refuse to go on if the main method needs arguments and nothing says what they are."""
+    signature = _method(source)
+    if examples or not signature.required:
+        return
+    if all(parameter.type in _SUGGESTIONS for parameter in signature.required):
+        flags = [word for parameter in signature.required for word in ("--input", _SUGGESTIONS[parameter.type])]
+        advice = "Give one --input per argument, with your own shapes and values"
+    else:
+        flags, advice = ["--example", "call.pt"], "Save a tuple of arguments with torch.save, and pass it"
+    raise InputError(
+        f"{source.path} does not record the shapes of its inputs, and verifying needs them",
+        f"Its signature is {signature}",
+        f"{advice}: {shlex.join(['unjit', *command, *flags])}",
+    )
+
+
+def _method(source: Source, name: str | None = None) -> Signature:
+    if not source.methods:
+        raise InputError(f"{source.path} has no public method to run")
+    if name is not None and name not in source.methods:
+        raise InputError(f"{source.path} has no method {name}", f"It has: {', '.join(source.methods)}")
+    return source.methods[name or next(iter(source.methods))]
+
+
+def _check_count(signature: Signature, count: int, origin: str) -> None:
+    least, most = len(signature.required), len(signature.parameters)
+    if not least <= count <= most:
+        takes = ("" if least == most else f"{least} to ") + counted(most, "argument")
+        raise InputError(f"{signature.name} takes {takes}, and {origin} gives {count}", f"Its signature is {signature}")
+
+
+def _from_inputs(source: Source, inputs: Sequence[Any]) -> Example:
+    signature = _method(source)
+    _check_count(signature, len(inputs), "--input")
+    recorded = dict(enumerate(source.recorded_inputs.get(signature.name, ())))
+    args = [
+        _parsed(given, parameter, recorded.get(index))
+        for index, (given, parameter) in enumerate(zip(inputs, signature.parameters, strict=False))
+    ]
+    flags = " ".join(f"--input {given if isinstance(given, str) else describe(given)}" for given in inputs)
+    return _made_up(signature, args, f"the input made from {flags}", {})
+
+
+def _parsed(given: Any, parameter: Parameter, recorded: Any) -> Any:
+    if isinstance(given, torch.Size | os.PathLike):
+        given = str(given)
+    if not isinstance(given, str):
+        return map_tensors(_detached, given)
+    if isinstance(recorded, TensorSpec) and not recorded.shape and given.removeprefix("-").isdecimal():
+        return torch.tensor(parse_input(given, "float" if len(given) > 18 else "int")).to(recorded.dtype)
+    value = parse_input(given, parameter.type)
+    if isinstance(value, TensorSpec) and isinstance(recorded, TensorSpec) and not value.names_dtype:
+        return replace(value, dtype=recorded.dtype)
+    return value
+
+
+def _made_up(signature: Signature, args: Sequence[Any], origin: str, rows: Mapping[str, int]) -> Example:
+    def call(adjust: Callable[[TensorSpec, str], TensorSpec]) -> Call:
+        generator = torch.Generator().manual_seed(0)
+
+        def make(value: Any, parameter: str, name: str) -> Any:
+            if isinstance(value, TensorSpec):
+                return make_tensor(adjust(value, parameter), generator, mask="mask" in name.lower())
+            if isinstance(value, dict):
+                return {key: make(item, parameter, str(key)) for key, item in value.items()}
+            if isinstance(value, tuple | list):
+                return type(value)(make(item, parameter, name) for item in value)
+            return value
+
+        names = [parameter.name for parameter in signature.parameters]
+        return Call(signature.name, tuple(map(make, args, names, names)))
+
+    def tame(spec: TensorSpec, _: str) -> TensorSpec:
+        return spec if spec.span or spec.is_integral else replace(spec, span=(0.05, 0.95))
+
+    bold = call(lambda spec, name: spec if "mask" in name.lower() else with_token_range(spec, rows.get(name)))
+    return Example(bold, origin, call(tame))
+
+
+def _from_file(source: Source, text: str) -> Example:
+    method, separator, file = text.partition("=")
+    if separator and method.isidentifier() and not os.path.exists(text):
+        return _from_value(_method(source, method), read_example(Path(file)), f"the example in {file}")
+    return _from_value(_method(source), read_example(Path(text)), f"the example in {text}")
+
+
+def _from_value(signature: Signature, value: Any, origin: str) -> Example:
+    parameters = signature.parameters
+    first = parameters[0].type if parameters else ""
+    if isinstance(value, dict) and not (first.startswith("Dict") and parameters[0].name not in value):
+        value = _by_name(signature, value, origin)
+    elif isinstance(value, list) and not (first.startswith("List") and len(signature.required) == 1):
+        value = tuple(value)
+    args = value if isinstance(value, tuple) else (value,)
+    _check_count(signature, len(args), origin)
+    return Example(Call(signature.name, tuple(map(_fitted, args, parameters))), origin)
+
+
+def _by_name(signature: Signature, values: dict[Any, Any], origin: str) -> tuple[Any, ...]:
+    if len(values) == 1 == len(signature.required):
+        return tuple(values.values())
+    for names in ([each.name for each in signature.parameters], list(map(str, range(len(values))))):
+        if set(names[: len(values)]) == set(values):
+            return tuple(values[name] for name in names[: len(values)])
+    raise InputError(
+        f"{origin} names {', '.join(map(str, values))}, which are not the first arguments of {signature.name}",
+        f"Its signature is {signature}",
+    )
+
+
+def _fitted(value: Any, parameter: Parameter) -> Any:
+    """Formats that hold only arrays give a number as an array of one element."""
+    number = {"int": int, "float": float, "bool": bool}.get(parameter.type.removeprefix("Optional[").removesuffix("]"))
+    if number and isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_complex():
+        return number(value.item())
+    return float(value) if number is float and isinstance(value, int) else map_tensors(_detached, value)
+
+
+def _detached(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().cpu()
+
+
+def named_files(inputs: Sequence[Any], examples: Sequence[GivenExample]) -> list[Path]:
+    words = [os.fspath(given) for given in (*inputs, *examples) if isinstance(given, str | os.PathLike)]
+    return [Path(name) for word in words for name in (word, word.partition("=")[2]) if os.path.isfile(name)]

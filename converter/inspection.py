@@ -1,0 +1,105 @@
+"""`inspect`: what a file holds, and what would block its conversion."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from converter.build import Progress, silent, within_limits
+from converter.errors import UnsupportedError
+from converter.inputs.calls import given_examples
+from converter.inputs.specs import TensorSpec
+from converter.measure import measure
+from converter.results import Inspection, ModuleSummary
+from converter.source import Source, open_source
+from converter.tracer.archive import Archive
+from converter.tracer.identify import identify
+from converter.tracer.recorded import recorded_inputs
+from converter.verify.plan import accepted_call
+from passes.interpreter import CannotRunError
+from passes.ir import Module, Program
+
+
+def inspect(
+    model: str | os.PathLike[str],
+    *,
+    inputs: Sequence[Any] = (),
+    libraries: Sequence[str] = (),
+    progress: Progress = silent,
+) -> Inspection:
+    """Describe a TorchScript file. None of its code runs, unless `inputs` are given: those add shapes and FLOPs."""
+    path = Path(model)
+    progress(f"Reading {path}")
+    identify(path)
+    with warnings.catch_warnings(action="ignore"), within_limits():
+        archive = Archive.open(path)
+        recorded = recorded_inputs(archive)
+        found = Inspection(
+            path,
+            kind="TorchScript" + ", traced" * bool(recorded) + ", for the lite interpreter" * archive.is_lite,
+            size=path.stat().st_size,
+            methods=archive.root_methods(),
+            recorded_inputs={method: list(map(str, args)) for method, args in recorded.items()},
+            extra_files=archive.extra_files,
+            ops=dict(archive.ops().most_common()),
+        )
+        if archive.runs_code_when_loaded and not inputs:
+            found.notes.append("Loading this file runs code of its own (__setstate__), so only its text was read.")
+        else:
+            try:
+                _examine(open_source(path, libraries), inputs, found, progress)
+            except UnsupportedError as error:
+                found.obstacles = [error.message, *error.details]
+    if not inputs and not found.obstacles:
+        args = recorded.get("forward", ())
+        specs = list(map(str, args)) if args and all(isinstance(arg, TensorSpec) for arg in args) else ["SPEC"]
+        flags = [word for spec in specs for word in ("--input", spec)]
+        found.notes.append(f"Run it for shapes and FLOPs: {shlex.join(['unjit', 'inspect', str(path), *flags])}")
+    return found
+
+
+def _examine(source: Source, inputs: Sequence[Any], found: Inspection, progress: Progress) -> None:
+    found.methods = list(map(str, source.methods.values()))
+    program = source.program()
+    ops = Counter(op.kind.partition(".")[0] for method in program.methods() for op in method.walk())
+    found.ops = {name: count for name, count in ops.most_common() if name != "prim::Call"}
+    summaries = {
+        module: ModuleSummary(module.path, module.short_class_name, _count_parameters(module))
+        for module in program.root.walk()
+    }
+    found.modules = list(summaries.values())
+    if inputs:
+        progress("Running the model")
+        source.release()  # the program keeps the state as it was saved
+        _add_measurements(source, program, inputs, summaries, found)
+
+
+def _add_measurements(
+    source: Source, program: Program, inputs: Sequence[Any], summaries: dict[Module, ModuleSummary], found: Inspection
+) -> None:
+    (example,) = given_examples(source, inputs, ())
+    try:
+        measured = measure(program, accepted_call(source, example))
+    except CannotRunError as error:
+        found.notes.append(f"Shapes and FLOPs are left out: {error} cannot be followed step by step.")
+        return
+    for module, summary in summaries.items():
+        summary.output, summary.flops = measured.outputs.get(module), measured.flops[module]
+
+
+def _count_parameters(module: Module) -> int:
+    """A frozen model's weights are constants, so those count too."""
+    weights = {
+        id(attribute.value): attribute.value.numel()
+        for part in module.walk()
+        for attribute in part.attributes.values()
+        if attribute.role in ("parameter", "constant") and isinstance(attribute.value, Tensor) and attribute.value.dim()
+    }
+    return sum(weights.values())

@@ -1,0 +1,22 @@
+"""How large a file or an input may be. Past these, unjit refuses instead of running out of memory or stack."""
+
+from __future__ import annotations
+
+import psutil
+
+from converter.errors import InputError
+from converter.wording import in_units
+
+RECORDS = 1_000_000  # files in an archive
+TEXT_BYTES = 256_000_000  # of code and pickles, unpacked
+NESTING = 200  # of modules, containers, blocks or brackets
+OPS = 1_000_000
+RANK = 64  # torch's own limit
+INPUT_COPIES = 8  # that verification holds at once: three calls, and working copies of one
+
+
+def require_memory(size: int, what: str, copies: int = 1) -> None:
+    available = psutil.virtual_memory().available
+    if size * copies > available:
+        need = in_units(min(size, 10**21)) + (f", {copies} times over," if copies > 1 else ",")
+        raise InputError(f"{what} is too large: it takes {need} and {in_units(available)} of memory is available")

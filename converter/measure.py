@@ -1,0 +1,118 @@
+"""Watch one call go through the IR, for each module's output and the arithmetic that it does."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from converter.verify.standalone import Call, describe
+from passes import interpreter
+from passes.effects import Effects
+from passes.ir import Arg, Attribute, Module, Program, Value
+
+Shape = tuple[int, ...]
+
+
+@dataclass
+class Measurement:
+    outputs: dict[Module, str] = field(default_factory=dict)
+    flops: Counter[Module] = field(default_factory=Counter)  # its own and its children's
+
+
+def measure(program: Program, call: Call) -> Measurement:
+    """A multiplication and an addition count as two. Elementwise ops, norms and pools count as nothing."""
+    found = Measurement()
+    shapes: dict[Value, Any] = {}
+    owners = {op: module for module in program.root.walk() for code in module.methods.values() for op in code.walk()}
+
+    def shape_of(arg: Arg) -> Any:
+        if isinstance(arg, Value | Attribute):
+            return shapes.get(arg) if isinstance(arg, Value) else _shape(arg.value)
+        return [shape_of(item) for item in arg] if isinstance(arg, tuple) else arg
+
+    def watch(value: Value, result: Any) -> None:
+        shapes[value], op = _shape(result), value.op
+        if op is None or value is not op.results[0]:
+            return
+        producer = op.callee.owner if op.kind == "prim::Call" else op.layer
+        if isinstance(producer, Module) and isinstance(result, Tensor | tuple | list | dict):
+            found.outputs[producer] = describe(result)
+        if count := _multiplications(op.kind.partition(".")[0]):
+            flops = 2 * count({name: shape_of(arg) for name, arg in op.args.items()}, shapes[value])
+            module = op.layer or owners.get(op, program.root)
+            found.flops[module] += flops
+            while module.parent:
+                module = module.parent
+                found.flops[module] += flops
+
+    results = interpreter.run(program.root.methods[call.method], call.args, Effects(program), watch)
+    found.outputs[program.root] = ", ".join(map(describe, results))
+    return found
+
+
+def _shape(value: Any) -> Any:
+    if isinstance(value, torch.ScriptObject) and value._has_method("unpack"):  # type: ignore[attr-defined]
+        value = value.unpack()[0]  # type: ignore[attr-defined]
+    if isinstance(value, Tensor):
+        return () if value.is_nested else tuple(value.shape)
+    return [_shape(item) for item in value] if isinstance(value, tuple | list) else value
+
+
+def _product(factor: str) -> Callable[[dict[str, Any], Shape], int]:
+    """Each element of the result is a sum along the last axis of `factor`."""
+    return lambda args, result: math.prod(result) * args[factor][-1]
+
+
+def _convolution(args: dict[str, Any], result: Shape, *, transposed: bool = False) -> int:
+    weight = args.get("weight") or args["packed_weight"]
+    spread = next(iter(args.values())) if args.get("transposed", transposed) else result
+    return math.prod(spread) * math.prod(weight[1:])
+
+
+def _attention(args: dict[str, Any], result: Shape) -> int:
+    return (math.prod(args["query"]) + math.prod(result)) * args["key"][-2]
+
+
+def _recurrence(args: dict[str, Any], result: Shape) -> int:
+    weights = args.get("params") or [args["w_ih"], args["w_hh"]]
+    return math.prod(result[:-1]) * sum(math.prod(weight) for weight in weights if len(weight) == 2)
+
+
+def _einsum(args: dict[str, Any], result: Shape) -> int:
+    terms, _, kept = args["equation"].replace(" ", "").partition("->")
+    summed: dict[str, int] = {}
+    for term, shape in zip(terms.split(","), args["tensors"], strict=False):
+        head, _, tail = term.partition("...")
+        summed.update([*zip(head, shape, strict=False), *zip(tail[::-1], shape[::-1], strict=False)])
+    contracted = [size for axis, size in summed.items() if axis not in kept and terms.count(axis) > 1]
+    return math.prod(result) * math.prod(contracted) if contracted else 0
+
+
+_COUNTS: dict[str, Callable[[dict[str, Any], Shape], int]] = {
+    **dict.fromkeys(("aten::matmul", "aten::mm", "aten::bmm", "aten::mv"), _product("self")),
+    **dict.fromkeys(("aten::_convolution", "aten::convolution", "aten::_convolution_mode"), _convolution),
+    **dict.fromkeys(("aten::conv1d", "aten::conv2d", "aten::conv3d"), _convolution),
+    **dict.fromkeys(("aten::lstm", "aten::gru", "aten::rnn_tanh", "aten::rnn_relu"), _recurrence),
+    **dict.fromkeys(("aten::lstm_cell", "aten::gru_cell", "aten::rnn_tanh_cell", "aten::rnn_relu_cell"), _recurrence),
+    "aten::linear": _product("input"),
+    "aten::addmm": _product("mat1"),
+    "aten::baddbmm": _product("batch1"),
+    "aten::einsum": _einsum,
+    "aten::scaled_dot_product_attention": _attention,
+}
+
+
+def _multiplications(op: str) -> Callable[[dict[str, Any], Shape], int] | None:
+    if op.startswith("aten::conv_transpose"):
+        return lambda args, result: _convolution(args, result, transposed=True)
+    if op.removesuffix("_relu") in ("quantized::conv1d", "quantized::conv2d", "quantized::conv3d"):
+        return _convolution
+    if op in ("quantized::linear", "quantized::linear_relu", "quantized::linear_dynamic"):
+        return _product("X")
+    return _COUNTS.get(op)

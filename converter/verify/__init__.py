@@ -1,0 +1,1 @@
+"""Compares a generated model with its source."""

@@ -1,0 +1,59 @@
+"""When results differ, find out why: a pass, a place in the model, or the source itself."""
+
+from __future__ import annotations
+
+import gc
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from converter.build import Build, build
+from converter.inputs.calls import Example
+from converter.results import Options, Verdict
+from converter.verify.locate import locate_by_parts, locate_by_twin
+from converter.verify.standalone import LOAD_FAILURE, Tolerance, judge_folder
+from converter.verify.verifier import Verifier
+
+
+def without_faulty_pass(
+    verifier: Verifier, failed: Build, examples: Sequence[Example], scratch: Path
+) -> tuple[Build, Verdict] | None:
+    """A conversion that agrees and gives up as little as it can, or None if the passes are not to blame."""
+    asked = failed.options
+    bare = replace(asked, optimize="none", flat=False)
+    fallback = None if bare == asked else sound_build(verifier, bare, examples, scratch)
+    if fallback is None:
+        return None
+    # Late passes first: leaving out an early one may hide the fault only by giving the faulty one nothing to do.
+    choices = [replace(asked, skip=(name,)) for name in reversed(failed.outcome.passes)]
+    choices += [replace(asked, optimize="exact")] * (asked.optimize == "fast")
+    return next(filter(None, (sound_build(verifier, options, examples, scratch) for options in choices)), fallback)
+
+
+def sound_build(
+    verifier: Verifier, options: Options, examples: Sequence[Example], scratch: Path
+) -> tuple[Build, Verdict] | None:
+    """Convert the source afresh. None if the result differs from it."""
+    made = build(verifier.source.program(), options, examples, scratch)
+    verifier.source.release()
+    gc.collect()
+    if verdict := verifier.verify(made.folder):
+        return made, verdict
+    shutil.rmtree(made.folder)
+    return None
+
+
+def explain_failure(verifier: Verifier, verdict: Verdict, folder: Path, twin: Path | None) -> None:
+    """Add to the verdict where the models part. `twin` is a conversion that agrees, if there is one."""
+    if verdict.differences[0].startswith(LOAD_FAILURE):
+        return
+    source, recording = verifier.source, verifier.recording()
+    if twin:
+        verdict.fault = locate_by_twin(folder, twin, recording, verifier.tolerance)
+    elif not verifier.source_repeats_itself():
+        verdict.warnings.append("the source differs from itself too: it may return memory that it never wrote")
+    else:
+        verdict.fault = locate_by_parts(folder, source.subject(source.executors[0]), recording, verifier.tolerance)
+    if verifier.tolerance is None and not judge_folder(folder, recording, Tolerance()).differences:
+        verdict.warnings.append("only the last bits differ: the results agree within the default tolerance")

@@ -1,0 +1,76 @@
+"""Decide which calls a verification makes, by making them on the source."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from converter.errors import InputError
+from converter.inputs.calls import Example
+from converter.source import Source
+from converter.verify.sizes import other_sizes
+from converter.verify.standalone import Call, Observation, Recording, Session, is_ordinary, refreshed, tensors
+
+
+def record_source(source: Source, examples: Sequence[Example], *, second_size: bool) -> Recording:
+    """Each method's examples, the last again with other values, and at another size; then the other methods.
+
+    The methods that need no arguments come last, followed by a first call again, which shows what they did.
+    """
+    generator = torch.Generator().manual_seed(1)
+    session = Session(lambda: source.subject(source.executors[0]))
+    for method in source.methods:
+        own = [example for example in examples if example.call.method == method]
+        calls = [call for example in own for call in _make(session, source, example)]
+        if not calls:
+            continue
+        session.attempt([refreshed(calls[-1], generator), calls[-1]])
+        if second_size:
+            session.attempt(refreshed(call, generator) for call in other_sizes(calls[-1]))
+    exemplified = {example.call.method for example in examples}
+    for name, signature in source.methods.items():
+        if name not in exemplified and not signature.required:
+            session.attempt([Call(name, ())])
+            session.attempt([call for call, _ in session.recording[:1]])
+    if not session.recording:
+        raise InputError(f"no method of {source.path} could be run without arguments", "Give some with --example.")
+    return session.finish()
+
+
+def accepted_call(source: Source, example: Example) -> Call:
+    """The example's call in a form that the source accepts, or else the reason why there is none."""
+    return next(_make(Session(lambda: source.subject(source.executors[0])), source, example))
+
+
+def _make(session: Session, source: Source, example: Example) -> Iterator[Call]:
+    """Make the example's call, and yield what the source accepted."""
+    seen = session.make(example.call)
+    if seen.raised is None:
+        yield example.call
+        if example.tame and _has_nans(seen) and session.attempt([example.tame]):
+            yield example.tame
+        return
+    assert session.error is not None
+    error = session.error
+    if example.tame and session.attempt([example.tame]):
+        yield example.tame
+    elif isinstance(error, torch.jit.Error) and session.recording and not example.tame:
+        session.keep(example.call, seen)  # the author's own `raise`, which the generated model must have too
+    else:
+        raise _rejection(source, example, error)
+
+
+def _has_nans(seen: Observation) -> bool:
+    return any(is_ordinary(tensor) and bool(tensor.isnan().any()) for tensor in tensors(seen.result))
+
+
+def _rejection(source: Source, example: Example, error: Exception) -> InputError:
+    cause = source.explain(error)
+    if isinstance(error, MemoryError) or "can't allocate memory" in cause:
+        return InputError(f"the source runs out of memory on {example.origin}", cause, "Give a smaller input.")
+    advice = ["Check the shapes and dtypes" + (", or pass real values with --example call.pt" if example.tame else ".")]
+    if recorded := source.recorded_inputs.get(example.call.method):
+        advice.append(f"It was traced with: {', '.join(map(str, recorded))}")
+    signature = f"Its signature is {source.methods[example.call.method]}"
+    return InputError(f"the source rejects {example.origin}", cause, signature, *advice)

@@ -1,0 +1,67 @@
+"""Guess other sizes at which a model might run. Nothing says which axes are free, so the source is asked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from converter.verify.standalone import Call, is_ordinary, map_tensors, tensors
+
+# An axis of one input changes together with the equally long axes of the others, since they are
+# usually the same batch or sequence. The second number tells equal axes of one input apart.
+Group = tuple[int, int]
+Resize = Callable[[int, int], int]
+
+
+def _other_parity(size: int, twin: int) -> int:
+    """Large axes shrink, which keeps the run cheap. Twins part, which exposes a swap of height and width."""
+    step = 1 + 2 * twin
+    return size + step if size < 32 else size - size // 8 * 2 + step
+
+
+def _same_divisors(size: int, _twin: int) -> int:
+    """For patches, windows and U-Nets, which need multiples of a power of two, and often squares."""
+    return size - 32 if size > 32 and size % 32 == 0 else size + (size & -size)
+
+
+# The boldest guess comes first. Each says which axes stay as they are, and how the others change.
+_GUESSES: tuple[tuple[Callable[[Tensor, int], bool], Resize], ...] = (
+    (lambda tensor, axis: False, _other_parity),
+    (lambda tensor, axis: axis == 1 and tensor.dim() > 2, _other_parity),  # channels
+    (lambda tensor, axis: axis == tensor.dim() - 1 and tensor.is_floating_point(), _other_parity),  # features
+    (lambda tensor, axis: axis == 1 and tensor.dim() > 2, _same_divisors),
+    (lambda tensor, axis: axis > 0, _other_parity),
+    (lambda tensor, axis: axis < min(2, tensor.dim() - 1), _other_parity),  # a batch size that tracing fixed
+    (lambda tensor, axis: axis != 1, _other_parity),
+)
+
+
+def other_sizes(call: Call) -> Iterator[Call]:
+    inputs = [tensor for tensor in tensors(call.args) if is_ordinary(tensor) and tensor.numel()]
+    tried: list[dict[Group, int]] = [{}]
+    for stays, resize in _GUESSES:
+        axes = [(group, stays(tensor, axis)) for tensor in inputs for axis, group in enumerate(_groups(tensor))]
+        fixed = {group for group, stay in axes if stay}
+        # An axis of 1 behind the first is a channel, or is there to be broadcast.
+        sizes = {group: resize(*group) for group, _ in axes if group not in fixed and group != (1, 1)}
+        if sizes not in tried:
+            tried.append(sizes)
+            yield Call(call.method, map_tensors(lambda tensor: _stretched(tensor, tried[-1]), call.args))
+
+
+def _groups(tensor: Tensor) -> list[Group]:
+    shape = list(tensor.shape)
+    return [(size, min(axis, 1) if size == 1 else shape[:axis].count(size)) for axis, size in enumerate(shape)]
+
+
+def _stretched(tensor: Tensor, sizes: dict[Group, int]) -> Tensor:
+    """Repeat or drop elements evenly, so that ids stay in range and masks keep their padding."""
+    if not is_ordinary(tensor) or not tensor.numel():
+        return tensor
+    for axis, group in enumerate(_groups(tensor)):
+        if group in sizes:
+            nearest = torch.linspace(0, group[0] - 1, sizes[group], dtype=torch.float64).round().long()
+            tensor = tensor[(*[slice(None)] * axis, nearest)]
+    return tensor

@@ -1,0 +1,119 @@
+"""Hold output folders against one recording of a source, and give the verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from converter.results import Verdict
+from converter.source import Source
+from converter.verify.coverage import Coverage
+from converter.verify.standalone import (
+    RTOL,
+    Recording,
+    Tolerance,
+    describe,
+    identical,
+    is_ordinary,
+    judge_folder,
+    replay,
+    tensors,
+)
+
+_DIFFERENCES = 10  # that a verdict keeps
+
+
+class Verifier:
+    """The source and the generated model are never in memory together: the one is recorded, then the other runs."""
+
+    def __init__(self, source: Source, recording: Recording, tolerance: Tolerance | None) -> None:
+        self.source = source
+        self.tolerance = tolerance
+        self._recordings = {source.executors[0]: recording}
+
+    def recording(self, executor: str | None = None) -> Recording:
+        first = self._recordings[self.source.executors[0]]
+        if executor is None:
+            return first
+        if executor not in self._recordings:
+            self._recordings[executor] = replay(self.source.subject(executor), first)
+        return self._recordings[executor]
+
+    def verify(self, folder: Path) -> Verdict:
+        """The verdict under the first executor that agrees, or else under the first."""
+        verdicts = []
+        for executor in self.source.executors:
+            verdict = give_verdict(folder, self.recording(executor), self.tolerance, list(self.source.methods))
+            verdict.against, verdict.executor = "source", executor
+            if verdict:
+                return verdict
+            verdicts.append(verdict)
+        return verdicts[0]
+
+    def source_repeats_itself(self) -> bool:
+        again = replay(self.source.subject(self.source.executors[0]), self.recording())
+        return identical(*([seen.result for _, seen in recording] for recording in (again, self.recording())))
+
+
+def give_verdict(folder: Path, recording: Recording, tolerance: Tolerance | None, methods: list[str]) -> Verdict:
+    coverage = Coverage(folder / "model.py")
+    comparison = judge_folder(folder, recording, tolerance, coverage.watching)
+    verdict = Verdict(
+        agrees=not comparison.differences,
+        against="recorded results",
+        tolerance=None if tolerance is None else _stated(tolerance),
+        error=comparison.error,
+        differences=comparison.differences[:_DIFFERENCES],
+    )
+    for call, seen in recording:
+        arguments = ", ".join(map(describe, call.args))
+        arguments = arguments if len(call.args) == 1 else f"({arguments})"
+        verdict.checked.setdefault(call.method, []).append(arguments + (" (raises)" if seen.raised else ""))
+    if verdict:
+        branches = coverage.branches()
+        verdict.branches = len(branches)
+        verdict.branches_not_run = [line for line, ran in branches.items() if not ran]
+        verdict.methods_not_run = [name for name in methods if name not in verdict.checked and not coverage.ran(name)]
+        verdict.warnings = list(_weak_outputs(recording))
+    return verdict
+
+
+def _stated(tolerance: Tolerance) -> dict[str, Any]:
+    return {
+        "rtol": RTOL if tolerance.rtol is None else tolerance.rtol,
+        "atol": "rtol times the largest magnitude" if tolerance.atol is None else tolerance.atol,
+    }
+
+
+def _weak_outputs(recording: Recording) -> Iterator[str]:
+    """Agreement on an output that is always empty, NaN or the same says little about the code that makes it."""
+    outputs: dict[tuple[str, int, int], list[Tensor]] = {}
+    for call, seen in recording:
+        found = list(tensors(seen.result))
+        for index, tensor in enumerate(found, 1):
+            outputs.setdefault((call.method, index, len(found)), []).append(tensor)
+    for (method, index, count), values in outputs.items():
+        if weakness := _weakness(values):
+            which = "the output" if count == 1 else f"output {index}"
+            yield f"{which} of {method} is {weakness} in every call, which proves little"
+
+
+def _weakness(values: list[Tensor]) -> str | None:
+    values = [value.dequantize() if value.is_quantized else value for value in values]
+    if not all(map(is_ordinary, values)):
+        return None
+    filled = [value for value in values if value.numel()]
+    if not filled:
+        return "empty"
+    if all(bool(value.isnan().all()) for value in filled):
+        return "all NaN"
+    first = filled[0].flatten()[0]
+    uniform = all(bool((value == first).all()) for value in filled)
+    return "constant" if uniform or (len(values) > 1 and all(_equal(values[0], v) for v in values[1:])) else None
+
+
+def _equal(first: Tensor, second: Tensor) -> bool:
+    return first.dtype == second.dtype and first.equal(second)

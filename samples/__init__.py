@@ -1,0 +1,1 @@
+"""Small models, each a script that saves itself as TorchScript."""
