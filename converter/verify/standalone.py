@@ -225,9 +225,8 @@ def _kind(value: Any) -> str:
         return f"a {describe(value)} {dtype_name(value.dtype)}{layout} tensor"
     if isinstance(value, tuple | list):
         return f"a {type(value).__name__} of {len(value)}"
-    if isinstance(value, dict) and KIND in value:
-        return f"of kind {value[KIND]}"
-    return "None" if value is None else f"of type {type(value).__name__}"
+    name = value.get(KIND, "dict") if isinstance(value, dict) else type(value).__name__
+    return "None" if value is None else f"{'an' if name[0] in 'aeiou' else 'a'} {name}"
 
 
 def _bytes(tensor: Tensor) -> Tensor:
@@ -498,7 +497,7 @@ class Script:
         self.unit = torch._C.CompilationUnit()
         with tempfile.TemporaryDirectory() as folder:
             path = _moved_to_cpu(path, Path(folder, "model.pt"))
-            loaded = torch._C.import_ir_module(self.unit, str(path), torch.device("cpu"), {})
+            loaded = torch._C.import_ir_module(self.unit, str(path), torch.device("cpu"), {}, False)
         self.module: torch.jit.ScriptModule = torch.jit._recursive.wrap_cpp_module(loaded).eval()
 
     @contextmanager
