@@ -10,20 +10,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+import torch
 
 from converter.build import Progress, silent, within_limits
 from converter.errors import UnsupportedError
 from converter.inputs.calls import given_examples
 from converter.inputs.specs import TensorSpec
-from converter.measure import measure
+from converter.measure import measure, unpacked
 from converter.results import Inspection, ModuleSummary
 from converter.source import Source, open_source
 from converter.tracer.archive import Archive
 from converter.tracer.identify import identify
 from converter.tracer.recorded import recorded_inputs
 from converter.verify.plan import accepted_call
-from passes.interpreter import CannotRunError
+from converter.verify.standalone import error_line, tensors
 from passes.ir import Module, Program
 
 
@@ -85,21 +85,22 @@ def _add_measurements(
     source: Source, program: Program, inputs: Sequence[Any], summaries: dict[Module, ModuleSummary], found: Inspection
 ) -> None:
     (example,) = given_examples(source, inputs, ())
+    call = accepted_call(source, example)
     try:
-        measured = measure(program, accepted_call(source, example))
-    except CannotRunError as error:
-        found.notes.append(f"Shapes and FLOPs are left out: {error} cannot be followed step by step.")
+        measured = measure(program, call)
+    except Exception as error:  # the IR's interpreter does not know all that TorchScript does
+        found.notes.append(f"Shapes and FLOPs are left out: the call could not be followed ({error_line(error)}).")
         return
     for module, summary in summaries.items():
         summary.output, summary.flops = measured.outputs.get(module), measured.flops[module]
 
 
 def _count_parameters(module: Module) -> int:
-    """A frozen model's weights are constants, so those count too."""
+    """A frozen model's weights are constants and a quantized one's are packed, so those count too."""
     weights = {
-        id(attribute.value): attribute.value.numel()
+        id(attribute.value): unpacked(attribute.value)
         for part in module.walk()
         for attribute in part.attributes.values()
-        if attribute.role in ("parameter", "constant") and isinstance(attribute.value, Tensor) and attribute.value.dim()
+        if attribute.role in ("parameter", "constant") or isinstance(attribute.value, torch.ScriptObject)
     }
-    return sum(weights.values())
+    return sum(tensor.numel() for tensor in tensors(list(weights.values())))

@@ -56,9 +56,15 @@ def measure(program: Program, call: Call) -> Measurement:
     return found
 
 
+def unpacked(value: Any) -> Any:
+    """The weight and the bias of a quantized layer's packed parameters. Anything else stays as it is."""
+    packed: Any = value
+    return packed.unpack() if isinstance(value, torch.ScriptObject) and packed._has_method("unpack") else value
+
+
 def _shape(value: Any) -> Any:
-    if isinstance(value, torch.ScriptObject) and value._has_method("unpack"):  # type: ignore[attr-defined]
-        value = value.unpack()[0]  # type: ignore[attr-defined]
+    if isinstance(value, torch.ScriptObject) and (parts := unpacked(value)) is not value:
+        value = parts[0]
     if isinstance(value, Tensor):
         return () if value.is_nested else tuple(value.shape)
     return [_shape(item) for item in value] if isinstance(value, tuple | list) else value

@@ -50,7 +50,9 @@ class Report:
             data = json.loads((folder / NAME).read_bytes())
             if data["format"] != FORMAT:
                 raise InputError(f"{folder} has format {data['format']}, and this unjit reads format {FORMAT}")
-            options = {key: tuple(item) if isinstance(item, list) else item for key, item in data["options"].items()}
+            options: dict[str, Any] = {
+                key: tuple(item) if isinstance(item, list) else item for key, item in data["options"].items()
+            }
             self.options = Options(**options)
             self.source_hash: str = data["source"]["sha256"]
             self.methods: list[str] = list(data["source"]["methods"])

@@ -1,6 +1,7 @@
 """The commands and their options."""
 
 import enum
+import os
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
@@ -163,4 +164,5 @@ def inspect(model: Model, inputs: Inputs = None, libraries: Libraries = None, js
 
 
 def main() -> None:
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # its deprecation notices bypass Python's warnings
     app(prog_name="unjit")

@@ -96,8 +96,8 @@ class Archive:
 
     def _check_structure(self, pickled: bytes) -> None:
         code = self._bare_code()
-        if (ops := code.count("(")) > 2 * limits.OPS or self.ops().total() > limits.OPS:
-            raise UnsupportedError(f"{self.path} has about {ops:,} ops, and the limit is {limits.OPS:,}")
+        if (ops := self.ops().total()) > limits.OPS:
+            raise UnsupportedError(f"{self.path} has {ops:,} ops, and the limit is {limits.OPS:,}")
         brackets = accumulate(1 if bracket in "([{" else -1 for bracket in re.findall(r"[][(){}]", code))
         try:
             marks = max(accumulate(_mark_step(opcode) for opcode, _, _ in pickletools.genops(pickled)))

@@ -33,7 +33,8 @@ _GUESSES: tuple[tuple[Callable[[Tensor, int], bool], Resize], ...] = (
     (lambda tensor, axis: axis == tensor.dim() - 1 and tensor.is_floating_point(), _other_parity),  # features
     (lambda tensor, axis: axis == 1 and tensor.dim() > 2, _same_divisors),
     (lambda tensor, axis: axis > 0, _other_parity),
-    (lambda tensor, axis: axis < min(2, tensor.dim() - 1), _other_parity),  # a batch size that tracing fixed
+    (lambda tensor, axis: axis == 0, _other_parity),  # one image's channels, or a batch size that tracing fixed
+    (lambda tensor, axis: axis < min(2, tensor.dim() - 1), _other_parity),
     (lambda tensor, axis: axis != 1, _other_parity),
 )
 
@@ -63,5 +64,5 @@ def _stretched(tensor: Tensor, sizes: dict[Group, int]) -> Tensor:
     for axis, group in enumerate(_groups(tensor)):
         if group in sizes:
             nearest = torch.linspace(0, group[0] - 1, sizes[group], dtype=torch.float64).round().long()
-            tensor = tensor[(*[slice(None)] * axis, nearest)]
+            tensor = tensor.index_select(axis, nearest)
     return tensor

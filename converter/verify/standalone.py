@@ -494,10 +494,10 @@ class Script:
     """A TorchScript file, loaded for the CPU whatever device it was saved on."""
 
     def __init__(self, path: Path) -> None:
-        self.unit = torch._C.CompilationUnit()
+        self.unit, cpu = torch._C.CompilationUnit(), torch.device("cpu")
         with tempfile.TemporaryDirectory() as folder:
             path = _moved_to_cpu(path, Path(folder, "model.pt"))
-            loaded = torch._C.import_ir_module(self.unit, str(path), torch.device("cpu"), {}, False)
+            loaded = torch._C.import_ir_module(self.unit, str(path), cpu, {}, False)  # type: ignore[call-arg]
         self.module: torch.jit.ScriptModule = torch.jit._recursive.wrap_cpp_module(loaded).eval()
 
     @contextmanager

@@ -1,0 +1,105 @@
+import argparse
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from converter.errors import InputError
+from converter.inputs.calls import given_examples, require_examples, with_recorded
+from converter.source import open_source
+from samples import masked_transformer
+
+
+class Scale(nn.Module):
+    def forward(self, x: Tensor, factor: int, shift: float = 0.0):
+        return x * factor + shift
+
+    @torch.jit.export
+    def undo(self, y: Tensor):
+        return -y
+
+
+@pytest.fixture
+def scale(saved):
+    return open_source(saved(torch.jit.script(Scale())))
+
+
+def recorded_call(path):
+    source = open_source(path)
+    return with_recorded(source, source.program(), [])[0].call
+
+
+def test_token_ids_vary_within_the_table_and_masks_have_padding(saved):
+    ids, mask = recorded_call(saved(masked_transformer.traced())).args
+    assert ids.dtype == torch.int64
+    assert 0 <= ids.min() < 100 < 400 < ids.max() < 500
+    assert mask[:, 0].all()
+    assert not mask[:, -1].any()
+    assert mask[0].sum() != mask[1].sum()
+
+
+def test_nested_recorded_inputs_keep_their_structure_dtypes_and_strides(saved):
+    class Nested(nn.Module):
+        def forward(self, pair, extras):
+            return pair[0].sum() + pair[1].sum() + extras["gain"]
+
+    image = torch.rand(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
+    pair, extras = recorded_call(saved(Nested(), [image, torch.rand(3).double()], {"gain": torch.rand(7)})).args
+    assert pair[0].stride() == image.stride()
+    assert pair[0].min() < 0 < pair[0].max()
+    assert (type(pair), pair[1].dtype, extras["gain"].shape) == (list, torch.float64, (7,))
+
+
+def test_integers_are_0_or_1_without_a_range_and_a_missing_dtype_is_the_recorded_one(saved):
+    source = open_source(saved(masked_transformer.traced()))
+    ids, _ = given_examples(source, ["1x9", "1x9:i64"], [])[0].call.args
+    assert (ids.dtype, ids.unique().tolist()) == (torch.int64, [0, 1])
+
+
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [
+        ("call.pt", lambda path, x: torch.save((x, 3), path)),
+        ("call.pt", lambda path, x: torch.save([x.requires_grad_(), 3], path)),
+        ("call.pt", lambda path, x: torch.save({"factor": 3, "x": x}, path)),
+        ("call.npz", lambda path, x: np.savez(path, x.numpy(), 3)),
+        ("call.npz", lambda path, x: np.savez(path, factor=3, x=x.numpy())),
+        ("call.safetensors", lambda path, x: safetensors.torch.save_file({"x": x, "factor": torch.tensor(3)}, path)),
+    ],
+)
+def test_reads_a_whole_call(scale, tmp_path, name, write):
+    write(tmp_path / name, torch.tensor([1.0, 2.0]))
+    x, factor = given_examples(scale, [], [tmp_path / name])[0].call.args
+    assert (x.tolist(), x.requires_grad, factor, type(factor)) == ([1, 2], False, 3, int)
+
+
+def test_an_example_may_name_its_method(scale, tmp_path):
+    torch.save(torch.ones(2), tmp_path / "y.pt")
+    assert given_examples(scale, [], [f"undo={tmp_path / 'y.pt'}"])[0].call.method == "undo"
+    with pytest.raises(InputError, match=r"no method redo\s+It has: forward, undo"):
+        given_examples(scale, [], [f"redo={tmp_path / 'y.pt'}"])
+
+
+def test_never_unpickles_objects(scale, tmp_path):
+    torch.save((argparse.Namespace(), 3), tmp_path / "call.pt")
+    with pytest.raises(InputError, match="other than tensors"):
+        given_examples(scale, [], [tmp_path / "call.pt"])
+
+
+def test_says_how_many_arguments_are_needed(scale):
+    with pytest.raises(InputError, match="forward takes 2 to 3 arguments, and --input gives 1"):
+        given_examples(scale, ["3x4"], [])
+
+
+def test_without_shapes_it_gives_the_signature_and_a_command(scale):
+    with pytest.raises(InputError) as refusal:
+        require_examples(scale, [], ["convert", "my model.pt"])
+    assert "forward(x: Tensor, factor: int, shift: float = 0.0) -> Tensor" in str(refusal.value)
+    assert "unjit convert 'my model.pt' --input 1x3x224x224 --input 1" in str(refusal.value)
+
+
+def test_refuses_an_input_larger_than_memory(scale):
+    with pytest.raises(InputError, match=r"too large: it takes 4.0 PB"):
+        given_examples(scale, ["100000x100000x100000", "1"], [])
