@@ -74,7 +74,11 @@ def _layer_norm(a: Args) -> Settings:
 
 def _embedding(a: Args) -> Settings:
     rows, width = _shape(a["weight"])
-    return {"num_embeddings": rows, "embedding_dim": width, "padding_idx": None if a["padding_idx"] < 0 else a["padding_idx"]}
+    return {
+        "num_embeddings": rows,
+        "embedding_dim": width,
+        "padding_idx": None if a["padding_idx"] < 0 else a["padding_idx"],
+    }
 
 
 def _pool(a: Args) -> Settings:
@@ -137,7 +141,10 @@ UPSAMPLE_MODES = {
 _TABLE: list[tuple[str, Row]] = [
     *((f"Conv{n}d", Row(f"conv{n}d conv{n}d.padding", "stride padding dilation groups", _conv)) for n in _RANKS),
     *(
-        (f"ConvTranspose{n}d", Row(f"conv_transpose{n}d conv_transpose{n}d.input", "stride padding output_padding groups dilation", _conv))
+        (
+            f"ConvTranspose{n}d",
+            Row(f"conv_transpose{n}d conv_transpose{n}d.input", "stride padding output_padding groups dilation", _conv),
+        )
         for n in _RANKS
     ),
     ("Linear", Row("linear", "", _linear)),
@@ -152,7 +159,10 @@ _TABLE: list[tuple[str, Row]] = [
     *((f"MaxPool{n}d", Row(f"max_pool{n}d", "kernel_size padding dilation ceil_mode", _pool)) for n in _RANKS),
     ("AvgPool1d", Row("avg_pool1d", "kernel_size padding ceil_mode count_include_pad", _pool)),
     *(
-        (f"AvgPool{n}d", Row(f"avg_pool{n}d", "kernel_size padding ceil_mode count_include_pad divisor_override", _pool))
+        (
+            f"AvgPool{n}d",
+            Row(f"avg_pool{n}d", "kernel_size padding ceil_mode count_include_pad divisor_override", _pool),
+        )
         for n in (2, 3)
     ),
     *((f"AdaptiveAvgPool{n}d", Row(f"adaptive_avg_pool{n}d", "output_size")) for n in _RANKS),
@@ -266,7 +276,12 @@ def _own_op(arg: Arg, kind: str, user: Op) -> Op | None:
 def _absorb_padding(op: Op, call: LayerCall) -> None:
     """A convolution with a `padding_mode` pads first."""
     pad = _own_op(op.args["input"], "aten::pad", op) if re.fullmatch(r"aten::conv\dd", op.kind) else None
-    if pad and is_literal(amounts := pad.args["pad"]) and pad.args["mode"] != "constant" and not any(op.args["padding"]):
+    if (
+        pad
+        and is_literal(amounts := pad.args["pad"])
+        and pad.args["mode"] != "constant"
+        and not any(op.args["padding"])
+    ):
         if amounts[::2] == amounts[1::2] and len(amounts) == 2 * len(op.args["stride"]) and min(amounts) >= 0:
             call.settings |= {"padding": amounts[::-2], "padding_mode": pad.args["mode"]}
             call.inputs, call.absorbed = [pad.args["self"]], [pad]
@@ -280,7 +295,11 @@ def _absorb_initial_state(op: Op, call: LayerCall) -> None:
 
 
 def _shortest(name: str, value: Any) -> Any:
-    if type(value) is tuple and len(set(value)) == 1 and (name in _PER_AXIS or (name == "normalized_shape" and len(value) == 1)):
+    if (
+        type(value) is tuple
+        and len(set(value)) == 1
+        and (name in _PER_AXIS or (name == "normalized_shape" and len(value) == 1))
+    ):
         return value[0]
     return value
 

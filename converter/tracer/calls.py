@@ -82,7 +82,9 @@ class Linker:
 
     def _define(self, method: Method, function: Any, args: Sequence[Arg] | None = None) -> None:
         scope = method.owner if isinstance(method.owner, Module) else None
-        result = GraphReader(self, scope, method.body).read(function.graph, method.body.params if args is None else args)
+        result = GraphReader(self, scope, method.body).read(
+            function.graph, method.body.params if args is None else args
+        )
         if isinstance(result, Placed):
             raise ObstacleError("a module used as a result")
         method.body.results = [result]
@@ -128,7 +130,9 @@ class Linker:
         if is_library(name) and (found := library.call_function(reader, function, unmangled(name), node, args)):
             return found[0]
         constants = function.graph.findAllNodes("prim::Constant")
-        if any(isinstance(arg, Placed) for arg in args) or any(c.output().type().kind() == "TensorType" for c in constants):
+        if any(isinstance(arg, Placed) for arg in args) or any(
+            c.output().type().kind() == "TensorType" for c in constants
+        ):
             return reader.inline(function.graph, args)  # a function can name no module and store no tensor
         if name not in self.functions:
             method = Method(name.rpartition(".")[2], None)
@@ -144,7 +148,9 @@ class Linker:
         turn = self._turns.get(scope, 0)
         self._turns[scope] = turn + 1
         due = scope.children.get(str(turn))
-        return Placed(target.script, due) if due and due is not target.module and are_twins(due, target.module) else target
+        return (
+            Placed(target.script, due) if due and due is not target.module and are_twins(due, target.module) else target
+        )
 
     def _call_module(self, reader: GraphReader, node: Any, target: Placed, args: list[Arg]) -> Arg:
         name = node.s("name")
@@ -163,7 +169,9 @@ class Linker:
             elif is_traced and isinstance(arg, Attribute) and (own := attribute_within(arg, target.module)):
                 fixed[index] = own
         uses = node.output().uses()
-        unpacked = is_traced and target.module.parent is not None and all(u.user.kind() == "prim::TupleUnpack" for u in uses)
+        unpacked = (
+            is_traced and target.module.parent is not None and all(u.user.kind() == "prim::TupleUnpack" for u in uses)
+        )
         key = self._key(target, name, fixed, unpacked)
         if key not in self._methods:
             method = self.read_method(target, name, fixed)

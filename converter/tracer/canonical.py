@@ -24,7 +24,9 @@ def _convolution(a: Args) -> Form | None:
     shared = {name: a[name] for name in ("input", "weight", "bias", "stride", "padding", "dilation", "groups")}
     if not a["transposed"]:
         return f"aten::conv{rank}d", shared
-    return f"aten::conv_transpose{rank}d{'' if rank == 1 else '.input'}", shared | {"output_padding": a["output_padding"]}
+    return f"aten::conv_transpose{rank}d{'' if rank == 1 else '.input'}", shared | {
+        "output_padding": a["output_padding"]
+    }
 
 
 def _convolution_mode(a: Args) -> Form | None:
@@ -45,7 +47,10 @@ def _border_pad(mode: str, a: Args) -> Form:
 def _slice(kind: str, a: Args) -> Form:
     if a["step"] != 1 and not (isinstance(a["step"], int) and a["step"] > 0):
         return kind, a
-    return kind, a | {"start": None if a["start"] == 0 else a["start"], "end": None if a["end"] == _OPEN_END else a["end"]}
+    return kind, a | {
+        "start": None if a["start"] == 0 else a["start"],
+        "end": None if a["end"] == _OPEN_END else a["end"],
+    }
 
 
 def _reshape_like(kind: str, a: Args) -> Form:

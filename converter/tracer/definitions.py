@@ -24,7 +24,13 @@ _SIMPLE = {
     "NoneType": NONE,
     "DeviceObjType": DEVICE,
 }
-_GENERIC = {"ListType": "list", "TupleType": "tuple", "DictType": "dict", "OptionalType": "Optional", "UnionType": "Union"}
+_GENERIC = {
+    "ListType": "list",
+    "TupleType": "tuple",
+    "DictType": "dict",
+    "OptionalType": "Optional",
+    "UnionType": "Union",
+}
 
 
 def unmangled(qualified_name: str) -> str:
@@ -106,7 +112,9 @@ class Definitions:
             keys = part("aten::keys", ..., torch.ListType(items[0]))
             return {key: part("aten::__getitem__", key, items[1]) for key in keys}
         if kind == "OptionalType":
-            return None if part("aten::__is__", None, torch.BoolType.get()) else part("prim::unchecked_cast", ..., *items)
+            return (
+                None if part("aten::__is__", None, torch.BoolType.get()) else part("prim::unchecked_cast", ..., *items)
+            )
         raise NotImplementedError(f"an attribute of type {source_type.annotation_str}")
 
     def _fields(self, class_type: Any) -> dict[str, Any]:

@@ -170,7 +170,9 @@ class GraphReader:
             return is_library(user.inputsAt(0).type().annotation_str)
         kind = kind_of(user.schema())
         formal = arguments_of(kind) if kind and not kind.startswith("prim::") else ()
-        return use.offset < len(formal) and formal[use.offset].alias_info is None and "[" in str(formal[use.offset].type)
+        return (
+            use.offset < len(formal) and formal[use.offset].alias_info is None and "[" in str(formal[use.offset].type)
+        )
 
     def attribute(self, owner: Placed, node: Any) -> Arg:
         name = node.s("name")

@@ -179,7 +179,9 @@ def recipe_of(layer: Placed) -> tuple[type, dict[str, Any]] | None:
     for name, parameter in inspect.signature(torch.nn.RNNBase if is_recurrent else cls).parameters.items():
         if name in ("device", "dtype", "mode" if is_recurrent else "") or name.startswith("_"):
             continue
-        if layer.script.hasattr(name) and not isinstance(value := layer.script.getattr(name), (torch.Tensor, type(None))):
+        if layer.script.hasattr(name) and not isinstance(
+            value := layer.script.getattr(name), (torch.Tensor, type(None))
+        ):
             arguments[name] = tuple(value) if isinstance(value, list) else value
         elif name in _HAS_TENSOR:
             arguments[name] = any(tensor in layer.module.attributes for tensor in _HAS_TENSOR[name])
@@ -202,7 +204,11 @@ def call_function(reader: GraphReader, function: Any, name: str, node: Any, args
     package, _, short = name.rpartition(".")
     today = getattr(_NAMESPACES.get(package), short, None)
     keywords = [argument.name for argument in function.schema.arguments]
-    if short.startswith("_") or not inspect.isfunction(today) or set(keywords) - set(inspect.signature(today).parameters):
+    if (
+        short.startswith("_")
+        or not inspect.isfunction(today)
+        or set(keywords) - set(inspect.signature(today).parameters)
+    ):
         return None
     named = dict(zip(keywords, args, strict=True))
     return (reader.add("prim::CallPython", named, reader.types(node), callee=today)[0],)

@@ -1,0 +1,90 @@
+"""The IR as Python text and weights. Each stage is a module here; `emit` gives their order."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from converter.emitter import syntax
+from converter.emitter.classes import Classes
+from converter.emitter.control import restore_jumps
+from converter.emitter.devices import free_devices
+from converter.emitter.functions import write_class, write_function
+from converter.emitter.grouping import find_groups, is_chain
+from converter.emitter.iteration import restore_counted_loops, restore_iterables
+from converter.emitter.layers import restore_layers
+from converter.emitter.layout import lower_layouts
+from converter.emitter.namespace import Namespace
+from converter.emitter.printer import print_module
+from converter.emitter.rolling import roll_loops
+from converter.emitter.safetensors_file import write_safetensors
+from converter.emitter.tidy import drop_unused, merge_equal_methods, tidy_constants
+from converter.emitter.weights import Weights
+from passes.effects import Effects
+from passes.ir import Module, Op, Program
+
+_OP_LIBRARIES = ("torchvision", "torchaudio")
+
+
+@dataclass(frozen=True)
+class Emitted:
+    code: str
+    classes: int
+    _weights: Weights
+
+    def write_weights(self, path: Path) -> None:
+        strides = self._weights.strides
+        write_safetensors(path, self._weights.entries, {"strides": json.dumps(strides)} if strides else {})
+
+
+def emit(program: Program, libraries: Sequence[str] = ()) -> Emitted:
+    """Uses the program up. `libraries` are the modules and shared libraries that define its custom ops."""
+    effectful = _restructure(program)
+    namespace = Namespace()
+    for op in (op for method in program.methods() for op in method.walk("prim::CallPython")):
+        namespace.function(op.callee)  # first, as these keep their names
+    weights = Weights(program.root, namespace)
+    classes = Classes(namespace, weights, effectful)
+    groups = find_groups(program.root)
+    definitions = [
+        *(write_class(definition, namespace, effectful) for definition in program.classes),
+        *(write_function(function, namespace, effectful) for function in program.functions),
+        *map(classes.define, groups),
+    ]
+    title = syntax.to_identifier(program.root.short_class_name)
+    code = print_module(title, definitions, namespace, weights, _library_lines(program, libraries))
+    return Emitted(code, len(groups) + len(program.classes), weights)
+
+
+def _restructure(program: Program) -> set[Op]:
+    """Bring the IR into the shape of the Python. Returns the ops that may be neither dropped nor reordered."""
+    lower_layouts(program)
+    for method in program.methods():
+        free_devices(method)
+        restore_counted_loops(method)
+    effects = Effects(program)
+    effectful = {op for method in program.methods() for op in method.walk() if effects.has_effect(op)}
+    restore_layers(program)
+    for method in program.methods():
+        restore_jumps(method, effectful)
+        restore_iterables(method, effects)
+        drop_unused(method.body, effectful)
+    tidy_constants(program)
+    merge_equal_methods(program)
+    for method in program.methods():
+        if isinstance(method.owner, Module) and not is_chain(method.owner):
+            roll_loops(method.body, method.owner, effectful)
+    return effectful
+
+
+def _library_lines(program: Program, libraries: Sequence[str]) -> list[str]:
+    used = {op.kind.partition("::")[0] for method in program.methods() for op in method.walk()}
+    lines = []
+    for library in dict.fromkeys([*(name for name in _OP_LIBRARIES if name in used), *libraries]):
+        if all(map(syntax.is_identifier, library.split("."))) and not Path(library).is_file():
+            lines.append(f"import {library}  # noqa: F401 (it registers ops)")
+        else:
+            lines.append(f"torch.ops.load_library({str(Path(library).resolve())!r})")
+    return lines

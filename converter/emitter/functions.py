@@ -1,0 +1,63 @@
+"""Functions and methods, and the classes that are no modules."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Container
+
+from converter.emitter import syntax
+from converter.emitter.inlining import inline
+from converter.emitter.namespace import Namespace
+from converter.emitter.naming import name_variables
+from converter.emitter.polish import polish
+from converter.emitter.statements import draft
+from passes.ir import Method, Module, Op
+from passes.types import NONE, Class, Type
+
+
+def write_function(
+    method: Method, namespace: Namespace, effectful: set[Op], optional: Container[Module] = ()
+) -> ast.stmt:
+    function = draft(method, namespace, effectful, optional)
+    inline(function)
+    names = name_variables(function)
+
+    def annotation_of(name: str) -> ast.expr | None:
+        type = function.variables[name].type
+        return namespace.annotation(type) if type.name in ("list", "dict") and name not in names else None
+
+    body = polish(function.body, annotation_of)
+    params = [ast.arg(name, namespace.annotation(p.type)) for name, p in zip(names, method.body.params, strict=True)]
+    is_bound = (
+        isinstance(method.owner, Class) and bool(params) and method.body.params[0].type.definition is method.owner
+    )
+    if is_bound:
+        params[0].annotation = None
+    elif isinstance(method.owner, Module):
+        params.insert(0, ast.arg("self"))
+    types = method.result_types
+    result = NONE if not types else types[0] if len(types) == 1 else Type("tuple", tuple(types))
+    defaults = [namespace.value(value) for value in method.defaults.values()]
+    definition = syntax.function(namespace.name_of(method), params, defaults, body, namespace.annotation(result))
+    if isinstance(method.owner, Class) and not is_bound:
+        definition.decorator_list = [syntax.name("staticmethod")]
+    return definition
+
+
+def write_class(definition: Class, namespace: Namespace, effectful: set[Op]) -> ast.stmt:
+    title = namespace.name_of(definition)
+    if definition.kind == "enum":
+        members = [
+            (syntax.name(syntax.to_identifier(name)), syntax.literal(value))
+            for name, value in definition.members.items()
+        ]
+        return syntax.class_definition(title, ["Enum"], [syntax.assign(*member) for member in members])
+    if definition.kind == "namedtuple":
+        fields = [
+            (ast.Name(syntax.to_identifier(name)), namespace.annotation(type))
+            for name, type in definition.fields.items()
+        ]
+        return syntax.class_definition(title, ["NamedTuple"], [ast.AnnAssign(*field, None, 1) for field in fields])
+    return syntax.class_definition(
+        title, [], [write_function(m, namespace, effectful) for m in definition.methods.values()]
+    )

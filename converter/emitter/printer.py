@@ -1,0 +1,97 @@
+"""The text of `model.py`: imports, definitions and `load`, formatted by ruff."""
+
+from __future__ import annotations
+
+import ast
+import subprocess
+import textwrap
+from collections.abc import Sequence
+
+from ruff import find_ruff_bin
+
+from converter.emitter import syntax
+from converter.emitter.namespace import IMPORTS, Namespace
+from converter.emitter.safetensors_file import ALIGNMENT
+from converter.emitter.weights import Weights
+
+_LINE_LENGTH = 120
+_STANDARD_LIBRARY = ("itertools", "json", "math", "warnings", "OrderedDict", "Enum", "Path", "Any", "NamedTuple")
+
+_SKIP_INIT = '''
+class SkipInit(torch.overrides.TorchFunctionMode):
+    """Leave out the random initialisation of weights that are about to be loaded."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return None if func.__name__.endswith(("uniform_", "normal_")) else func(*args, **(kwargs or {}))
+'''
+_READ = f"""\
+path = Path(__file__).with_name("weights.safetensors")
+# Tensors stay in the mapped file, except those that it cannot align as torch's kernels expect.
+weights = {{name: w.clone() if w.data_ptr() % {ALIGNMENT} else w for name, w in load_file(path).items()}}
+"""
+_RESTORE_STRIDES = """\
+with safe_open(path, "pt") as file:
+    for name, stride in json.loads(file.metadata()["strides"]).items():
+        weights[name] = weights[name].new_empty_strided(weights[name].shape, stride).copy_(weights[name])
+"""
+_SET_APART = """\
+keys = model.state_dict().keys()
+others = {name: weights.pop(name) for name in list(weights) if name not in keys}
+"""
+
+
+def print_module(
+    title: str, definitions: Sequence[ast.stmt], namespace: Namespace, weights: Weights, libraries: Sequence[str]
+) -> str:
+    """`libraries` are the lines that make custom ops known."""
+    loader = _loader(weights)
+    body = "\n\n".join([*namespace.support.values(), *map(ast.unparse, definitions), loader])
+    used = {name.id for name in syntax.names_in(ast.parse(body))}
+    needs_future = any(
+        isinstance(node, ast.ClassDef) and not any("nn." in ast.unparse(base) for base in node.bases)
+        for node in definitions
+    )
+    sections = [
+        ast.unparse(ast.Module([ast.Expr(ast.Constant(f"{title}, converted from TorchScript by unjit."))], [])),
+        "from __future__ import annotations" * needs_future,
+        _imports([name for name in _STANDARD_LIBRARY if name in used]),
+        _imports([name for name in IMPORTS if name in used and name not in _STANDARD_LIBRARY], libraries),
+        "\n".join(line for line in libraries if not line.startswith("import ")),
+        body,
+    ]
+    return _formatted("\n\n".join(filter(None, sections)))
+
+
+def _imports(names: Sequence[str], libraries: Sequence[str] = ()) -> str:
+    lines = [IMPORTS[name] for name in names]
+    whole = sorted(line for line in (*lines, *libraries) if line.startswith("import "))
+    members: dict[str, list[str]] = {}
+    for line in filter(lambda line: line.startswith("from "), lines):
+        origin, _, name = line.partition(" import ")
+        members.setdefault(origin, []).append(name)
+    return "\n".join([*whole, *(f"{origin} import {', '.join(found)}" for origin, found in members.items())])
+
+
+def _loader(weights: Weights) -> str:
+    if not weights.entries:
+        steps = "model = Model()\n"
+    else:
+        steps = "with SkipInit():\n    model = Model()\n" + _READ + _RESTORE_STRIDES * bool(weights.strides)
+        steps += _SET_APART * bool(weights.leftovers())
+        steps += "".join(f"{ast.unparse(statement)}\n" for statement in weights.before)
+        steps += "model.load_state_dict(weights, assign=True)\n"
+    steps += "".join(f"{ast.unparse(statement)}\n" for statement in weights.after)
+    head = 'def load(device: str | torch.device = "cpu") -> Model:\n    """Return the model with its weights, in eval mode."""\n'
+    return (
+        _SKIP_INIT * bool(weights.entries)
+        + head
+        + textwrap.indent(f"{steps}return model.to(device).eval()\n", "    ", lambda _: True)
+    )
+
+
+def _formatted(code: str) -> str:
+    command = [find_ruff_bin(), "format", "--isolated", "--no-cache", f"--line-length={_LINE_LENGTH}", "-"]
+    done = subprocess.run(command, input=code, capture_output=True, encoding="utf-8", check=False)
+    if done.returncode:
+        raise RuntimeError(f"ruff could not format the generated code: {done.stderr.strip()}")
+    return done.stdout

@@ -1,0 +1,205 @@
+"""What goes into `weights.safetensors`, and the statements by which `load` restores what that format forgets.
+
+A parameter or buffer is stored under its `state_dict` key. A part of something that safetensors
+cannot hold is stored under that thing's path, a `#` and the part's name. Strides that are not the
+usual ones are in the file's metadata.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import count, pairwise
+from typing import Any
+
+import torch
+
+from converter.emitter import syntax
+from converter.emitter.namespace import Namespace, is_small, tensor_literal
+from converter.emitter.safetensors_file import DTYPES
+from converter.emitter.statements import member, stored
+from passes.ir import Attribute, Module
+from passes.types import Instance
+
+_COMPRESSED = {
+    torch.sparse_csr: ("crow_indices", "col_indices"),
+    torch.sparse_bsr: ("crow_indices", "col_indices"),
+    torch.sparse_csc: ("ccol_indices", "row_indices"),
+    torch.sparse_bsc: ("ccol_indices", "row_indices"),
+}
+
+
+def restore_object(state: Any, class_name: str) -> Any:
+    """An object of one of torch's C++ classes, such as the packed weights of a quantized layer."""
+    restored: Any = torch.ScriptObject.__new__(torch.ScriptObject)
+    restored.__setstate__((state, class_name))
+    return restored
+
+
+class Weights:
+    def __init__(self, root: Module, namespace: Namespace) -> None:
+        self.root = root
+        self.namespace = namespace
+        self.entries: dict[str, torch.Tensor] = {}
+        self.strides: dict[str, tuple[int, ...]] = {}
+        self.before: list[ast.stmt] = []  # statements to run before `load_state_dict`
+        self.after: list[ast.stmt] = []
+        attributes = [attribute for module in root.walk() for attribute in module.attributes.values()]
+        attributes.sort(key=lambda attribute: not _is_key(attribute))
+        self._owners: defaultdict[int, list[Attribute]] = defaultdict(list)
+        for attribute in attributes:
+            for leaf in _objects_in(attribute.value):
+                self._owners[id(leaf)].append(attribute)
+        self._overlapping = _overlapping([leaf for attribute in attributes for leaf in _objects_in(attribute.value)])
+        self._storages: dict[int, str] = {}
+        self._parts: dict[str, None] = {}
+        for attribute in filter(self.holds, attributes):
+            self._add(attribute)
+
+    def holds(self, attribute: Attribute) -> bool:
+        """Whether the value comes from the file. Otherwise `__init__` spells it out."""
+        return _is_key(attribute) or not all(map(self._is_literal, _objects_in(attribute.value)))
+
+    def _is_literal(self, leaf: Any) -> bool:
+        is_shared = (
+            any(owner.role != "constant" for owner in self._owners[id(leaf)]) and len(self._owners[id(leaf)]) > 1
+        )
+        return is_small(leaf) and not is_shared and id(leaf) not in self._overlapping
+
+    def ties(self) -> list[ast.stmt]:
+        """For the root's `__init__`."""
+        groups = ([a for a in owners if a.role == "parameter"] for owners in self._owners.values())
+        return [self._assign("self", other, self._place("self", group[0])) for group in groups for other in group[1:]]
+
+    def leftovers(self) -> list[str]:
+        """The entries that are no keys of the `state_dict`, and that no statement pops."""
+        return list(self._parts)
+
+    def _place(self, top: str, attribute: Attribute) -> ast.expr:
+        return stored(member(ast.Name(top), self.root, attribute.owner), attribute)
+
+    def _assign(self, top: str, attribute: Attribute, value: ast.expr) -> ast.stmt:
+        place = self._place(top, attribute)
+        if isinstance(place, ast.Call):
+            return syntax.assign_attribute(place.args[0], attribute.name, value)
+        return syntax.assign(place, value)
+
+    def _add(self, attribute: Attribute) -> None:
+        value, path = attribute.value, attribute.path
+        if not _is_key(attribute):
+            numbers = count()
+
+            def stored_leaf(leaf: Any) -> ast.expr:
+                first = self._owners[id(leaf)][0]
+                if first is not attribute and first.value is leaf:
+                    return self._place("model", first)
+                if self._is_literal(leaf):
+                    return tensor_literal(leaf)
+                return self._encode(leaf, path if leaf is value else f"{path}#{next(numbers)}", "others")
+
+            self.after.append(self._assign("model", attribute, self.namespace.value(value, stored_leaf)))
+            return
+        first, *tied = [owner for owner in self._owners[id(value)] if _is_key(owner)]
+        if first is attribute:
+            python = self._encode(value, path, "weights")
+            if tied and all(owner.role == "parameter" for owner in (first, *tied)):
+                learns = {} if value.requires_grad else {"requires_grad": syntax.literal(False)}
+                python = syntax.call("nn.Parameter", python, **learns)
+            if tied or not syntax.same(python, _entry("weights", path)):
+                self.before.append(
+                    ast.Assign([_entry("weights", owner.path) for owner in (first, *tied)], python, lineno=0)
+                )
+
+    def _encode(self, value: Any, name: str, table: str) -> ast.expr:
+        """Add the entries for a tensor or a C++ object, and return the Python that makes it from them."""
+
+        def part(key: str, tensor: torch.Tensor) -> ast.expr:
+            return self._encode(tensor, f"{name}#{key}", "others")
+
+        literal = syntax.literal
+        if isinstance(value, torch.ScriptObject):
+            state, class_name = value.__getstate__()  # type: ignore[misc]
+            numbers = count()
+            python = self.namespace.value(state, lambda leaf: part(str(next(numbers)), leaf))
+            return syntax.call(self.namespace.function(restore_object), python, literal(class_name))
+        tensor = value.detach()
+        if tensor.is_quantized:
+            integers = part("integers", tensor.int_repr())
+            if tensor.qscheme() == torch.per_tensor_affine:
+                scale, zero = literal(tensor.q_scale()), literal(tensor.q_zero_point())
+                return syntax.call("torch._make_per_tensor_quantized_tensor", integers, scale, zero)
+            scales, zeros = (
+                part("scales", tensor.q_per_channel_scales()),
+                part("zeros", tensor.q_per_channel_zero_points()),
+            )
+            axis = literal(tensor.q_per_channel_axis())
+            return syntax.call("torch._make_per_channel_quantized_tensor", integers, scales, zeros, axis)
+        shape = literal(tuple(tensor.shape))
+        if tensor.is_sparse:
+            indices, values = part("indices", tensor._indices()), part("values", tensor._values())
+            return syntax.call(
+                "torch.sparse_coo_tensor", indices, values, shape, is_coalesced=literal(tensor.is_coalesced())
+            )
+        if tensor.layout in _COMPRESSED:
+            parts = [part(key, getattr(tensor, key)()) for key in (*_COMPRESSED[tensor.layout], "values")]
+            return syntax.call("torch.sparse_compressed_tensor", *parts, shape, layout=literal(tensor.layout))
+        if id(value) in self._overlapping:
+            storage = tensor.untyped_storage()
+            whole = tensor.new_empty(0).set_(storage)
+            key = self._storages.setdefault(storage.data_ptr(), f"{name}#memory")
+            view = syntax.attribute(self._encode(whole, key, "others"), "as_strided")
+            return syntax.call(view, shape, literal(tensor.stride()), literal(tensor.storage_offset()))
+        if tensor.dtype not in DTYPES:
+            if tensor.is_complex():
+                return syntax.call("torch.view_as_complex", part("pairs", torch.view_as_real(tensor.resolve_conj())))
+            return syntax.call(syntax.attribute(part("bytes", tensor.view(torch.uint8)), "view"), literal(tensor.dtype))
+        self.entries[name] = tensor
+        if tensor.numel() and tensor.stride() != torch.empty(tensor.shape, device="meta").stride():
+            if tensor.dim() in (4, 5) or not tensor.is_contiguous():  # an axis of size 1 tells the memory format
+                self.strides[name] = tensor.stride()
+        if table == "others":
+            self._parts[name] = None
+        return _entry(table, name)
+
+
+def _entry(table: str, name: str) -> ast.expr:
+    return syntax.subscript(ast.Name(table), syntax.literal(name))
+
+
+def _is_key(attribute: Attribute) -> bool:
+    return attribute.role in ("parameter", "buffer")
+
+
+def _objects_in(value: Any) -> Iterator[Any]:
+    """The tensors and C++ objects in a stored value."""
+    if isinstance(value, (torch.Tensor, torch.ScriptObject)):
+        yield value
+    elif isinstance(value, (Instance, dict, list, tuple)):
+        fields = value.fields if isinstance(value, Instance) else value
+        for item in fields.values() if isinstance(fields, dict) else fields:
+            yield from _objects_in(item)
+
+
+def _overlapping(objects: list[Any]) -> set[int]:
+    """The ids of the tensors that share elements with another, or among their own."""
+    spans: defaultdict[int, list[tuple[int, int, int]]] = defaultdict(list)
+    found: set[int] = set()
+    for key, tensor in {id(each): each for each in objects}.items():
+        if (
+            isinstance(tensor, torch.Tensor)
+            and tensor.layout == torch.strided
+            and tensor.numel()
+            and not tensor.is_quantized
+        ):
+            reach = 1
+            for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+                if size > 1 and stride < reach:
+                    found.add(key)
+                reach += stride * (size - 1)
+            start = tensor.data_ptr()
+            spans[tensor.untyped_storage().data_ptr()].append((start, start + reach * tensor.element_size(), key))
+    for shared in spans.values():
+        if any(after[0] < before[1] for before, after in pairwise(sorted(shared))):
+            found.update(key for _, _, key in shared)
+    return found
