@@ -57,11 +57,14 @@ _PINNED = _Action(has_effect=True)
 _ANYTHING = _Action(has_effect=True, writes_anything=True)
 
 
-class Effects:
-    """The aliases and writes of a program. Ops that are added later are taken in when first asked about.
+def declare_pure(*functions: Any) -> None:
+    """Say that a `prim::CallPython` of these writes nothing. Its result may alias its arguments; with none, it raises."""
+    for function in functions:
+        function.is_pure = True
 
-    A `prim::CallPython` is unknown unless its callee has `is_pure` set: then its result may alias its arguments.
-    """
+
+class Effects:
+    """The aliases and writes of a program. Ops that are added later are taken in when first asked about."""
 
     def __init__(self, program: Program) -> None:
         self._regions: dict[Value | Attribute, _Region] = {}
@@ -137,10 +140,10 @@ class Effects:
             op = op.next
         return True
 
-    def is_needless_copy(self, copy: Value, of: Arg) -> bool:
-        """Whether no write and no caller could tell if the copy were its original. Strides are another matter."""
-        if copy.op is not None and self.is_temporary(of, copy.op):
-            return True
+    def is_needless_copy(self, copy: Value, of: Arg, read_by: Op) -> bool:
+        """Whether no write and no caller could tell if the copy that `read_by` begins were its original, strides aside."""
+        if self.is_temporary(of, read_by):
+            return not self.is_written(copy)  # autograd may have kept the original
         return self.is_private(copy) and not self.is_written(of)
 
     def join(self, *args: Arg) -> None:
@@ -204,13 +207,13 @@ class Effects:
     def _describe(self, op: Op) -> _Action:
         """Join what the op makes aliases, and say what it does itself, without its callee and blocks."""
         kind, args = op.kind, op.args
-        if kind in ("prim::Call", "prim::Fork", "prim::If", "prim::Loop", "prim::With"):
+        if kind in ("prim::Call", "prim::If", "prim::Loop", "prim::With"):
             for flow in _flows(op):
                 self.join(*flow)
-            return _ANYTHING if kind == "prim::With" else _PINNED if kind == "prim::Fork" else _NOTHING
+            return _ANYTHING if kind == "prim::With" else _NOTHING
         if kind in _CONTAINER_KINDS or (kind == "prim::CallPython" and getattr(op.callee, "is_pure", False)):
             self.join(*op.operands, *op.results)
-            return _NOTHING
+            return _PINNED if kind == "prim::CallPython" and not op.results else _NOTHING
         if kind in ("prim::SetAttr", "prim::SetField"):
             self.join(*op.operands)
             return self._write(args["attribute" if kind == "prim::SetAttr" else "self"])
@@ -267,11 +270,12 @@ def _flows(op: Op) -> Iterator[tuple[Arg, ...]]:
         (body,) = op.blocks
         yield from zip(op.args["carried"], body.params[1:], body.results[1:], op.results, strict=True)
     elif op.blocks:
+        yield from ((op.args.get("context"), param) for block in op.blocks for param in block.params)
         yield from zip(op.results, *(block.results for block in op.blocks), strict=True)
     else:
         body = op.callee.body
         yield from ((op.args.get(name), param) for name, param in zip(op.callee.keywords, body.params, strict=True))
-        yield from zip(op.results, [body.results] if op.kind == "prim::Fork" else body.results, strict=True)
+        yield from zip(op.results, body.results, strict=True)
 
 
 def _could_share(first: Value | Attribute, second: Arg) -> bool:

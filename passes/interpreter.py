@@ -19,7 +19,7 @@ from passes.types import Instance
 
 Watcher = Callable[[Value, Any], None]
 
-# `torch.ops` copies the containers that it is given, so these must be Python's own.
+# `torch.ops` copies the containers that it is given and refuses generic ones, so these must be Python's own.
 _CONTAINER_OPS: dict[str, Callable[..., Any]] = {
     "aten::__getitem__": operator.getitem,
     "aten::__is__": operator.is_,
@@ -28,6 +28,16 @@ _CONTAINER_OPS: dict[str, Callable[..., Any]] = {
     "aten::append": lambda items, item: items.append(item) or items,
     "aten::extend": list.extend,
     "aten::insert": list.insert,
+    "aten::len": len,
+    "aten::list": list,
+    "aten::pop": lambda items, *where: items.pop(*where),
+    "aten::slice": lambda items, *bounds: items[slice(*bounds)],
+    "aten::keys": list,
+    "aten::values": lambda mapping: list(mapping.values()),
+    "aten::items": lambda mapping: list(mapping.items()),
+    "aten::__contains__": operator.contains,
+    "aten::add.t": operator.add,
+    "aten::format": str.format,
     "prim::TupleIndex": operator.getitem,
     "prim::unchecked_cast": lambda value: value,
 }
@@ -40,7 +50,7 @@ class CannotRunError(Exception):
 def run(method: Method, args: Sequence[Any], effects: Effects, watch: Watcher | None = None) -> list[Any]:
     """The method's results. The arguments, the program's tensors and the random state stay as they were."""
     given = dict(zip(method.keywords, args, strict=False))
-    interpreter = _Interpreter(effects, watch)
+    interpreter = Interpreter(effects, watch)
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         written = effects.is_written(tuple(method.body.params))
         return interpreter.call(method, copy.deepcopy(given) if written else given)
@@ -51,7 +61,7 @@ def call_kernel(kind: str, args: Mapping[str, Any]) -> Any:
     positional, keywords = _signature(kind)
     given = [*(args[name] for name in positional), *args.get("rest", ())]
     if not traits.is_dispatched(kind):
-        if function := _CONTAINER_OPS.get(traits.base_of(kind)):
+        if function := _CONTAINER_OPS.get(kind) or _CONTAINER_OPS.get(traits.base_of(kind)):
             return function(*given)
         if any(isinstance(args[name], (list, dict)) for name in traits.written_arguments(kind)):
             raise CannotRunError(kind)
@@ -65,8 +75,13 @@ def _signature(kind: str) -> tuple[list[str], list[str]]:
     return [arg.name for arg in arguments if not arg.kwarg_only], [arg.name for arg in arguments if arg.kwarg_only]
 
 
-class _Interpreter:
-    def __init__(self, effects: Effects, watch: Watcher | None) -> None:
+def _is_grad_mode(context: Any) -> bool:
+    """Entering such a context changes no value. Any other one has code that would have to run."""
+    return "grad" in (context.definition.name if isinstance(context, Instance) else type(context).__name__)
+
+
+class Interpreter:
+    def __init__(self, effects: Effects, watch: Watcher | None = None) -> None:
         self.effects = effects
         self.watch = watch
         self.state: dict[Attribute, Any] = {}
@@ -112,8 +127,8 @@ class _Interpreter:
                 return self.call(op.callee, args)
             case "prim::If":
                 return self.run_block(op.blocks[0 if args["condition"] else 1], [], values)
-            case "prim::With":
-                return self.run_block(op.blocks[0], [], values)
+            case "prim::With" if _is_grad_mode(args["context"]):
+                return self.run_block(op.blocks[0], [None] * len(op.blocks[0].params), values)
             case "prim::Loop":
                 condition, carried = args["condition"], args["carried"]
                 for index in itertools.count() if args["trips"] is None else range(args["trips"]):

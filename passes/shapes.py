@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from passes import interpreter, traits
-from passes.effects import Effects
+from passes.effects import LAYOUT, Effects
 from passes.ir import Arg, Attribute, Block, Method, Op, Program, Value
 from passes.shape_rules import Fact, Sizes, infer
 from passes.traits import names
@@ -38,6 +38,20 @@ class Observation:
     sizes: tuple[int, ...]
     dtype: torch.dtype
     strides: tuple[int, ...] | None  # None for a sparse tensor
+
+    def is_contiguous(self) -> bool:
+        return self._is_dense_in(range(len(self.sizes)))
+
+    def is_channels_last(self) -> bool:
+        return len(self.sizes) in (4, 5) and self._is_dense_in([0, *range(2, len(self.sizes)), 1])
+
+    def _is_dense_in(self, order: Sequence[int]) -> bool:
+        expected = 1
+        for axis in reversed(order):
+            if self.strides is None or (self.sizes[axis] > 1 and self.strides[axis] != expected):
+                return False
+            expected *= self.sizes[axis]
+        return True
 
 
 class _Fixed(IntFlag):
@@ -83,6 +97,25 @@ class Shapes:
         """Note that a new value has the sizes and dtype of an old one."""
         if "_facts" in vars(self):
             self._facts[new] = self._fact(old)
+        if "_observations" in vars(self) and isinstance(old, Value):
+            self._observations[new] = self.observed(old)
+
+    @cached_property
+    def fixed_inputs(self) -> dict[int, tuple[Any, ...]]:
+        """In a static program, the arguments of `forward` that have one shape in all examples, by position."""
+        forward = self._program.root.methods.get("forward")
+        if not self._static or forward is None:
+            return {}
+        shapes = (
+            {_shape_of(p, arg) for arg in args} for p, *args in zip(forward.body.params, *self._examples, strict=False)
+        )
+        return {
+            index: shape
+            for index, found in enumerate(shapes)
+            if len(found) == 1
+            for shape in found
+            if shape is not None
+        }
 
     def _fact(self, arg: Arg) -> Fact:
         if isinstance(arg, Attribute):
@@ -91,11 +124,13 @@ class Shapes:
 
     @cached_property
     def _facts(self) -> dict[Value, Fact]:
-        given = _Fixed.SHAPE if self._static else _Fixed.FORM if self._program.traced else _Fixed.NOTHING
-        prover = _Prover(self._observations if given else {}, self._effects())
+        usual = _Fixed.FORM if self._program.traced else _Fixed.NOTHING
+        prover = _Prover(self._observations if usual or self.fixed_inputs else {}, self._effects())
         for name, method in self._program.root.methods.items():
-            passed = len(self._examples[0]) if self._examples and name == "forward" else 0
-            prover.enter(method, given, passed)
+            for index, param in enumerate(method.body.params):
+                given = _Fixed.SHAPE if index in self.fixed_inputs else usual
+                prover.note(param, given if name == "forward" else _Fixed.NOTHING, Fact())
+            prover.visit(method.body)
         return prover.facts
 
     @cached_property
@@ -119,6 +154,17 @@ class Shapes:
         return seen
 
 
+def _shape_of(param: Value, arg: Any) -> tuple[Any, ...] | None:
+    """The shape of a tensor, or pairs of a key and a shape for a container of tensors."""
+    if param.type == TENSOR:
+        return tuple(arg.shape) if isinstance(arg, torch.Tensor) else None
+    if param.type.name not in ("list", "tuple", "dict"):
+        return None
+    items = list(arg.items() if isinstance(arg, dict) else enumerate(arg))
+    is_flat = all(isinstance(item, torch.Tensor) for _, item in items)
+    return tuple((key, tuple(item.shape)) for key, item in items) if is_flat else None
+
+
 def _stored_fact(attribute: Attribute, effects: Effects) -> Fact:
     if not isinstance(attribute.value, torch.Tensor) or effects.is_reshaped(attribute):
         return Fact()
@@ -140,12 +186,6 @@ class _Prover:
         self.effects = effects
         self.facts: dict[Value, Fact] = {}
         self.current: dict[Value, tuple[_Fixed, Fact]] = {}
-
-    def enter(self, method: Method, given: _Fixed, passed: int) -> None:
-        for index, param in enumerate(method.body.params):
-            is_given = index < passed and (param.type == TENSOR or "Tensor" in str(param.type))
-            self.note(param, given if is_given else _Fixed.NOTHING, Fact())
-        self.visit(method.body)
 
     def state(self, arg: Arg) -> tuple[_Fixed, Fact]:
         if isinstance(arg, Value):
@@ -179,7 +219,7 @@ class _Prover:
                 for name, param in zip(op.callee.keywords, body.params, strict=True):
                     self.note(param, *self.state(op.args.get(name, ())))
                 self.visit(body)
-                states = [self.state(result if op.kind == "prim::Call" else ()) for result in body.results]
+                states = [self.state(result) for result in body.results]
             elif op.blocks:
                 for inner in op.blocks:
                     for param in inner.params:
@@ -198,11 +238,11 @@ class _Prover:
         fixed = _Fixed.ALL
         for operand in operands:
             fixed &= self.state(operand)[0]
-        if op.kind in _MOVE_ONLY:
+        if op.kind in _MOVE_ONLY or op.kind == LAYOUT:
             return fixed
         if op.kind == "prim::GetAttr" or not (traits.is_trusted(op.kind) or op.kind == "prim::CallLayer"):
             return _Fixed.NOTHING
-        if base in traits.SIZE_QUERIES or op.kind in traits.SIZE_QUERIES:
+        if traits.is_size_query(op.kind):
             return _Fixed.ALL if _Fixed.SIZES in fixed else _Fixed.FORM if base != "aten::dim" else fixed & _Fixed.FORM
         if op.kind in ("prim::device", "prim::dtype"):
             return _Fixed.ALL if op.kind == "prim::device" or _Fixed.DTYPE in fixed else _Fixed.NOTHING

@@ -22,7 +22,6 @@ def base_of(kind: str) -> str:
 CONVOLUTIONS = names("conv1d conv2d conv3d")
 TRANSPOSED_CONVOLUTIONS = names("conv_transpose1d conv_transpose2d conv_transpose3d")
 DROPOUTS = names("dropout feature_dropout alpha_dropout feature_alpha_dropout")
-SIZE_QUERIES = names("size sym_size dim numel") | {"aten::len.Tensor", "prim::shape"}
 
 _TRUSTED_NAMESPACES = ("aten::", "prim::", "quantized::")
 
@@ -51,6 +50,10 @@ UPDATES_STATISTICS = names(
 _ANNOUNCEMENTS = names("warn save wait") | {"prim::Print", "prim::RaiseException", "prim::TimePoint"}
 _GLOBAL_WRITES = names("set_grad_enabled manual_seed seed backward grad") | {"prim::Enter", "prim::Exit"}
 _RESHAPES_IN_PLACE = names("set_ set_data resize_ resize_as_")
+
+
+def is_size_query(kind: str) -> bool:
+    return base_of(kind) in ("aten::size", "aten::dim", "aten::numel", "prim::shape") or kind == "aten::len.Tensor"
 
 
 def is_trusted(kind: str) -> bool:
@@ -89,6 +92,12 @@ def shared_arguments(kind: str) -> tuple[str, ...]:
         if declared or base in _FRESH_COMPOSITES or not is_composite(kind):
             return declared
     return tuple(argument.name for argument in arguments)
+
+
+@cache
+def is_view(kind: str) -> bool:
+    """Whether the schema says that the result is, or may be, a view of an argument."""
+    return not written_arguments(kind) and any(argument.alias_info for argument in arguments_of(kind))
 
 
 @cache

@@ -1,0 +1,101 @@
+"""Copied into a model.py that pads several times over."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def pad_chain(x: Tensor, steps: tuple[tuple[tuple[int, ...], str | float], ...]) -> Tensor:
+    """Pad several times over. A step is the amounts as F.pad takes them, and a mode or a fill value."""
+    if pads_faster_at_once(x):
+        return pad_at_once(x, steps)
+    for amounts, how in steps:
+        x = F.pad(x, amounts, how) if isinstance(how, str) else torch.constant_pad_nd(x, amounts, how)
+    return x
+
+
+def pad_and_crop(
+    x: Tensor,
+    steps: tuple[tuple[tuple[int, ...], str | float], ...],
+    memory_format: torch.memory_format | None = None,
+) -> Tensor:
+    """Pad any axis, and crop in between.
+
+    A step is the amounts as F.pad takes them, and a mode or a fill value. The mode "symmetric" is a
+    mirror that repeats the edge, and "crop" takes (axis, start, stop, step) in place of amounts.
+    """
+    first_of_last_pads = max([index + 1 for index, (_, how) in enumerate(steps) if how == "crop"], default=0)
+    for index, (amounts, how) in enumerate(steps):
+        if index == first_of_last_pads and pads_faster_at_once(x):
+            return pad_at_once(x, steps[index:], memory_format)
+        if how == "crop":
+            x = x[(..., slice(*amounts[1:]), *[slice(None)] * (-1 - amounts[0]))]
+        elif not isinstance(how, str):
+            x = F.pad(x, amounts, value=how)
+        else:
+            for axis, before, after in padded_axes(amounts):
+                front, back = borders(x, axis, before, after, how)
+                x = torch.cat([part for part, width in ((front, before), (x, 1), (back, after)) if width], axis)
+    return x if memory_format is None else x.contiguous(memory_format=memory_format)
+
+
+def pads_faster_at_once(x: Tensor) -> bool:
+    """Small tensors, autograd and exporters are better served by plain steps, which refuse an empty tensor."""
+    return not torch.compiler.is_compiling() and not 0 < x.numel() < 150_000 and not (x.requires_grad or x.is_quantized)
+
+
+def pad_at_once(
+    x: Tensor,
+    steps: tuple[tuple[tuple[int, ...], str | float], ...],
+    memory_format: torch.memory_format | None = None,
+) -> Tensor:
+    """Allocate the result, copy x into its middle, and fill the borders from the inside out."""
+    shape, pads = list(x.shape), []
+    for amounts, how in steps:
+        for axis, before, after in padded_axes(amounts):
+            if how == "symmetric":
+                before, after = min(before, shape[axis]), min(after, shape[axis])
+            pads.append((axis, (before, shape[axis], after), how))
+            shape[axis] += before + after
+    if memory_format is None:  # as F.pad would choose it
+        is_circular = any(how == "circular" for _, how in steps)
+        memory_format = torch.contiguous_format if is_circular else torch._prims_common.suggest_memory_format(x)
+    result = inner = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=memory_format)
+    frames = []
+    for axis, widths, how in reversed(pads):
+        front, inner, back = inner.split_with_sizes(widths, axis)
+        frames.append((front, inner, back, axis, how))
+    inner.copy_(x)
+    for front, inner, back, axis, how in reversed(frames):
+        if isinstance(how, str):
+            sources = borders(inner, axis, front.size(axis), back.size(axis), how)
+            front.copy_(sources[0])
+            back.copy_(sources[1])
+        else:
+            front.fill_(how)
+            back.fill_(how)
+    return result
+
+
+def padded_axes(amounts: tuple[int, ...]) -> list[tuple[int, int, int]]:
+    """F.pad's amounts as (axis, before, after)."""
+    return [
+        (-1 - i // 2, amounts[i], amounts[i + 1]) for i in range(0, len(amounts), 2) if amounts[i] or amounts[i + 1]
+    ]
+
+
+def borders(x: Tensor, axis: int, before: int, after: int, mode: str) -> tuple[Tensor, Tensor]:
+    """What the mode puts before and after x along the axis."""
+    size = x.size(axis)
+    if mode == "circular":
+        return x.narrow(axis, size - before, before), x.narrow(axis, 0, after)
+    if mode == "replicate":
+        front, back = list(x.shape), list(x.shape)
+        front[axis], back[axis] = before, after
+        return x.narrow(axis, 0, 1).expand(front), x.narrow(axis, size - 1, 1).expand(back)
+    if mode == "symmetric":
+        before, after = min(before, size), min(after, size)
+    edge = int(mode == "reflect")
+    return x.narrow(axis, edge, before).flip(axis), x.narrow(axis, size - edge - after, after).flip(axis)

@@ -1,0 +1,1 @@
+"""The passes of `--optimize fast`, whose results are equal within rounding."""

@@ -1,0 +1,30 @@
+"""Let an activation overwrite its input.
+
+    before:  F.relu(self.conv(x))
+    after:   F.relu(self.conv(x), inplace=True)
+
+Only where the input is new memory that nothing else reads, made by an op whose gradient does not need it.
+"""
+
+from passes import traits
+from passes.context import Context
+from passes.ir import Method, Value
+from passes.traits import names
+
+_ACTIVATIONS = names("relu relu6 leaky_relu hardtanh hardswish hardsigmoid silu mish elu selu celu")
+_FORGET_THEIR_RESULT = (
+    traits.CONVOLUTIONS
+    | traits.TRANSPOSED_CONVOLUTIONS
+    | names("linear matmul batch_norm layer_norm group_norm add add_ sub mul cat")
+)
+
+
+def activate_in_place(method: Method, context: Context) -> int:
+    changed = 0
+    for op in method.walk(*_ACTIVATIONS):
+        x = op.args["self"]
+        if isinstance(x, Value) and x.op and traits.base_of(x.op.kind) in _FORGET_THEIR_RESULT:
+            if context.effects.is_temporary(x, op):
+                op.become(f"{op.kind}_", op.args)
+                changed += 1
+    return changed

@@ -1,0 +1,20 @@
+"""Drop dropouts that are switched off.
+
+    before:  self.dropout(self.fc(x))
+    after:   self.fc(x)
+
+Each costs a call, and stands between ops that other passes would fuse. The module then trains without them.
+"""
+
+from passes import traits
+from passes.context import Context
+from passes.ir import Method
+
+
+def drop_dropouts(method: Method, context: Context) -> int:
+    dropped = 0
+    for op in method.walk():
+        if traits.base_of(op.kind).removesuffix("_") in traits.DROPOUTS and op.args["train"] is False:
+            op.replace_with(next(iter(op.args.values())))
+            dropped += 1
+    return dropped

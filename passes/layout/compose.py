@@ -1,0 +1,123 @@
+"""Make one op of each chain of pads, crops and transposes.
+
+    before:  F.pad(F.pad(x, (1, 1)).transpose(0, 1), (2, 2))[1:].t()
+    after:   F.pad(x, (0, 1, 2, 2))
+
+A chain ends at a value with a second reader, and at an op whose amounts are computed at run time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from passes.context import Context
+from passes.effects import LAYOUT
+from passes.ir import Method, Op
+from passes.layout.form import Layout
+from passes.layout.moves import KINDS, Move, is_move, read_move
+from passes.layout.normalize import normalize
+from passes.layout.steps import Crop, Pad
+from passes.strides import Demand, Demands
+
+_Chain = list[tuple[Op, Move]]
+
+
+def compose_layout(method: Method, context: Context) -> int:
+    demands = Demands(method, context)
+    taken: set[Op] = set()
+    runs = [list(_run_from(op, taken)) for op in method.walk(*KINDS) if op not in taken and is_move(op)]
+    composed = 0
+    for run in runs:
+        if len(run) == 1 and not _is_whole_slice(run[0]):
+            continue
+        if context.effects.is_reshaped((run[0].args["self"], *(op.result for op in run))):
+            continue
+        rank = _rank_of(run, context) if len(run) > 1 else None
+        for chain in filter(None, list(_chains_in(run, rank, demands.of(run[-1].result)))):
+            composed += _compose(chain, rank, demands, context)
+    return composed
+
+
+def _run_from(op: Op, taken: set[Op]) -> Iterator[Op]:
+    while True:
+        taken.add(op)
+        yield op
+        following = op.result.only_user
+        if not is_move(following) or following.block is not op.block:
+            return
+        op = following
+
+
+def _is_whole_slice(op: Op) -> bool:
+    return (
+        op.kind == "aten::slice.Tensor" and Crop(0, op.args["start"] or 0, op.args["end"], op.args["step"]).does_nothing
+    )
+
+
+def _rank_of(run: list[Op], context: Context) -> int | None:
+    for op in run:
+        if op.kind == "aten::permute":
+            return len(op.args["dims"])
+    return context.shapes.rank(run[0].args["self"])
+
+
+def _chains_in(run: list[Op], rank: int | None, demand: Demand) -> Iterator[_Chain]:
+    """The run, cut where one layout cannot stand for both sides."""
+    # Whether a pad's result is channels-last depends on the sizes of what it is given, once that was permuted.
+    minds_frames = demand is Demand.OBSERVED and rank in (None, 4, 5)
+    chain: _Chain = []
+    ends: set[bool] = set()  # without a rank, an axis from the front and one from the back may be the same
+    copied = permuted = False
+    for op in run:
+        move = read_move(op, rank)
+        own_ends = {axis < 0 for axis in move.axes} if move and not _is_whole_slice(op) else set()
+        if move is None or len(ends | own_ends) > 1 or (minds_frames and permuted and move.memory != "view"):
+            yield chain
+            chain, ends, copied, permuted = [], set(), False, False
+        if move is not None and len(own_ends) < 2:
+            chain.append((op, move))
+            ends |= own_ends
+            copied |= move.memory != "view"
+            permuted |= copied and bool(move.permutation)
+    yield chain
+
+
+def _compose(chain: _Chain, rank: int | None, demands: Demands, context: Context) -> int:
+    first, last = chain[0][0], chain[-1][0]
+    source, demand = first.args["self"], demands.of(last.result)
+    layout = normalize([move for _, move in chain], rank, demand)
+    if layout.memory == "clone" and demands.may_skip_copy(last.result, source, first):
+        layout = replace(layout, memory="view")
+    if len(chain) == 1 and not layout.does_nothing:
+        return 0
+    if demand is Demand.RETURNED:
+        layout = _with_format_of_result(layout, chain, context)
+
+    # The input is read where the first copy stood, since a write may follow that.
+    anchor = next((op for op, move in chain if move.memory != "view"), last)
+    if not layout.copies:
+        context.effects.join(source, last.result)
+    if layout.does_nothing:
+        last.result.replace_with(source)
+    else:
+        composed = Op(LAYOUT, {"self": source, "layout": layout}).insert_before(anchor)
+        context.shapes.inherit(composed.result, last.result)
+        context.effects.join(composed.result, last.result)
+        last.result.replace_with(composed.result)
+    for op, _ in reversed(chain):
+        op.erase()
+    return 1
+
+
+def _with_format_of_result(layout: Layout, chain: _Chain, context: Context) -> Layout:
+    """Where a transpose between pads changed the memory format, give the caller the one that the example got."""
+    kinds_of_pad = {(step.mode, step.fill) for step in layout.steps if isinstance(step, Pad)}
+    if layout.rank not in (4, 5) or layout.after or len(kinds_of_pad) < 2:
+        return layout
+    seen = context.shapes.observed(chain[-1][0].result)
+    if seen is None or not any(move.permutation for _, move in chain):
+        return layout
+    if seen.is_contiguous():
+        return replace(layout, memory="contiguous")
+    return replace(layout, memory="channels_last") if seen.is_channels_last() else layout
