@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-import errno
-import os
-import re
-import tempfile
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
-
-from safetensors import SafetensorError
 
 from converter.emitter import emit
 from converter.errors import UnsupportedError
@@ -48,16 +43,11 @@ def build(
     )
     progress("Writing Python")
     emitted = emit(program, libraries=list(options.libraries))
-    folder = Path(tempfile.mktemp(dir=scratch))  # not mkdtemp, whose folders only their owner may read
+    folder = scratch / uuid.uuid4().hex
     folder.mkdir()
     (folder / "model.py").write_bytes(emitted.code.encode())
     progress("Writing the weights")
-    try:
-        emitted.write_weights(folder / "weights.safetensors")
-    except SafetensorError as error:
-        if code := re.search(r"os error (\d+)", str(error)):
-            raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
-        raise
+    emitted.write_weights(folder / "weights.safetensors")
     return Build(folder, options, outcome, emitted.classes, emitted.code.count("\n"))
 
 
@@ -69,4 +59,4 @@ def within_limits() -> Iterator[None]:
     except RecursionError as error:
         raise UnsupportedError("the model's modules or control flow nest more deeply than Python allows") from error
     except MemoryError as error:
-        raise UnsupportedError(f"the model is too large: {os.strerror(errno.ENOMEM).lower()}") from error
+        raise UnsupportedError("the model is too large: converting it ran out of memory") from error

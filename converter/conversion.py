@@ -70,7 +70,9 @@ def convert(
             reference = Reference([], _is_exact(source, options), source.libraries)
             if verify:
                 made, verdict, reference.recording = _verify(source, made, calls, scratch, progress)
-                conversion = replace(_summary(source, made, folder), verdict=verdict, notes=_notes(options, made))
+                conversion = replace(
+                    _summary(source, made, folder), verdict=verdict, notes=_notes(options, made.options)
+                )
             if conversion.verdict is not None and not conversion.verdict:
                 destination = destination.for_failure()
                 conversion.folder = destination.path
@@ -114,13 +116,13 @@ def _summary(source: Source, made: Build, folder: Path) -> Conversion:
     return Conversion(source.path, folder, made.options, None, *ops, made.outcome.passes, made.classes, made.lines)
 
 
-def _notes(asked: Options, made: Build) -> list[str]:
-    notes = [f"the pass {name} changed the results, so it was left out" for name in made.options.skip]
-    if made.options.optimize != asked.optimize:
-        notes.append(f"--optimize {asked.optimize} changed the results, so {made.options.optimize} was used instead")
-    if made.options.flat != asked.flat:
-        notes.append("--flat changed the results, so it was left out")
-    return notes
+def _notes(asked: Options, used: Options) -> list[str]:
+    if used == asked:
+        return []
+    if len(used.skip) == 1:
+        return [f"the pass {used.skip[0]} changed the results, so it was left out"]
+    instead = "all of them were left out" if used.skip else f"--optimize {used.optimize} was used instead"
+    return [f"several passes changed the results, so {instead}"]
 
 
 def _complete(folder: Path, source: Source, reference: Reference, conversion: Conversion) -> None:

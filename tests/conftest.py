@@ -29,7 +29,7 @@ def saved(tmp_path):
             module = module.eval() if isinstance(module, torch.nn.Module) else module
             module = torch.jit.trace(module, args, check_trace=False, strict=False)
         path = tmp_path / f"model{next(numbers) or ''}.pt"
-        torch.jit.save(module, path, **options)
+        torch.jit.save(module, str(path), **options)
         return path
 
     return save

@@ -20,13 +20,13 @@ def without_faulty_pass(
     verifier: Verifier, failed: Build, examples: Sequence[Example], scratch: Path
 ) -> tuple[Build, Verdict] | None:
     """A conversion that agrees and gives up as little as it can, or None if the passes are not to blame."""
-    asked = failed.options
-    bare = replace(asked, optimize="none", flat=False)
-    fallback = None if bare == asked else sound_build(verifier, bare, examples, scratch)
+    asked, suspects = failed.options, tuple(failed.outcome.passes)
+    bare = replace(asked, optimize="none", flat=False, static=False, skip=suspects)  # some passes run at every level
+    fallback = sound_build(verifier, bare, examples, scratch) if suspects else None
     if fallback is None:
         return None
     # Late passes first: leaving out an early one may hide the fault only by giving the faulty one nothing to do.
-    choices = [replace(asked, skip=(name,)) for name in reversed(failed.outcome.passes)]
+    choices = [replace(asked, skip=(name,)) for name in reversed(suspects)]
     choices += [replace(asked, optimize="exact")] * (asked.optimize == "fast")
     return next(filter(None, (sound_build(verifier, options, examples, scratch) for options in choices)), fallback)
 

@@ -73,18 +73,33 @@ def test_a_change_in_the_last_bits_is_called_that(source, folder):
     assert unjit.check(folder, source, rtol=1e-5)
 
 
-def test_a_faulty_pass_is_left_out(source, tmp_path, monkeypatch):
-    def relu_to_tanh(method, context):
-        relus = [op for op in method.walk("aten::relu") if op.layer is None]
-        for op in relus:
-            op.become("aten::tanh", op.args)
-        return len(relus)
+def relu_to_tanh(method, context):
+    relus = [op for op in method.walk("aten::relu") if op.layer is None]
+    for op in relus:
+        op.become("aten::tanh", op.args)
+    return len(relus)
 
-    monkeypatch.setattr(pipeline, "EXACT", (relu_to_tanh, *pipeline.EXACT))
+
+def add_twice(method, context):
+    sums = list(method.walk("aten::add.Tensor"))
+    for op in sums:
+        op.set("alpha", 2)
+    return len(sums)
+
+
+@pytest.mark.parametrize(
+    ("faulty", "note"),
+    [
+        ((relu_to_tanh,), "the pass relu_to_tanh changed the results, so it was left out"),
+        ((relu_to_tanh, add_twice), "several passes changed the results, so all of them were left out"),
+    ],
+)
+def test_a_faulty_pass_is_left_out(source, tmp_path, monkeypatch, faulty, note):
+    monkeypatch.setitem(pipeline.LEVELS, "exact", (*faulty, *pipeline.LEVELS["exact"]))
     result = unjit.convert(source, tmp_path / "out")
     assert result.verdict
-    assert result.notes == ["the pass relu_to_tanh changed the results, so it was left out"]
-    assert json.loads((result.folder / "report.json").read_text())["options"]["skip"] == ["relu_to_tanh"]
+    assert result.notes == [note]
+    assert "relu_to_tanh" in json.loads((result.folder / "report.json").read_text())["options"]["skip"]
 
 
 def test_a_wrong_result_goes_beside_the_good_one(source, folder, monkeypatch):

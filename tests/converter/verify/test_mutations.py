@@ -16,7 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import unjit
-from converter.verify.standalone import load_model
+from converter.source import open_source
+from converter.verify.standalone import Reference, load_model
+from converter.verify.verifier import Verifier
 from samples import masked_transformer, pad_chains, residual_cnn
 
 
@@ -119,11 +121,12 @@ def behaviour(model, calls):
     return [*(model(*args) for args in calls), *calls]
 
 
-def matters(folder, calls, expected):
+def matters(folder, calls, expected, times=1):
+    """Whether an output is off by more than so many times the tolerance."""
     try:
         for ours, theirs in zip(behaviour(load_model(folder), calls), expected, strict=True):
             for pair in zip(*((each,) if isinstance(each, Tensor) else each for each in (ours, theirs)), strict=True):
-                rtol = {torch.float16: 1e-2, torch.float32: 1e-4}.get(pair[1].dtype, 0)
+                rtol = times * {torch.float16: 1e-2, torch.float32: 1e-4}.get(pair[1].dtype, 0)
                 torch.testing.assert_close(*pair, rtol=rtol, atol=rtol * float(pair[1].abs().max()))
     except Exception:
         return True
@@ -131,23 +134,27 @@ def matters(folder, calls, expected):
 
 
 def test_every_fault_that_changes_an_output_is_caught(saved, tmp_path):
-    total, harmful, caught, missed = Counter(), Counter(), Counter(), []
+    total, harmful, by_source, by_record = Counter(), Counter(), Counter(), Counter()
     for number, (make, options, unseen) in enumerate(MODELS):
         source = saved(make())
         original = unjit.convert(source, tmp_path / f"original{number}", **options).folder
+        verifier = Verifier(open_source(source), Reference.read(original / "reference.pt").recording, None)
         calls = [unseen(size) for size in (1, 2, 3)]
         expected = behaviour(torch.jit.load(source), calls)
+        assert verifier.verify(original)
         assert not matters(original, calls, expected)
         folder = tmp_path / f"mutant{number}"
         for kind in planted(original, folder):
-            is_harmful, is_caught = matters(folder, calls, expected), not unjit.check(folder)
             total[kind] += 1
-            harmful[kind] += is_harmful
-            caught[kind] += is_caught
-            if is_harmful and not is_caught:
-                missed.append((number, kind, total[kind]))
+            if matters(folder, calls, expected):
+                harmful[kind] += 1
+                by_source[kind] += not verifier.verify(folder)
+                if unjit.check(folder):  # a fault near the tolerance is beyond it on some inputs only
+                    assert not matters(folder, calls, expected, times=10)
+                else:
+                    by_record[kind] += 1
     for kind in total:
-        print(f"{kind}: {total[kind]} planted, {harmful[kind]} harmful, {caught[kind]} caught")
-    assert missed == []
+        print(f"| {kind} | {total[kind]} | {harmful[kind]} | {by_source[kind]} | {by_record[kind]} |")
+    assert by_source == harmful
     assert harmful.total() >= 200
-    assert len(+harmful) == 9
+    assert len(harmful) == 9

@@ -27,7 +27,7 @@ class Apply(nn.Module):
         (nn.Linear(4, 2), (1, 6, 4), "2x7x4"),
         (nn.PixelUnshuffle(8), (1, 1, 64, 64), "2x1x32x32"),
         (nn.Sequential(nn.Flatten(), nn.Linear(12, 2)), (1, 3, 4), "2x3x4"),
-        (Apply(lambda x: x.view(1, 3, -1)), (1, 3, 4), "1x3x5"),
+        (Apply(lambda x: x.squeeze(0).t() @ torch.ones(3)), (1, 3, 4), "1x3x5"),
     ],
 )
 def test_finds_a_second_size_that_the_source_accepts(converted, model, shape, second):
