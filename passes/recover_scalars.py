@@ -61,6 +61,10 @@ class _Size:
     is_small: bool = True  # made of literals and the sizes of images
 
 
+def _name_of(op: Op) -> str:
+    return base_of(op.kind).removeprefix("aten::")
+
+
 def recover_scalars(method: Method, context: Context) -> int:
     """Sizes cross the calls of a trace, so all is done when the root's first method comes by."""
     program = context.program
@@ -174,7 +178,7 @@ class _Recovery:
 
     def evaluate(self, op: Op) -> _Size | None:
         """The size that the op's result holds, computed by new ops before it."""
-        name, args = base_of(op.kind), op.args
+        name, args = _name_of(op), op.args
         if op.kind == "prim::NumToTensor.Scalar":
             size = self.sizes.get(op.result) or self.size_of(args["a"])
             return size if size and self.writes_are_in_view(op.result) else None
@@ -192,9 +196,7 @@ class _Recovery:
     def writes_are_in_view(self, tensor: Value) -> bool:
         """Whether nothing but in-place arithmetic, as in `h += 1`, writes to the tensor."""
         return not self.effects.is_written(tensor) or all(
-            not isinstance(user, Op)
-            or user.kind in _TO_NUMBER
-            or base_of(user.kind).rstrip("_") in (*_INTEGER_OPS, "div")
+            not isinstance(user, Op) or user.kind in _TO_NUMBER or _name_of(user).rstrip("_") in (*_INTEGER_OPS, "div")
             for user in tensor.users
         )
 

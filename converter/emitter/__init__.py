@@ -13,6 +13,7 @@ from converter.emitter.control import restore_jumps
 from converter.emitter.devices import free_devices
 from converter.emitter.functions import write_class, write_function
 from converter.emitter.grouping import find_groups, is_chain
+from converter.emitter.idioms import restore_idioms
 from converter.emitter.iteration import restore_counted_loops, restore_iterables
 from converter.emitter.layers import restore_layers
 from converter.emitter.layout import lower_layouts
@@ -68,6 +69,7 @@ def _restructure(program: Program) -> set[Op]:
     effectful = {op for method in program.methods() for op in method.walk() if effects.has_effect(op)}
     restore_layers(program)
     for method in program.methods():
+        restore_idioms(method)
         restore_jumps(method, effectful)
         restore_iterables(method, effects)
         drop_unused(method.body, effectful)

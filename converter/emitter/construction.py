@@ -156,6 +156,8 @@ class Unifier:
         is_value = all(isinstance(node, Const) and node.type not in ("Tensor", "Any") for node in column)
         key = column, _FAMILIES.get(name.rstrip("0123456789"))
         if is_value and (found := self._shared.get(key)):
+            if {name[:3], found.name[:3]} == {"in_", "out"}:
+                found.name = name.partition("_")[2]
             return found
         if is_value and any_family and (found := next((p for p in self.parameters if p.column == column), None)):
             return found

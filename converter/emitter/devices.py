@@ -21,7 +21,7 @@ def free_devices(method: Method) -> None:
             _drop_move(op)
         elif "self" in op.args and not op.kind.startswith("aten::to."):
             op.set("device", None)  # `zeros_like` and `new_zeros` follow their tensor
-        elif (anchor := _anchor(method)) is not None:
+        elif (anchor := _anchor(op, method)) is not None:
             device = make_op("prim::device", anchor, types=[DEVICE]).insert_before(op).result
             op.set("device", device)
         elif "self" not in op.args:
@@ -56,11 +56,28 @@ def _drop_move(op: Op) -> None:
         op.set("device", None)
 
 
-def _anchor(method: Method) -> Arg:
+def _anchor(op: Op, method: Method) -> Arg:
     """A tensor that is on the model's device."""
     for param in method.body.params:
         if param.type == TENSOR:
-            return param
+            return _latest_version(param, op)
     modules = method.owner.walk() if isinstance(method.owner, Module) else ()
-    stored = [a for module in modules for a in module.attributes.values() if a.role in ("parameter", "buffer")]
+    stored = [
+        a for m in modules if not m.recipe for a in m.attributes.values() if a.type == TENSOR and a.role != "constant"
+    ]
     return min(stored, key=lambda attribute: attribute.path.count("."), default=None)
+
+
+def _latest_version(param: Value, op: Op) -> Value:
+    """What the author's variable holds at this op, so that its first value need not be kept."""
+    before: Op | None = op
+    while before and param.name:
+        owner = before.block.owner if before.block else None
+        if before.previous is None:
+            before = owner if isinstance(owner, Op) else None
+            continue
+        before = before.previous
+        for result in before.results:
+            if (result.name, result.type) == (param.name, TENSOR) and not _makes_on_host(result):
+                return result
+    return param

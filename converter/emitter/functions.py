@@ -26,7 +26,8 @@ def write_function(
         type = function.variables[name].type
         return namespace.annotation(type) if type.name in ("list", "dict") and name not in names else None
 
-    body = polish(function.body, annotation_of)
+    numbers = {name for name, variable in function.variables.items() if not variable.type.is_mutable}
+    body = polish(function.body, annotation_of, numbers)
     params = [ast.arg(name, namespace.annotation(p.type)) for name, p in zip(names, method.body.params, strict=True)]
     is_bound = (
         isinstance(method.owner, Class) and bool(params) and method.body.params[0].type.definition is method.owner
@@ -37,7 +38,7 @@ def write_function(
         params.insert(0, ast.arg("self"))
     types = method.result_types
     result = NONE if not types else types[0] if len(types) == 1 else Type("tuple", tuple(types))
-    defaults = [namespace.value(value) for value in method.defaults.values()]
+    defaults = [namespace.default(name, value) for name, value in method.defaults.items()]
     definition = syntax.function(namespace.name_of(method), params, defaults, body, namespace.annotation(result))
     if isinstance(method.owner, Class) and not is_bound:
         definition.decorator_list = [syntax.name("staticmethod")]
@@ -58,6 +59,5 @@ def write_class(definition: Class, namespace: Namespace, effectful: set[Op]) -> 
             for name, type in definition.fields.items()
         ]
         return syntax.class_definition(title, ["NamedTuple"], [ast.AnnAssign(*field, None, 1) for field in fields])
-    return syntax.class_definition(
-        title, [], [write_function(m, namespace, effectful) for m in definition.methods.values()]
-    )
+    methods = sorted(definition.methods.values(), key=lambda method: method.name != "__init__")
+    return syntax.class_definition(title, [], [write_function(method, namespace, effectful) for method in methods])

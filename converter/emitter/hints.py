@@ -43,6 +43,15 @@ _RESULTS = {
 def name_by_use(value: Value) -> str | None:
     """From the parameter that the value is passed as."""
     for user in value.users:
+        if isinstance(user, Op) and user.kind == "prim::Call" and value.type.name != "Tensor":
+            return next(
+                (
+                    param.name
+                    for param, arg in zip(user.callee.body.params, user.args.values(), strict=True)
+                    if arg is value
+                ),
+                None,
+            )
         if isinstance(user, Op) and not user.blocks and user.kind.startswith("aten::"):
             for name, arg in user.args.items():
                 if arg is value and name in _TELLING_ARGUMENTS and (name != "value" or "query" in user.args):
@@ -64,10 +73,17 @@ def noun_for(value: Value) -> str | None:
         return names[op.results.index(value)] if len(names) == len(op.results) else None
     if len(op.results) == 2 and op.kind.startswith("aten::") and op.kind[6:].startswith(("max", "min", "topk", "sort")):
         return ("values", "indices")[op.results.index(value)]
+    if op.kind == "prim::ListConstruct" and (item := _appended_name(value)):
+        return f"{item}_list" if item.endswith("s") or len(item) < 3 else f"{item}s"
     base = op.kind.partition("::")[2].partition(".")[0]
     if value.type.name == "Tensor" or base in ("len", "size", "device", "dtype") or _NOUNS.get(base) == "parts":
         return _NOUNS.get(base)
     return syntax.snake_case(value.type.definition.name) if value.type.definition else _BY_TYPE.get(value.type.name)
+
+
+def _appended_name(items: Value) -> str | None:
+    appends = (user for user in items.users if isinstance(user, Op) and user.kind == "aten::append.t")
+    return next((item.name for op in appends if isinstance(item := op.args["el"], Value) and item.name), None)
 
 
 def item_name(container: str) -> str:

@@ -11,7 +11,7 @@ from converter.emitter import syntax
 from converter.emitter.statements import Draft, Purity
 from passes.types import TENSOR
 
-_WIDEST = 84  # characters of one statement
+_WIDEST = 92  # characters of one statement
 _DEEPEST = 3  # operations on tensors, one inside the other
 _FARTHEST = 64  # statements that a value is moved across
 
@@ -148,7 +148,11 @@ class _Inliner:
 
     def move(self, source: _Line, line: _Line, slot: _Slot) -> None:
         assert isinstance(source.statement, ast.Assign)
-        slot.fill(source.statement.value)
+        value = source.statement.value
+        is_test = isinstance(slot.parent, ast.Call) and ast.unparse(slot.parent.func) in ("any", "all")
+        if is_test and isinstance(value, ast.ListComp) and source.purity < Purity.WRITES:
+            value = ast.GeneratorExp(value.elt, value.generators)
+        slot.fill(value)
         line.width += source.width - self.name_width(slot.name)
         line.depth = max(line.depth, source.depth + line.own_depth)
         line.purity = max(line.purity, source.purity)
@@ -158,6 +162,13 @@ class _Inliner:
             if target:
                 target.name, target.noun = target.name or moved.name, target.noun or moved.noun
 
+    def unpack_in_header(self, loop: ast.For) -> None:
+        match loop:
+            case ast.For(ast.Name(item), _, [ast.Assign([ast.Tuple() as parts], ast.Name(unpacked)), *_]):
+                if item == unpacked and self.mentions[item] == 2:
+                    loop.target = parts
+                    del loop.body[0]
+
     def as_expression(self, statement: ast.stmt, lines: list[_Line | None], defined: dict[str, int]) -> ast.stmt:
         """A branch that only chooses a value, and a loop that only fills a list, become expressions."""
         if isinstance(statement, ast.If) and (merged := _choice(statement)):
@@ -165,6 +176,8 @@ class _Inliner:
             self.mentions[target.id] -= 1
             self.bindings[target.id] -= 1
             return merged
+        if isinstance(statement, ast.For):
+            self.unpack_in_header(statement)
         if isinstance(statement, ast.For) and (filled := _comprehension(statement)):
             name, comprehension = filled
             for place in range(len(lines) - 1, max(len(lines) - 4, -1), -1):
@@ -237,7 +250,7 @@ def _slots_in(parent: ast.AST, field: str, is_certain: bool) -> Iterator[_Slot]:
         certain = is_certain and not (isinstance(parent, ast.BoolOp) and index)
         if isinstance(node, ast.Name):
             yield _Slot(parent, field, index, node.id, certain)
-        elif isinstance(node, ast.ListComp):
+        elif isinstance(node, (ast.ListComp, ast.GeneratorExp)):
             yield from _slots_in(node.generators[0], "iter", certain)
         elif isinstance(node, ast.AST):
             for inner in node._fields:

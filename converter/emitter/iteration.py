@@ -12,6 +12,7 @@ from passes.ir import Arg, Attribute, Method, Op, Value, identity
 from passes.traits import written_arguments
 
 _LENGTHS = ("aten::len.t", "aten::len.str")
+_UNLIMITED = 2**63 - 1
 
 
 def _made_by(arg: Arg, *kinds: str) -> Op | None:
@@ -71,6 +72,8 @@ def _restore_lists(loop: Op, effects: Effects) -> None:
     counts = shortest.args["self"] if shortest else (trips,)
     if listed := _made_by(counts, "prim::ListConstruct"):
         counts = listed.args["items"]
+    if shortest and type(counts) is tuple and counts[0] == _UNLIMITED:  # from `enumerate`
+        counts = counts[1:]
     lengths = [_made_by(count, *_LENGTHS) for count in counts] if type(counts) is tuple else [None]
     lists = [next(iter(length.args.values())) for length in lengths if length]
     if len(lists) != len(lengths) or not all(isinstance(items, (Value, Attribute)) for items in lists):

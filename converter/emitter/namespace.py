@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 
 from converter.emitter import syntax
+from converter.emitter.support.stored import rebuild
 from passes.ir import Method, Module
 from passes.types import Class, Instance, Member, Type
 
@@ -48,12 +49,24 @@ class Namespace:
     def __init__(self) -> None:
         self.taken = {*IMPORTS, *OWN_NAMES, *vars(builtins)}
         self.support: dict[str, str] = {}  # the source of our own functions that the model calls
+        self.constants: list[ast.Assign] = []
         self._names: dict[Class | Method, str] = {}
 
     def reserve(self, wish: str) -> str:
         name = syntax.unused_name(syntax.to_identifier(wish), self.taken)
         self.taken.add(name)
         return name
+
+    def default(self, parameter: str, value: Any) -> ast.expr:
+        """A parameter's default. One that is built, or could be changed, gets a name of its own."""
+        python = self.value(value)
+        if not isinstance(python, (ast.Call, ast.List, ast.Dict)):
+            return python
+        for constant in self.constants:
+            if syntax.same(constant.value, python):
+                return constant.targets[0]
+        self.constants.append(syntax.assign(syntax.name(self.reserve(f"DEFAULT_{parameter.upper()}")), python))
+        return self.constants[-1].targets[0]
 
     def name_of(self, definition: Class | Method) -> str:
         if isinstance(definition, Method) and definition.owner is not None:
@@ -124,13 +137,6 @@ class Namespace:
             case torch.Tensor():
                 return tensor_literal(value)
         return syntax.literal(value)
-
-
-def rebuild(cls: type, **fields: Any) -> Any:
-    """An object as it was saved, without running its constructor again."""
-    instance: Any = object.__new__(cls)
-    vars(instance).update(fields)
-    return instance
 
 
 def is_small(tensor: Any) -> bool:

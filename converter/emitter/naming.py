@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -12,6 +13,8 @@ from converter.emitter.inlining import targets_of
 from converter.emitter.statements import Draft, Variable
 from passes.types import TENSOR, Type
 
+_GENERAL = re.compile(r"(x|y|z|h|out|output|hidden|hidden_states|feat|features|input)\d*")
+_TELLING = ("query", "key", "value", "mask", "attn_mask", "hidden", "cell")
 _AVOIDED = {*vars(builtins), "l", "O", "I", "_"}
 
 
@@ -45,6 +48,7 @@ class _Namer:
         self.rivals: defaultdict[str, set[str]] = defaultdict(set)  # variables that are alive together
         self.copies: dict[tuple[str, str], None] = {}
         self.follows: dict[str, str] = {}  # the first tensor that a variable is computed from
+        self.becomes: dict[str, str] = {}  # the variable that is computed from its last use
         self.read: set[str] = set()
         self.merged: dict[str, str] = {}
         alive = self.alive_before(draft.body, set(), (set(), set()))
@@ -84,13 +88,15 @@ class _Namer:
             is_copy = len(targets) == len(pairs) == 1
             self.define(targets, alive - {pairs[0][1]} if is_copy else alive)
         for node in ast.walk(statement) if not list(syntax.bodies(statement)) else _header(statement):
-            if isinstance(node, ast.ListComp):
+            if isinstance(node, (ast.ListComp, ast.GeneratorExp)):
                 local = [name.id for name in syntax.names_in(node.generators[0].target)]
                 self.define(local, {name for name in read if name not in local} | alive)
                 read[:] = [name for name in read if name not in local]
         tensors = (name for name in read if self.draft.variables[name].type == TENSOR)
         if targets and (source := min(tensors, key=lambda name: name in alive, default=None)):
             self.follows[targets[0]] = source
+            if len(targets) == 1 and source not in alive:
+                self.becomes[source] = targets[0]
 
     def define(self, targets: list[str], alive: set[str]) -> None:
         for target in targets:
@@ -147,6 +153,14 @@ class _Namer:
                     break
         return names
 
+    def later_name(self, identifier: str) -> str | None:
+        """The author's name for what the variable turns into within a few steps."""
+        for _ in range(3):
+            identifier = self.becomes.get(identifier, identifier)
+            if (later := self.draft.variables[self.root(identifier)]).name and later.type == TENSOR:
+                return syntax.to_identifier(later.name) if later.name not in _AVOIDED else None
+        return None
+
     def wishes(
         self, identifier: str, variable: Variable, names: dict[str, str], authors: set[str | None]
     ) -> Iterator[str]:
@@ -154,17 +168,14 @@ class _Namer:
         stem = syntax.to_identifier(variable.name or variable.noun or ("out" if variable.type == TENSOR else "value"))
         if stem in _AVOIDED and not variable.is_parameter:
             stem = f"{stem}_"
-        if variable.name is None and variable.type == TENSOR:
-            source = self.root(self.follows.get(identifier, identifier))
-            if (
-                variable.noun not in ("query", "key", "value", "mask", "attn_mask", "hidden", "cell")
-                and source in names
-            ):
-                if self.draft.variables[source].noun is None or self.draft.variables[source].name:
-                    yield names[source]
+        if variable.name is None and variable.type == TENSOR and not variable.is_parameter:
+            earlier = names.get(self.root(self.follows.get(identifier, identifier)), "")
+            if variable.noun not in _TELLING:
+                yield from filter(None, [self.later_name(identifier), earlier if _GENERAL.fullmatch(earlier) else None])
             if variable.noun is None:
-                plain = ("x", "y", "z") if variable.is_parameter else ("out", "x", "y", "z")
-                yield from (name for name in plain if name not in authors or name in names.values())
+                yield from (name for name in ("out", "x", "y", "z") if name not in authors or name in names.values())
+        elif variable.name is None and variable.type == TENSOR:
+            yield from ("x", "y", "z")
         yield stem
         yield from (f"{stem.rstrip('_')}{'_' * stem[-1].isdigit()}{number}" for number in range(2, 10**6))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable
+from typing import Any
 
 from converter.emitter import syntax
 from converter.emitter.while_loops import restore_condition
@@ -11,9 +12,9 @@ from converter.emitter.while_loops import restore_condition
 _FAILED_ASSERTION = "AssertionError: "
 
 
-def polish(body: list[ast.stmt], annotation_of: Callable[[str], ast.expr | None]) -> list[ast.stmt]:
-    """`annotation_of` gives the type of a variable."""
-    body = _polish(body)
+def polish(body: list[ast.stmt], annotation_of: Callable[[str], ast.expr | None], numbers: set[str]) -> list[ast.stmt]:
+    """`annotation_of` gives the type of a variable, and `numbers` are the variables that cannot change in place."""
+    body = _polish(_Expressions().visit(ast.Module(body, [])).body)
     _drop_last(body, lambda last: isinstance(last, ast.Return) and last.value is None and not _returns_values(body))
     body = _polish(body)
     annotated: set[str] = set()
@@ -27,9 +28,39 @@ def polish(body: list[ast.stmt], annotation_of: Callable[[str], ast.expr | None]
                         annotated.add(name)
                         if annotation := annotation_of(name):
                             statements[index] = ast.AnnAssign(target, annotation, empty, 1)
+                    case ast.Assign([ast.Name(name) as target], ast.BinOp(ast.Name(same), operator, amount)):
+                        if name == same and name in numbers:
+                            statements[index] = ast.AugAssign(target, operator, amount)
+                    case ast.Return(ast.Tuple([_, _, *_] as items)):  # `ast.unparse` would add parentheses
+                        statement.value = ast.Name(", ".join(map(ast.unparse, items)))
                     case ast.Return(None) if _returns_values(body):
                         statement.value = syntax.literal(None)
     return body
+
+
+class _Expressions(ast.NodeTransformer):
+    """What is left over once values are inlined."""
+
+    def visit(self, node: ast.AST) -> Any:
+        match self.generic_visit(node):
+            case ast.UnaryOp(ast.Not(), ast.Compare() as test):
+                return syntax.negated(test)
+            case ast.Call(ast.Name("list"), [ast.Call(ast.Name("list")) | ast.ListComp() as inner]):
+                return inner
+            case ast.Call(ast.Name("dict"), [ast.ListComp(ast.Tuple([key, value]) as pair, [loop])]):
+                return (
+                    syntax.call("dict", loop.iter)
+                    if syntax.same(pair, loop.target)
+                    else ast.DictComp(key, value, [loop])
+                )
+            case ast.ListComp(ast.Name() as item, [loop]) if syntax.same(item, loop.target):
+                return syntax.call("list", loop.iter)
+            case ast.BinOp(_, ast.Pow(), ast.UnaryOp(ast.USub(), ast.Constant()) as exponent) as power:
+                power.right = ast.Name(ast.unparse(exponent))  # without parentheses
+            case ast.For(_, ast.Call(ast.Name("list"), [ast.Call(ast.Attribute(ast.Name(table))) as view])) as loop:
+                if all(name.id != table for statement in loop.body for name in syntax.names_in(statement)):
+                    loop.iter = view
+        return node
 
 
 def _returns_values(body: list[ast.stmt]) -> bool:

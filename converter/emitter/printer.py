@@ -34,9 +34,13 @@ with safe_open(path, "pt") as file:
     for name, stride in json.loads(file.metadata()["strides"]).items():
         weights[name] = weights[name].new_empty_strided(weights[name].shape, stride).copy_(weights[name])
 """
+_KEEP_RANGE = """\
+for layer in model.modules():
+    if isinstance(layer, nnqd.Linear):
+        layer.version = 4  # loading from a plain dict selects an older way to quantize the inputs
+"""
 _SET_APART = """\
-keys = model.state_dict().keys()
-others = {name: weights.pop(name) for name in list(weights) if name not in keys}
+others = {name: weights.pop(name) for name in list(weights) if name.startswith(".")}
 """
 
 
@@ -45,7 +49,7 @@ def print_module(
 ) -> str:
     """`libraries` are the lines that make custom ops known."""
     loader = _loader(weights)
-    body = "\n\n".join([*namespace.support.values(), *map(ast.unparse, definitions), loader])
+    body = "\n\n".join([*namespace.support.values(), *map(ast.unparse, (*namespace.constants, *definitions)), loader])
     used = {name.id for name in syntax.names_in(ast.parse(body))}
     needs_future = any(
         isinstance(node, ast.ClassDef) and not any("nn." in ast.unparse(base) for base in node.bases)
@@ -77,9 +81,13 @@ def _loader(weights: Weights) -> str:
         steps = "model = Model()\n"
     else:
         steps = "with SkipInit():\n    model = Model()\n" + _READ + _RESTORE_STRIDES * bool(weights.strides)
-        steps += _SET_APART * bool(weights.leftovers())
+        steps += "restore_quantized(weights)\n" * weights.has_quantized
+        steps += _SET_APART * weights.has_others
         steps += "".join(f"{ast.unparse(statement)}\n" for statement in weights.before)
         steps += "model.load_state_dict(weights, assign=True)\n"
+        steps += _KEEP_RANGE * any(
+            m.recipe is not None and "dynamic" in m.recipe[0].__module__ for m in weights.root.walk()
+        )
     steps += "".join(f"{ast.unparse(statement)}\n" for statement in weights.after)
     head = 'def load(device: str | torch.device = "cpu") -> Model:\n    """Return the model with its weights, in eval mode."""\n'
     return (

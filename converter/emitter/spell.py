@@ -119,7 +119,7 @@ class _Speller(ast.NodeTransformer):
             return self.express(arg)
         if "tensor" in self.op.kind and name in ("data", "t"):
             return self.express(arg)
-        if arg and len(arg) == formal.N and len(set(map(identity, arg))) == 1 and is_literal(arg):
+        if arg and len(arg) == formal.N and len(set(map(identity, arg))) == 1 and (is_literal(arg) or len(arg) == 1):
             return self.express(arg[0])
         return syntax.tuple_of(map(self.express, arg))
 

@@ -27,7 +27,7 @@ IGNORED = {"cudnn_enable", "cudnn_enabled", "implicit"}
 # Ops that read better as `x.op(...)` than as `torch.op(x, ...)`.
 METHODS = set(
     """abs all amax amin any argmax argmin argsort ceil chunk clamp clone contiguous cos cumsum detach dequantize exp expand
-    expand_as flatten flip floor gather index_select int_repr log log_softmax masked_fill max mean min movedim narrow neg
+    expand_as flatten flip floor gather index_select int_repr is_floating_point log log_softmax masked_fill max mean min movedim narrow neg
     nonzero numel permute prod reciprocal repeat repeat_interleave reshape reshape_as round rsqrt scatter sin softmax sort
     sqrt squeeze std sum t topk transpose tril triu type_as unbind unflatten unfold unsqueeze var view view_as""".split()
 )
@@ -35,7 +35,7 @@ METHODS = set(
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "remainder": "%", "__and__": "&", "__or__": "|", "__xor__": "^",
               "__lshift__": "<<", "__rshift__": ">>", "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}  # fmt: skip
 _RANKS = (1, 2, 3)
-_CONV = "input, weight, bias, stride=stride, padding=padding"
+_CONV = "input, weight, bias=bias, stride=stride, padding=padding"
 _POOL = "self, kernel_size, stride=stride, padding=padding"
 _AFFINE = "weight=weight, bias=bias, eps=eps"
 _COPY = "non_blocking=non_blocking, copy=copy, memory_format=memory_format"
@@ -54,6 +54,7 @@ _TENSOR_ROWS: list[tuple[str, str] | tuple[str, str, dict[str, Any]]] = [
     ("pow.Scalar", "torch.pow(self, exponent)"),
     ("size.int", "self.size(dim)"),
     ("size", "self.shape"),
+    ("dict", "{}"),
     ("len.Tensor", "len(t)"),
     ("numpy_T", "self.T"),
     ("numpy_T.a", "self.T"),
@@ -110,6 +111,8 @@ _TENSOR_ROWS: list[tuple[str, str] | tuple[str, str, dict[str, Any]]] = [
          f"F.conv_transpose{n}d({_CONV}, output_padding=output_padding, groups=groups, dilation=dilation)")
         for n in _RANKS
     ),
+    ("min.other", "torch.minimum(self, other)"),
+    ("max.other", "torch.maximum(self, other)"),
     ("linear", "F.linear(input, weight)"),
     ("linear", "F.linear(input, weight, bias)"),
     ("embedding", "F.embedding(indices, weight, scale_grad_by_freq=scale_grad_by_freq, sparse=sparse)"),

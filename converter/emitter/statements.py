@@ -88,8 +88,8 @@ def draft(method: Method, namespace: Namespace, effectful: set[Op], optional: Co
     for keyword, param in zip(method.keywords, method.body.params, strict=True):
         writer.draft.params.append(identifier := writer.variable(param).id)
         writer.draft.variables[identifier].is_parameter = True
-        is_given = not keyword.startswith("argument_") and (keyword != "input" or _is_public(method))
-        writer.draft.variables[identifier].name = keyword if is_given else None if param.name == keyword else param.name
+        if _is_public(method):
+            writer.draft.variables[identifier].name = keyword
     writer.draft.body = writer.block(method.body)
     return writer.draft
 
@@ -260,6 +260,8 @@ class _Writer:
             case "prim::IsInstance":
                 classes = [self.namespace.runtime_class(type) for type in args["types"]]
                 return syntax.call("isinstance", express(args["self"]), syntax.one_or_tuple(classes))
+            case "python::divide":
+                return ast.BinOp(express(args["number"]), ast.Div(), express(args["tensor"]))
             case "prim::ToList":
                 return syntax.call(syntax.attribute(express(args["self"]), "tolist"))
             case "aten::index.Tensor" | "aten::index.Tensor_hacked_twin":
@@ -307,7 +309,7 @@ class _Writer:
         instance = args.pop(op.callee.keywords[0])
         if _constructor_call(instance) is op:
             return syntax.name(self.namespace.name_of(owner))
-        return syntax.attribute(self.express(instance), name)
+        return self.express(instance) if name == "__call__" else syntax.attribute(self.express(instance), name)
 
     def shape(self, reads: list[Op]) -> list[ast.stmt]:
         """Several sizes of one tensor, as `n, c = x.shape`."""

@@ -103,6 +103,8 @@ def literal(value: Any) -> ast.expr:
             return name("math.nan")
         case int() | float() if value < 0 or (value == 0 and math.copysign(1, value) < 0):
             return ast.UnaryOp(ast.USub(), literal(-value))
+        case float() if value == math.pi:
+            return name("math.pi")
         case int() | float():
             return name("math.inf") if value == math.inf else ast.Constant(value)
         case complex():
@@ -138,7 +140,14 @@ def negated(test: ast.expr) -> ast.expr:
 
 
 def names_in(node: ast.AST) -> list[ast.Name]:
-    return [found for found in ast.walk(node) if isinstance(found, ast.Name)]
+    """From left to right."""
+    found, pending = [], [node]
+    while pending:
+        if isinstance(last := pending.pop(), ast.Name):
+            found.append(last)
+        else:
+            pending += reversed(list(ast.iter_child_nodes(last)))
+    return found
 
 
 def bodies(statement: ast.stmt) -> Iterator[list[ast.stmt]]:

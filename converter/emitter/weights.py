@@ -1,8 +1,8 @@
 """What goes into `weights.safetensors`, and the statements by which `load` restores what that format forgets.
 
-A parameter or buffer is stored under its `state_dict` key. A part of something that safetensors
-cannot hold is stored under that thing's path, a `#` and the part's name. Strides that are not the
-usual ones are in the file's metadata.
+A parameter or buffer is stored under its `state_dict` key. Everything else has a name that starts
+with a dot, as no key does: other tensors, and the parts of what safetensors cannot hold. Strides
+that are not the usual ones are in the file's metadata.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from converter.emitter import syntax
 from converter.emitter.namespace import Namespace, is_small, tensor_literal
 from converter.emitter.safetensors_file import DTYPES
 from converter.emitter.statements import member, stored
+from converter.emitter.support.stored import restore_object, restore_quantized
 from passes.ir import Attribute, Module
 from passes.types import Instance
 
@@ -28,13 +29,6 @@ _COMPRESSED = {
     torch.sparse_csc: ("ccol_indices", "row_indices"),
     torch.sparse_bsc: ("ccol_indices", "row_indices"),
 }
-
-
-def restore_object(state: Any, class_name: str) -> Any:
-    """An object of one of torch's C++ classes, such as the packed weights of a quantized layer."""
-    restored: Any = torch.ScriptObject.__new__(torch.ScriptObject)
-    restored.__setstate__((state, class_name))
-    return restored
 
 
 class Weights:
@@ -53,7 +47,7 @@ class Weights:
                 self._owners[id(leaf)].append(attribute)
         self._overlapping = _overlapping([leaf for attribute in attributes for leaf in _objects_in(attribute.value)])
         self._storages: dict[int, str] = {}
-        self._parts: dict[str, None] = {}
+        self.has_others = self.has_quantized = False
         for attribute in filter(self.holds, attributes):
             self._add(attribute)
 
@@ -71,10 +65,6 @@ class Weights:
         """For the root's `__init__`."""
         groups = ([a for a in owners if a.role == "parameter"] for owners in self._owners.values())
         return [self._assign("self", other, self._place("self", group[0])) for group in groups for other in group[1:]]
-
-    def leftovers(self) -> list[str]:
-        """The entries that are no keys of the `state_dict`, and that no statement pops."""
-        return list(self._parts)
 
     def _place(self, top: str, attribute: Attribute) -> ast.expr:
         return stored(member(ast.Name(top), self.root, attribute.owner), attribute)
@@ -96,26 +86,27 @@ class Weights:
                     return self._place("model", first)
                 if self._is_literal(leaf):
                     return tensor_literal(leaf)
-                return self._encode(leaf, path if leaf is value else f"{path}#{next(numbers)}", "others")
+                return self._encode(leaf, f".{path}" if leaf is value else f".{path}.{next(numbers)}")
 
             self.after.append(self._assign("model", attribute, self.namespace.value(value, stored_leaf)))
             return
+        if value is None:  # the bias of a quantized layer
+            self.before.append(syntax.assign(_entry(path), syntax.literal(None)))
+            return
         first, *tied = [owner for owner in self._owners[id(value)] if _is_key(owner)]
         if first is attribute:
-            python = self._encode(value, path, "weights")
+            python = self._encode(value, path)
             if tied and all(owner.role == "parameter" for owner in (first, *tied)):
                 learns = {} if value.requires_grad else {"requires_grad": syntax.literal(False)}
                 python = syntax.call("nn.Parameter", python, **learns)
-            if tied or not syntax.same(python, _entry("weights", path)):
-                self.before.append(
-                    ast.Assign([_entry("weights", owner.path) for owner in (first, *tied)], python, lineno=0)
-                )
+            if tied or not syntax.same(python, _entry(path)):
+                self.before.append(ast.Assign([_entry(owner.path) for owner in (first, *tied)], python, lineno=0))
 
-    def _encode(self, value: Any, name: str, table: str) -> ast.expr:
+    def _encode(self, value: Any, name: str) -> ast.expr:
         """Add the entries for a tensor or a C++ object, and return the Python that makes it from them."""
 
         def part(key: str, tensor: torch.Tensor) -> ast.expr:
-            return self._encode(tensor, f"{name}#{key}", "others")
+            return self._encode(tensor, f".{name.lstrip('.')}.{key}")
 
         literal = syntax.literal
         if isinstance(value, torch.ScriptObject):
@@ -125,16 +116,8 @@ class Weights:
             return syntax.call(self.namespace.function(restore_object), python, literal(class_name))
         tensor = value.detach()
         if tensor.is_quantized:
-            integers = part("integers", tensor.int_repr())
-            if tensor.qscheme() == torch.per_tensor_affine:
-                scale, zero = literal(tensor.q_scale()), literal(tensor.q_zero_point())
-                return syntax.call("torch._make_per_tensor_quantized_tensor", integers, scale, zero)
-            scales, zeros = (
-                part("scales", tensor.q_per_channel_scales()),
-                part("zeros", tensor.q_per_channel_zero_points()),
-            )
-            axis = literal(tensor.q_per_channel_axis())
-            return syntax.call("torch._make_per_channel_quantized_tensor", integers, scales, zeros, axis)
+            self._add_scales(tensor, name)
+            return self._encode(tensor.int_repr().contiguous(), name)
         shape = literal(tuple(tensor.shape))
         if tensor.is_sparse:
             indices, values = part("indices", tensor._indices()), part("values", tensor._values())
@@ -147,8 +130,8 @@ class Weights:
         if id(value) in self._overlapping:
             storage = tensor.untyped_storage()
             whole = tensor.new_empty(0).set_(storage)
-            key = self._storages.setdefault(storage.data_ptr(), f"{name}#memory")
-            view = syntax.attribute(self._encode(whole, key, "others"), "as_strided")
+            key = self._storages.setdefault(storage.data_ptr(), f".{name.lstrip('.')}.memory")
+            view = syntax.attribute(self._encode(whole, key), "as_strided")
             return syntax.call(view, shape, literal(tensor.stride()), literal(tensor.storage_offset()))
         if tensor.dtype not in DTYPES:
             if tensor.is_complex():
@@ -158,13 +141,22 @@ class Weights:
         if tensor.numel() and tensor.stride() != torch.empty(tensor.shape, device="meta").stride():
             if tensor.dim() in (4, 5) or not tensor.is_contiguous():  # an axis of size 1 tells the memory format
                 self.strides[name] = tensor.stride()
-        if table == "others":
-            self._parts[name] = None
-        return _entry(table, name)
+        self.has_others |= name.startswith(".")
+        return _entry(name)
+
+    def _add_scales(self, tensor: torch.Tensor, name: str) -> None:
+        self.has_quantized = True
+        self.namespace.function(restore_quantized)
+        if tensor.qscheme() == torch.per_tensor_affine:
+            parts = [torch.tensor(tensor.q_scale(), dtype=torch.float64), torch.tensor(tensor.q_zero_point())]
+        else:
+            axis = torch.tensor(tensor.q_per_channel_axis())
+            parts = [tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points(), axis]
+        self.entries |= {f".{name}.{key}": part for key, part in zip(("scales", "zeros", "axis"), parts, strict=False)}
 
 
-def _entry(table: str, name: str) -> ast.expr:
-    return syntax.subscript(ast.Name(table), syntax.literal(name))
+def _entry(name: str) -> ast.expr:
+    return syntax.subscript(ast.Name("others" if name.startswith(".") else "weights"), syntax.literal(name))
 
 
 def _is_key(attribute: Attribute) -> bool:

@@ -10,7 +10,7 @@ from converter.tracer import library
 from converter.tracer.definitions import Definitions, is_library, unmangled
 from converter.tracer.graphs import GraphReader, ObstacleError, known_items, useful_name
 from converter.tracer.tree import Placed, are_twins, attribute_within, place_within, walk
-from passes.ir import Arg, Attribute, Method, Module, Op, Value
+from passes.ir import Arg, Attribute, Method, Module, Op, Value, is_literal
 from passes.schemas import bind
 from passes.types import BOOL, Class, Type
 
@@ -75,7 +75,7 @@ class Linker:
     def _declare(self, method: Method, function: Any, arguments: Sequence[Any]) -> list[Value]:
         method.result_types = [self.definitions.type_of(function.schema.returns[0].type)]
         for argument in arguments:
-            method.add_param(self.definitions.type_of(argument.type), argument.name)
+            method.add_param(self.definitions.type_of(argument.type), argument.name).name = useful_name(argument.name)
             if argument.has_default_value():
                 method.defaults[argument.name] = argument.default_value
         return method.body.params
@@ -138,6 +138,8 @@ class Linker:
             method = Method(name.rpartition(".")[2], None)
             self._declare(method, function, function.schema.arguments)
             self._define(method, function)
+            if not args and not method.body.first and is_literal(method.body.results):
+                return method.body.results[0]  # such as `_is_tracing()`, whose answer was fixed by scripting
             self.functions[name] = method
         return _add_call(reader, self.functions[name], args)[0]
 
@@ -155,10 +157,14 @@ class Linker:
     def _call_module(self, reader: GraphReader, node: Any, target: Placed, args: list[Arg]) -> Arg:
         name = node.s("name")
         if target.module is not reader.scope and (
-            found := library.inline_layer(reader, target, name, args) or library.call_layer(reader, target, node, args)
+            found := library.inline_layer(reader, target, name, args)
+            or library.call_quantized_layer(reader, target, node, args)
+            or library.call_layer(reader, target, node, args)
         ):
             return found[0]
         graph = target.script._get_method(name).graph
+        if name in ("__len__", "__contains__"):  # TorchScript writes these for every container
+            return reader.inline(graph, [target, *args])
         # A trace passes in the shared modules and tied weights that another part of the tree used first.
         is_traced = bool(re.fullmatch(r"forward\d*", name)) and graph.findNode("prim::If") is None
         fixed: dict[int, Arg] = {}
@@ -182,7 +188,7 @@ class Linker:
             return None
         given = [arg for index, arg in enumerate(args) if index not in fixed]
         for param, arg in zip(method.body.params, given, strict=True):
-            if param.name and not useful_name(param.name) and isinstance(arg, Value) and arg.name:
+            if param.name is None and isinstance(arg, Value):
                 param.name = arg.name
         results = _add_call(reader, method, given)
         if spread is None:

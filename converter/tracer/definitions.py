@@ -23,6 +23,8 @@ _SIMPLE = {
     "StringType": STR,
     "NoneType": NONE,
     "DeviceObjType": DEVICE,
+    "AnyListType": Type("list"),
+    "AnyTupleType": Type("tuple"),
 }
 _GENERIC = {
     "ListType": "list",

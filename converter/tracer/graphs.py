@@ -78,11 +78,11 @@ class GraphReader:
     def bind(self, values: Any, args: Sequence[Arg]) -> None:
         for value, arg in zip(values, args, strict=True):
             self.known[value.unique()] = arg
-            hint = self._hint(value)
+            hint = self.hint(value)
             if isinstance(arg, Value) and arg.name is None:
                 arg.name = hint
 
-    def _hint(self, value: Any) -> str | None:
+    def hint(self, value: Any) -> str | None:
         """The author's name for a value. Saving appends a counter to a name that is assigned again."""
         name = _stem(value)
         self._names.add(name)

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 
 from converter.tracer.graphs import GraphReader, ObstacleError, kind_of, known_items
+from converter.tracer.quantized import become_quantized_layer, is_quantized_layer
 from converter.tracer.tree import Placed, attribute_within
 from passes.ir import Arg, Attribute, Block, Method, Module, Value, is_literal, leaves, map_leaves
 from passes.schemas import kernel_of, schema_of
@@ -39,6 +40,9 @@ class _Specialiser(GraphReader):
 
     def refuse(self, node: Any, construct: str) -> list[Arg]:
         raise _NotStraightError
+
+    def hint(self, value: Any) -> str | None:
+        return None  # the names here are torch's, not the author's
 
     def only_reads(self, use: Any) -> bool:
         return True  # `translate` gives up at a write
@@ -84,8 +88,10 @@ class _LayerSpecialiser(_Specialiser):
         if name in owner.module.attributes or name in owner.module.children:
             return super().attribute(owner, node)
         value = owner.script.getattr(name)
-        if isinstance(value, (torch.Tensor, torch.ScriptObject)):
+        if isinstance(value, torch.Tensor):
             raise _NotStraightError
+        if isinstance(value, torch.ScriptObject):
+            return value
         return tuple(value) if isinstance(value, list) else self.literal(value, *self.types(node))
 
     def branch(self, node: Any, condition: Arg) -> Sequence[Arg]:
@@ -131,8 +137,6 @@ def _splice(block: Block, reader: GraphReader, layer: Module | None = None) -> t
     for op in block.ops:
         reader.block.append(op.detach())
         op.layer = layer
-        for value in op.results:
-            value.name = None  # torch's name, not the author's
     return (result,)
 
 
@@ -155,6 +159,25 @@ def inline_layer(reader: GraphReader, layer: Placed, name: str, args: list[Arg])
         block.clear()
         return None
     return _splice(block, reader, module)
+
+
+def call_quantized_layer(reader: GraphReader, layer: Placed, node: Any, args: list[Arg]) -> tuple[Arg] | None:
+    module, name = layer.module, node.s("name")
+    if not is_quantized_layer(module) or not name.startswith("forward") or len(args) != 1 or module.methods:
+        return None
+    if module.recipe is None:
+        block = _straight_line(reader, _LayerSpecialiser, layer.script._get_method(name).graph, [layer, *args])
+        if block is None:
+            return None
+        ops = block.ops
+        ops = [op for op in ops if op.kind != "prim::dtype"]
+        if ops and ops[-1].kind == "aten::to.dtype" and "dynamic" in ops[0].kind:
+            ops.pop()  # to the input's dtype, as the layer does itself
+        is_known = len(ops) == 1 and become_quantized_layer(module, ops[0])
+        block.clear()
+        if not is_known:
+            return None
+    return (reader.add("prim::CallLayer", {"_0": args[0]}, reader.types(node), layer=module)[0],)
 
 
 def call_layer(reader: GraphReader, layer: Placed, node: Any, args: list[Arg]) -> tuple[Arg] | None:

@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from typing import Any
+
+import torch
 
 from converter.errors import UnsupportedError
 from converter.tracer.calls import Linker
 from converter.tracer.definitions import Definitions
+from converter.tracer.enums import restore_enums
+from converter.tracer.frozen import restore_frozen_layers
 from converter.tracer.tree import Placed, read_tree, walk
 from converter.tracer.unit import Unit
-from passes.ir import Module, Program
+from passes.ir import Attribute, Module, Op, Program
+from passes.types import ANY, TENSOR
 
 # What no trace contains.
 _SCRIPTED_KINDS = {"prim::If", "prim::Loop", "prim::With", "prim::GetAttr", "prim::SetAttr", "prim::CreateObject",
-                   "prim::CallLayer", "prim::CallPython", "aten::size", "aten::dim"}  # fmt: skip
+                   "prim::CallLayer", "prim::CallPython", "aten::size", "aten::dim", "prim::dtype", "prim::layout"}  # fmt: skip
 
 
 def read_program(script: Any, unit: Unit) -> Program:
@@ -30,9 +36,39 @@ def read_program(script: Any, unit: Unit) -> Program:
         raise UnsupportedError.listing([(construct, _where(module)) for construct, module in linker.obstacles])
     program = Program(root.module, list(linker.functions.values()), list(linker.definitions.classes.values()))
     program.traced = not program.functions and not any(
-        op.kind in _SCRIPTED_KINDS for method in program.methods() for op in method.walk()
+        _is_scripted(op) for method in program.methods() for op in method.walk()
     )
+    if not program.traced:
+        restore_enums(program)
+    if not root.script.hasattr("training"):
+        restore_frozen_layers(root.module)
+    _keep_plain_data(root, unit)
     return program
+
+
+def _is_scripted(op: Op) -> bool:
+    settings = (operand for operand in op.operands if isinstance(operand, Attribute) and operand.role == "plain")
+    return op.kind in _SCRIPTED_KINDS or any(setting.type != ANY for setting in settings)
+
+
+def _keep_plain_data(root: Placed, unit: Unit) -> None:
+    """Callers read a model's labels or sample rate, even if none of its methods does."""
+    module = root.module
+    for name in (
+        () if module.class_name.startswith("torch.") else unit.attribute_names(root.script._type().qualified_name())
+    ):
+        if name.startswith("_") or name == "training" or module.free_name(name) != name:
+            continue
+        with suppress(RuntimeError):  # an object, whose class exists only in the file
+            if _is_plain_data(value := root.script.getattr(name)):
+                type = TENSOR if isinstance(value, torch.Tensor) else ANY
+                module.attributes[name] = Attribute(module, name, value, "plain", type)
+
+
+def _is_plain_data(value: Any) -> bool:
+    if type(value) in (list, tuple, dict):
+        return all(map(_is_plain_data, value.items() if isinstance(value, dict) else value))
+    return isinstance(value, (int, float, str, torch.Tensor))
 
 
 def _public_methods(placed: Placed) -> list[str]:

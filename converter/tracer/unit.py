@@ -30,13 +30,22 @@ class Unit:
 
     def enum_members(self, qualified_name: str) -> dict[str, Any]:
         """PyTorch has no call for these, so they are read from the archive's text."""
+        pairs = (line.split(" = ", 1) for line in self._class_body(qualified_name))
+        return {member: ast.literal_eval(value) for member, value in pairs}
+
+    def attribute_names(self, qualified_name: str) -> list[str]:
+        """Those of a module's class, from the archive's text as well."""
+        return [
+            found[1] for line in self._class_body(qualified_name) if (found := re.match(r"(\w+) : (?!Final)", line))
+        ]
+
+    def _class_body(self, qualified_name: str) -> list[str]:
         package, _, name = qualified_name.rpartition(".")
         with zipfile.ZipFile(self._file) as archive:
             record = next(n for n in archive.namelist() if n.endswith(f"/code/{package.replace('.', '/')}.py"))
             text = archive.read(record).decode()
-        body = re.search(rf"^class {re.escape(name)}\(Enum\):\n((?:  .*\n)+)", text, re.MULTILINE)
-        pairs = (line.strip().split(" = ", 1) for line in body[1].splitlines()) if body else ()
-        return {member: ast.literal_eval(value) for member, value in pairs}
+        body = re.search(rf"^class {re.escape(name)}\(\w+\):\n((?:  .*\n)+)", text, re.MULTILINE)
+        return [line.removeprefix("  ") for line in body[1].splitlines()] if body else []
 
 
 def load_script(file: Path | BinaryIO, extra_files: dict[str, Any] | None = None) -> tuple[Any, Unit]:
