@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
 from converter.emitter import emit
-from converter.errors import UnsupportedError
 from converter.inputs.calls import Example
 from converter.results import Options
 from passes.ir import Program
@@ -49,14 +47,3 @@ def build(
     progress("Writing the weights")
     emitted.write_weights(folder / "weights.safetensors")
     return Build(folder, options, outcome, emitted.classes, emitted.code.count("\n"))
-
-
-@contextmanager
-def within_limits() -> Iterator[None]:
-    """Running out of stack or memory is the model's size, and no bug."""
-    try:
-        yield
-    except RecursionError as error:
-        raise UnsupportedError("the model's modules or control flow nest more deeply than Python allows") from error
-    except MemoryError as error:
-        raise UnsupportedError("the model is too large: converting it ran out of memory") from error

@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 import os
 import tempfile
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from converter.build import Progress, silent, within_limits
+from converter.build import Progress, silent
 from converter.errors import InputError, UnsupportedError
 from converter.inputs.calls import Example, GivenExample, given_examples, require_examples, with_recorded
+from converter.limits import working_conditions
 from converter.report import Report, sha256
 from converter.results import Verdict
 from converter.source import open_source
@@ -44,7 +44,7 @@ def check(
     report = Report(folder)
     if not (folder / "model.py").is_file():
         raise InputError(f"{folder} has no model.py")
-    with warnings.catch_warnings(action="ignore"), within_limits():
+    with working_conditions():
         reference = _read_reference(folder / "reference.pt")
         if source is not None:
             progress(f"Reading {source}")

@@ -7,16 +7,17 @@ import os
 import shutil
 import time
 import typing
-import warnings
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from converter.build import Build, Progress, build, silent, within_limits
+from converter.build import Build, Progress, build, silent
 from converter.errors import InputError, MismatchError
 from converter.folder import Destination, default_folder
 from converter.inputs.calls import Example, GivenExample, given_examples, named_files, require_examples, with_recorded
+from converter.limits import working_conditions
 from converter.report import sha256, write_report
 from converter.results import Conversion, Level, Options, Verdict
 from converter.source import Source, open_source
@@ -54,10 +55,11 @@ def convert(
     options = Options(optimize, flat, static, libraries=tuple(map(_portable, libraries)))
     folder = default_folder(path) if output is None else Path(output)
     destination = Destination(folder, force=force, inputs=[path, *named_files(inputs, examples)])
-    with warnings.catch_warnings(action="ignore"), within_limits():
+    with working_conditions(), ThreadPoolExecutor(1) as background:
         progress(f"Reading {path}")
         source = open_source(path, options.libraries)
         destination.check()
+        source_hash = background.submit(sha256, path)
         calls = given_examples(source, inputs, examples)
         program = source.program()
         calls = with_recorded(source, program, calls)
@@ -77,7 +79,7 @@ def convert(
                 destination = destination.for_failure()
                 conversion.folder = destination.path
             progress(f"Finishing {conversion.folder}")
-            _complete(made.folder, source, reference, conversion)
+            _complete(made.folder, source, reference, conversion, source_hash.result())
             destination.receive(made.folder)
     conversion.seconds = time.monotonic() - started
     if conversion.verdict is not None and not conversion.verdict:
@@ -125,7 +127,7 @@ def _notes(asked: Options, used: Options) -> list[str]:
     return [f"several passes changed the results, so {instead}"]
 
 
-def _complete(folder: Path, source: Source, reference: Reference, conversion: Conversion) -> None:
+def _complete(folder: Path, source: Source, reference: Reference, conversion: Conversion, source_hash: str) -> None:
     """Add all that goes with model.py and its weights."""
     shutil.copyfile(standalone.__file__, folder / "check.py")
     try:
@@ -134,4 +136,4 @@ def _complete(folder: Path, source: Source, reference: Reference, conversion: Co
         raise error.__context__ if isinstance(error.__context__, OSError) else error from None
     renamed = source.write_extra_files(folder / "extra")
     conversion.notes += [f"the extra file {name!r} was written as extra/{place}" for name, place in renamed.items()]
-    write_report(folder, conversion, source_hash=sha256(source.path), methods=list(source.methods))
+    write_report(folder, conversion, source_hash=source_hash, methods=list(source.methods))

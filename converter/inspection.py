@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import shlex
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,10 +11,11 @@ from typing import Any
 
 import torch
 
-from converter.build import Progress, silent, within_limits
+from converter.build import Progress, silent
 from converter.errors import UnsupportedError
 from converter.inputs.calls import given_examples
 from converter.inputs.specs import TensorSpec
+from converter.limits import working_conditions
 from converter.measure import measure, unpacked
 from converter.results import Inspection, ModuleSummary
 from converter.source import Source, open_source
@@ -38,7 +38,7 @@ def inspect(
     path = Path(model)
     progress(f"Reading {path}")
     identify(path)
-    with warnings.catch_warnings(action="ignore"), within_limits():
+    with working_conditions():
         archive = Archive.open(path)
         recorded = recorded_inputs(archive)
         found = Inspection(

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import psutil
 
-from converter.errors import InputError
+from converter.errors import InputError, UnsupportedError
 from converter.wording import in_units
 
 RECORDS = 1_000_000  # files in an archive
@@ -13,6 +18,21 @@ NESTING = 200  # of modules, containers, blocks or brackets
 OPS = 1_000_000
 RANK = 64  # torch's own limit
 INPUT_COPIES = 8  # that verification holds at once: three calls, and working copies of one
+_FRAMES_PER_LEVEL = 25
+
+
+@contextmanager
+def working_conditions() -> Iterator[None]:
+    """Stack enough for the deepest nesting allowed, and none of torch's warnings that TorchScript is deprecated."""
+    before = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(before, NESTING * _FRAMES_PER_LEVEL))
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except MemoryError as error:
+        raise UnsupportedError("the model is too large: unjit ran out of memory") from error
+    finally:
+        sys.setrecursionlimit(before)
 
 
 def require_memory(size: int, what: str, copies: int = 1) -> None:

@@ -1,6 +1,7 @@
 """The commands and their options."""
 
 import enum
+import gc
 import os
 from importlib.metadata import version
 from pathlib import Path
@@ -92,6 +93,7 @@ def convert(
         identify(model)  # a wrong file is refused before the seconds that importing torch takes
         from converter import conversion
 
+        gc.freeze()  # no collection need look at torch's own objects again
         try:
             result = conversion.convert(
                 model,

@@ -69,11 +69,12 @@ def _evidence(verdict: Verdict) -> Iterator[Text]:
             yield _row("checked", f"{method}, on {counted(len(calls), 'call')}{' in a row' * (len(calls) > 1)}{at}")
     if verdict and verdict.executor not in (None, "plain"):
         yield _row("executor", f"agrees with the {verdict.executor} executor; the plain one gives other results")
-    if verdict.tolerance:
+    if verdict.tolerance and (verdict or verdict.error):
         rtol, atol = verdict.tolerance["rtol"], verdict.tolerance["atol"]
         bound = f"{rtol['float32']:g} for float32" if isinstance(rtol, dict) else f"rtol {rtol:g}"
         bound += "" if isinstance(atol, str) else f", atol {atol:g}"
-        yield _row("error", f"at most {verdict.error:.2g} of an output's magnitude (tolerance: {bound})")
+        error = f"at most {verdict.error:.2g} of an output's magnitude" if verdict.error else "none"
+        yield _row("error", f"{error} (tolerance: {bound})")
     gaps = [f"{name} (no example)" for name in verdict.methods_not_run]
     if lines := verdict.branches_not_run:
         places = f"{'line' if len(lines) == 1 else 'lines'} {listed(list(map(str, lines)), 8)} of model.py"

@@ -76,6 +76,8 @@ class Archive:
 
     def write_extra_files(self, folder: Path) -> dict[str, str]:
         """Unpack them, under names that stay inside the folder. Returns the names that had to change."""
+        if not self.extra_files:
+            return {}
         written: dict[str, PurePosixPath] = {}
         files: set[str] = set()  # case-folded, as some file systems are
         folders: set[str] = set()

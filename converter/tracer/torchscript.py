@@ -13,6 +13,7 @@ from converter.errors import InputError, UnjitError, UnsupportedError
 from converter.source import Parameter, Signature
 from converter.tracer.archive import Archive
 from converter.tracer.libraries import load_libraries
+from converter.tracer.lstm_guard import guard_lstms
 from converter.tracer.program import read_program
 from converter.tracer.recorded import recorded_inputs
 from converter.tracer.unit import Unit
@@ -28,7 +29,9 @@ class TorchScriptSource:
     def __init__(self, path: Path, libraries: Sequence[str] = ()) -> None:
         self.path = path
         self.archive = Archive.open(path)
-        self.libraries = load_libraries(self.archive.ops(), libraries)
+        ops = self.archive.ops()
+        self.libraries = load_libraries(ops, libraries)
+        self._has_lstm = "aten::lstm" in ops
         self.recorded_inputs = recorded_inputs(self.archive)
         self._unused: Script | None = None  # loaded, and never run
         script = self._script()
@@ -46,6 +49,8 @@ class TorchScriptSource:
     def subject(self, executor: str) -> Subject:
         script = self._script()
         self.release()
+        if self._has_lstm:
+            guard_lstms(script.module)
         return script.subject(executor)
 
     def release(self) -> None:

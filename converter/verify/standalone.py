@@ -42,7 +42,7 @@ RTOL = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 SENTINEL = 1e9  # masks are filled with numbers from here up, which say nothing about an output's scale
 KIND = "__kind__"  # marks a dict that stands for a named tuple, an enum member or an object
 LOAD_FAILURE = "model.py does not load"
-COPIED_ELEMENTS = 1 << 20  # state up to this size is watched by value, and beyond it by torch's count of writes
+COPIED_ELEMENTS = 4096  # state up to this size is watched by value, and beyond it by torch's count of writes
 
 Context = Callable[[], AbstractContextManager[Any]]
 
@@ -320,7 +320,7 @@ class _Writes(NamedTuple):
 
 def _imprint(value: Any) -> Any:
     """Enough of a value to tell later whether it has changed, without copying the weights."""
-    if isinstance(value, Tensor) and (value.requires_grad or value.numel() > COPIED_ELEMENTS):
+    if isinstance(value, Tensor) and value.numel() > COPIED_ELEMENTS:
         return _Writes(value, value._version)
     if isinstance(value, list) and any(isinstance(item, Tensor) for item in value):
         return list(map(_imprint, value))
@@ -497,7 +497,7 @@ class Script:
         self.unit, cpu = torch._C.CompilationUnit(), torch.device("cpu")
         with tempfile.TemporaryDirectory() as folder:
             path = _moved_to_cpu(path, Path(folder, "model.pt"))
-            loaded = torch._C.import_ir_module(self.unit, str(path), cpu, {}, False)  # type: ignore[call-arg]
+            loaded = torch._C.import_ir_module(self.unit, bytes(path), cpu, {}, False)  # type: ignore[call-arg]
         self.module: torch.jit.ScriptModule = torch.jit._recursive.wrap_cpp_module(loaded).eval()
 
     @contextmanager

@@ -1,7 +1,10 @@
 """Files as they really come: wrong ones, damaged ones, and unusual ones that must load."""
 
 import io
+import os
 import pickle
+import subprocess
+import sys
 import zipfile
 
 import pytest
@@ -126,6 +129,19 @@ def test_a_file_from_a_gpu_converts_without_one(model, tmp_path):
 def test_a_lite_interpreter_file_converts(model, tmp_path):
     torch.jit.load(model)._save_for_lite_interpreter(str(tmp_path / "model.ptl"))
     assert unjit.convert(tmp_path / "model.ptl", tmp_path / "out", inputs=["2x4"]).verdict
+
+
+def test_a_name_that_is_not_unicode_converts(model, cli):
+    assert cli("convert", model.rename(model.with_name(os.fsdecode(b"caf\xe9.pt")))).status == 0
+
+
+def test_torchvisions_ops_are_found_unasked(saved, tmp_path):
+    import torchvision
+
+    model = saved(lambda boxes, scores: torchvision.ops.nms(boxes, scores, 0.5), torch.rand(6, 4), torch.rand(6))
+    code = "import sys, unjit; unjit.convert(*sys.argv[1:3], inputs=sys.argv[3:])"
+    subprocess.run([sys.executable, "-c", code, model, tmp_path / "out", "6x4", "6"], check=True)
+    assert "import torchvision" in (tmp_path / "out" / "model.py").read_text()
 
 
 def test_a_missing_custom_op_is_named(model):

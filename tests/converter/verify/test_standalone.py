@@ -82,7 +82,7 @@ class Body(nn.Module):
         super().__init__()
         self.body, self.count = body, 0
         self.register_buffer("total", torch.zeros(3))
-        self.weight = nn.Parameter(torch.ones(3))
+        self.weight = nn.Parameter(torch.ones(standalone.COPIED_ELEMENTS, 3))
 
     def forward(self, x):
         return self.body(self, x)

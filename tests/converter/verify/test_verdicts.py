@@ -25,6 +25,7 @@ class Apply(nn.Module):
         (nn.Tanh(), (2, 5, 5), "3x6x8"),
         (nn.Conv2d(3, 2, 3), (1, 3, 64, 64), "2x3x49x51"),
         (nn.Linear(4, 2), (1, 6, 4), "2x7x4"),
+        (nn.Sequential(nn.LSTM(3, 4)), (5, 2, 3), "6x3x3"),  # its kernel would take any number of features
         (nn.PixelUnshuffle(8), (1, 1, 64, 64), "2x1x32x32"),
         (nn.Sequential(nn.Flatten(), nn.Linear(12, 2)), (1, 3, 4), "2x3x4"),
         (Apply(lambda x: x.squeeze(0).t() @ torch.ones(3)), (1, 3, 4), "1x3x5"),
@@ -109,6 +110,24 @@ def test_a_rejected_input_is_traced_to_its_module(saved, tmp_path):
     path = saved(Apply(nn.Sequential(nn.Embedding(2, 3))), torch.ones(4, dtype=torch.int64))
     with pytest.raises(unjit.InputError, match=r"in function\.0 \(Embedding\): aten::embedding: index out of range"):
         unjit.convert(path, tmp_path / "out", inputs=["4:i64:5..9"])
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"), [(["2x5x9", "2x2x4", "2x2x4"], "takes 3 features"), (["7x5x3", "2x2x4", "2x2x4"], "states")]
+)
+def test_a_traced_lstm_rejects_what_its_kernel_would_read_past(saved, tmp_path, inputs, message):
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm = nn.LSTM(3, 4, batch_first=True, bidirectional=True)
+
+        def forward(self, x, h, c):
+            return self.lstm(x, (h, c))
+
+    path = saved(Recurrent(), torch.rand(2, 5, 3), torch.rand(2, 2, 4), torch.rand(2, 2, 4))
+    assert unjit.convert(path, tmp_path / "out").verdict
+    with pytest.raises(unjit.InputError, match=message):
+        unjit.convert(path, tmp_path / "out", inputs=inputs)
 
 
 class Side(enum.Enum):
