@@ -1,6 +1,6 @@
 """Drop copies and casts that change nothing.
 
-    before:  x.softmax(-1).contiguous().clone().to(torch.float32).double().float()
+    before:  x.softmax(-1).contiguous().clone().to(torch.float32).double().float() * 1
     after:   x.softmax(-1)
 
 A clone stays if a write or a caller could tell it from its original, or if it tidies strides that
@@ -16,6 +16,7 @@ from passes.ir import Arg, Method, Op, Value
 from passes.strides import Demands, is_contiguous, is_dense
 
 _CASTS = ("aten::to.dtype", "aten::to.dtype_layout", "aten::to.device", "aten::to.other", "aten::type_as")
+_NEUTRAL = {"aten::add.Scalar": 0, "aten::sub.Scalar": 0, "aten::mul.Scalar": 1}
 _WIDER = {
     torch.float16: (torch.float32, torch.float64),
     torch.bfloat16: (torch.float32, torch.float64),
@@ -26,7 +27,7 @@ _WIDER = {
 def drop_copies(method: Method, context: Context) -> int:
     demands = Demands(method, context)
     dropped = 0
-    for op in method.walk("aten::clone", "aten::contiguous", "aten::alias", *_CASTS):
+    for op in method.walk("aten::clone", "aten::contiguous", "aten::alias", *_CASTS, *_NEUTRAL):
         source = op.args["self"]
         if op.kind in _CASTS and (narrow := _before_widening(op, context)) is not None:
             source = narrow
@@ -77,13 +78,26 @@ def _before_widening(cast: Op, context: Context) -> Arg:
 
 
 def _is_needless_clone(op: Op, demands: Demands, context: Context) -> bool:
-    if op.kind != "aten::clone" or op.args["memory_format"] not in (None, torch.preserve_format):
+    is_clone = op.kind == "aten::clone" and op.args["memory_format"] in (None, torch.preserve_format)
+    return (is_clone or _is_neutral(op, context)) and _may_skip_copy(op, op.args["self"], demands, context)
+
+
+def _is_neutral(op: Op, context: Context) -> bool:
+    """`+ 0` and `* 1`, where they neither promote the dtype nor turn -0.0 into 0.0."""
+    if op.kind not in _NEUTRAL or op.args["other"] != _NEUTRAL[op.kind] or op.args.get("alpha", 1) != 1:
         return False
-    return _may_skip_copy(op, op.args["self"], demands, context)
+    dtype = context.shapes.dtype(op.args["self"])
+    if dtype is None or dtype.is_complex or dtype != context.shapes.dtype(op.result):
+        return False
+    return (
+        op.kind == "aten::mul.Scalar"
+        if dtype.is_floating_point
+        else type(op.args["other"]) is int and dtype != torch.bool
+    )
 
 
 def _may_skip_copy(copy: Op, source: Arg, demands: Demands, context: Context) -> bool:
-    reader = copy if copy.kind == "aten::clone" else copy.args["self"].op
+    reader = copy.args["self"].op if copy.kind in _CASTS else copy
     if is_dense(source, context):
         return context.effects.is_needless_copy(copy.result, source, reader)
     return demands.may_skip_copy(copy.result, source, reader)

@@ -71,6 +71,7 @@ class Effects:
         self._own: dict[Op, _Action] = {}
         self._whole: dict[Op | Block, _Action] = {}
         self._unknown = _Region(written=True, reshaped=True, exposed=True)
+        self._is_complete = False
         self._join_stored_tensors(program)
         for method in program.methods():
             for op in method.walk():
@@ -78,6 +79,7 @@ class Effects:
             for region in self._regions_in((*method.body.params, *method.body.results)):
                 region.exposed = True
         self._join_what_callers_hold(program)
+        self._is_complete = True
 
     def has_effect(self, op: Op) -> bool:
         """Whether it, its callee or its blocks write, draw random numbers, raise, print or change state."""
@@ -165,7 +167,7 @@ class Effects:
             if isinstance(leaf, Attribute) or (isinstance(leaf, Value) and leaf.type.is_mutable):
                 if leaf not in self._regions:
                     self._regions[leaf] = _Region(exposed=isinstance(leaf, Attribute))
-                    if isinstance(leaf, Value) and leaf.op is not None:
+                    if self._is_complete and isinstance(leaf, Value) and leaf.op is not None:
                         self._take_in(leaf.op)
                 yield self._regions[leaf].root()
 

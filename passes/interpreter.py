@@ -13,7 +13,7 @@ import torch
 
 from passes import traits
 from passes.effects import GUARD, LAYOUT, Effects
-from passes.ir import Arg, Attribute, Block, Method, Module, Op, Value
+from passes.ir import Arg, Attribute, Block, Method, Module, Op, Value, is_literal
 from passes.schemas import arguments_of, encode_enum, kernel_of
 from passes.types import Instance
 
@@ -168,7 +168,7 @@ class Interpreter:
             case "prim::Uninitialized":
                 return None
             case "prim::CallPython":
-                return op.callee(**args)
+                return op.callee(**args | {name: arg for name, arg in op.args.items() if is_literal(arg)})
             case "prim::CallLayer" if op.layer:
                 return self.build(op.layer)(**args)
         if op.kind == LAYOUT:

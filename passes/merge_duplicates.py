@@ -5,7 +5,8 @@
 
 Not if a write comes between the two or touches either result, or a caller would get one tensor for
 two. Layers stay, since two dropouts differ in training. A view or one step of arithmetic on numbers
-costs nothing and would need a name, so it goes only as part of something larger.
+costs nothing and would need a name, so it goes only as part of something larger. In a scripted
+program, the numbers stay as their author wrote them.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ def _merge_in(block: Block, seen: ChainMap[Hashable, Op], twins: dict[Value, Val
     for op in block.ops:
         for inner in op.blocks:
             merged += _merge_in(inner, ChainMap() if op.kind == "prim::With" else seen.new_child(), twins, context)
-        if not _is_repeatable(op):
+        if not _is_repeatable(op) or not (context.program.traced or op.results[0].type == TENSOR):
             continue
         args = map_leaves(
             tuple(op.args.values()), lambda leaf: twins.get(leaf, leaf) if isinstance(leaf, Value) else leaf

@@ -44,7 +44,7 @@ def normalize(moves: Sequence[Move], rank: int | None, demand: Demand) -> Layout
     if demand < Demand.OBSERVED and pads and not any(isinstance(step, Pad) for step in steps):
         memory = "contiguous" if frame and demand is Demand.RETURNED else "clone"
 
-    keeps_order = all(frames[index] == frame for index in mirrors) and not _crops_pass_a_mirror(placed, window)
+    keeps_order = all(frames[index] == frame for index in mirrors) and not _crops_pass_a_mirror(moves, placed, window)
     return Layout(
         rank,
         before=_between({}, frame),
@@ -87,13 +87,14 @@ def _merged(groups: Iterable[list[Step]]) -> list[Step]:
     return steps
 
 
-def _crops_pass_a_mirror(groups: list[list[Step]], window: list[Step]) -> bool:
+def _crops_pass_a_mirror(moves: Sequence[Move], groups: list[list[Step]], window: list[Step]) -> bool:
     """Whether a crop that came after a pad other than constant may now act before it, and leave it an empty tensor."""
     mirrored: set[int] | None = None
-    for group in groups:
-        for step in group:
-            if mirrored is not None and isinstance(step, Crop) and step.axis not in mirrored and step not in window:
-                return True
-        if axes := {step.axis for step in group if isinstance(step, Pad) and step.mode != "constant"}:
-            mirrored = axes if mirrored is None else mirrored & axes
+    for move, group in zip(moves, groups, strict=True):
+        if move.pad_axes:
+            grown = {step.axis for step in group if isinstance(step, Pad)}
+            mirrored = grown if mirrored is None else mirrored & grown
+        crops = [step for step in group if isinstance(step, Crop) and step not in window]
+        if mirrored is not None and any(crop.axis not in mirrored for crop in crops):
+            return True
     return False

@@ -37,7 +37,8 @@ def pad_and_crop(
         else:
             for axis, before, after in padded_axes(amounts):
                 front, back = borders(x, axis, before, after, how)
-                x = torch.cat([part for part, width in ((front, before), (x, 1), (back, after)) if width], axis)
+                times = (before, after) if how == "replicate" else (before > 0, after > 0)
+                x = torch.cat([front] * times[0] + [x] + [back] * times[1], axis)
     return x if memory_format is None else x.contiguous(memory_format=memory_format)
 
 
@@ -87,14 +88,12 @@ def padded_axes(amounts: tuple[int, ...]) -> list[tuple[int, int, int]]:
 
 
 def borders(x: Tensor, axis: int, before: int, after: int, mode: str) -> tuple[Tensor, Tensor]:
-    """What the mode puts before and after x along the axis."""
+    """What the mode puts before and after x along the axis. For "replicate", the edges to repeat."""
     size = x.size(axis)
     if mode == "circular":
         return x.narrow(axis, size - before, before), x.narrow(axis, 0, after)
     if mode == "replicate":
-        front, back = list(x.shape), list(x.shape)
-        front[axis], back[axis] = before, after
-        return x.narrow(axis, 0, 1).expand(front), x.narrow(axis, size - 1, 1).expand(back)
+        return x.narrow(axis, 0, 1), x.narrow(axis, size - 1, 1)
     if mode == "symmetric":
         before, after = min(before, size), min(after, size)
     edge = int(mode == "reflect")

@@ -1,0 +1,125 @@
+import copy
+import io
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from converter.emitter.layout import lower_layouts
+from converter.tracer.program import read_program
+from converter.tracer.unit import load_script
+from passes import interpreter
+from passes.context import Context
+from passes.drop_dead_ops import drop_dead_ops
+from passes.effects import Effects
+from passes.ir import Program
+from passes.lint import lint
+from passes.pipeline import optimize, run_pass
+from passes.recover_scalars import recover_scalars
+
+EXAMPLE, OTHER = (2, 3, 6, 8), (3, 3, 9, 7)
+
+
+class Net(nn.Module):
+    """`body(self, *args)` as a module with these layers and buffers."""
+
+    def __init__(self, body, **members):
+        super().__init__()
+        self.body = body
+        for name, member in members.items():
+            if isinstance(member, (nn.Module, nn.Parameter)):
+                setattr(self, name, member)
+            else:
+                self.register_buffer(name, member)
+
+    def forward(self, *args):
+        return self.body(self, *args)
+
+
+@dataclass
+class Rewritten:
+    program: Program
+    changed: int
+
+    @property
+    def ops(self):
+        """The kinds in all methods, without their namespace and overload."""
+        return [op.kind.partition("::")[2].partition(".")[0] for op in self.find()]
+
+    def find(self, *kinds):
+        return [op for method in self.program.methods() for op in method.walk(*kinds)]
+
+
+def _as_call(given):
+    """A tensor, a shape, or a list of those."""
+    items = given if isinstance(given, list) else [given]
+    return tuple(torch.randn(item) if isinstance(item, tuple) else item for item in items)
+
+
+def _read(model, example):
+    if not isinstance(model, nn.Module):
+        function, model = model, Net(lambda _, *args: function(*args))
+    if not isinstance(model, torch.jit.ScriptModule):
+        model = torch.jit.trace(model.eval(), copy.deepcopy(example), check_trace=False, strict=False)
+    return read_program(*load_script(io.BytesIO(model.save_to_buffer())))
+
+
+def _run(program, call):
+    """All that a caller can see: the results, which of them share memory, and the arguments afterwards."""
+    call = copy.deepcopy(call)
+    method = program.root.methods["forward"]
+    torch.manual_seed(0)
+    with torch.no_grad():
+        results = interpreter.Interpreter(Effects(program)).call(method, dict(zip(method.keywords, call, strict=False)))
+    seen = pytree.tree_leaves([results, call])
+    places = [leaf.untyped_storage().data_ptr() for leaf in seen if isinstance(leaf, torch.Tensor) and leaf.numel()]
+    return seen, [places.index(place) for place in places]
+
+
+def _assert_same(got, want, exact):
+    assert got[1] == want[1], "other tensors share memory"
+    for ours, theirs in zip(got[0], want[0], strict=True):
+        if exact:
+            torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
+        else:
+            torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
+
+
+def _rewrite(passes, model, example=EXAMPLE, other=OTHER, *, fast=False, static=False, flat=False):
+    """Run a pass, several, or a level's, and check the program at two sizes: bit for bit, unless `fast`."""
+    calls = [_as_call(example), *([] if other is None else [_as_call(other)])]
+    program = _read(model, calls[0])
+    fast = fast or passes == "fast"
+    context = Context(program, calls[:1], fast=fast, static=static)
+    wanted = [_run(program, call) for call in calls]
+    if isinstance(passes, str):
+        changed = sum(optimize(program, level=passes, examples=calls[:1], static=static, flat=flat).passes.values())
+    else:
+        run_pass(recover_scalars, context)
+        run_pass(drop_dead_ops, context)
+        changed = [run_pass(each, context) for each in (passes if isinstance(passes, list) else [passes])][-1]
+        run_pass(drop_dead_ops, context)
+    for lower in (lambda _: None, lower_layouts):
+        lower(program)
+        lint(program)
+        for call, want in zip(calls, wanted, strict=True):
+            _assert_same(_run(program, call), want, exact=not fast)
+    return Rewritten(program, changed)
+
+
+@pytest.fixture(scope="session")
+def rewrite():
+    return _rewrite
+
+
+@pytest.fixture(scope="session")
+def read():
+    """The IR of a module or function, traced on the arguments unless it is scripted."""
+    return lambda model, *args: _read(model, args or _as_call(EXAMPLE))
+
+
+@pytest.fixture(scope="session")
+def net():
+    return Net
