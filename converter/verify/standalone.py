@@ -452,7 +452,11 @@ def load_model(folder: Path) -> nn.Module:
     path = folder.resolve() / "model.py"
     sys.modules["unjit_model"] = module = types.ModuleType("unjit_model")
     module.__file__ = str(path)
-    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    sys.path.append(str(path.parent))  # its owner may have split it into several files
+    try:
+        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    finally:
+        sys.path.remove(str(path.parent))
     with torch.random.fork_rng(devices=[]):
         model: nn.Module = module.load()
     return model
@@ -494,10 +498,11 @@ class Script:
     """A TorchScript file, loaded for the CPU whatever device it was saved on."""
 
     def __init__(self, path: Path) -> None:
-        self.unit, cpu = torch._C.CompilationUnit(), torch.device("cpu")
+        self.unit = torch._C.CompilationUnit()
+        load: Any = torch._C.import_ir_module  # what `torch.jit.load` calls, but that drops the unit
         with tempfile.TemporaryDirectory() as folder:
             path = _moved_to_cpu(path, Path(folder, "model.pt"))
-            loaded = torch._C.import_ir_module(self.unit, bytes(path), cpu, {}, False)  # type: ignore[call-arg]
+            loaded = load(self.unit, bytes(path), torch.device("cpu"), {}, False)
         self.module: torch.jit.ScriptModule = torch.jit._recursive.wrap_cpp_module(loaded).eval()
 
     @contextmanager

@@ -67,6 +67,13 @@ def test_an_edit_that_does_not_load_is_reported(source, folder):
     assert "model.py does not load: SyntaxError" in unjit.check(folder, source).differences[0]
 
 
+def test_an_edit_may_move_code_into_another_file(source, folder):
+    (folder / "my_pooling.py").write_text("def same(x):\n    return x\n")
+    edit(folder, "import torch\n", "import torch\nfrom my_pooling import same\n")
+    edit(folder, "return self.head(", "return same(self.head)(")
+    assert unjit.check(folder, source)
+
+
 def test_a_change_in_the_last_bits_is_called_that(source, folder):
     edit(folder, "return self.head(", "return 1.000001 * self.head(")
     assert "only the last bits differ" in unjit.check(folder, source).warnings[0]
