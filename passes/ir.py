@@ -434,6 +434,7 @@ class Program:
     root: Module
     functions: list[Method] = field(default_factory=list)
     classes: list[Class] = field(default_factory=list)
+    source_format: str = "TorchScript"
     traced: bool = True  # no method was scripted, so each was recorded at fixed ranks and dtypes
 
     def methods(self) -> list[Method]:

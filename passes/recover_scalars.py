@@ -149,6 +149,8 @@ class _Recovery:
                 op.erase()
             elif size and not size.is_float and not self.effects.is_written(op.result):
                 op.become("prim::NumToTensor.Scalar", {"a": size.number})
+            elif size and op.kind in _WITH_SIZE:
+                self.take_number(op)
 
     def is_kept(self, tensor: Arg) -> bool:
         return not isinstance(tensor, Value) or tensor.use_count > 1
@@ -166,7 +168,7 @@ class _Recovery:
     @staticmethod
     def known_int(number: Value) -> _Size:
         tensor = number.op.args["self"] if number.op and number.comes_from("aten::size.int") else None
-        is_image = isinstance(tensor, Value) and (tensor.rank or 0) >= 4
+        is_image = isinstance(tensor, Attribute) or (isinstance(tensor, Value) and (tensor.rank or 0) >= 4)
         return _Size(number, non_negative=tensor is not None, is_small=is_image)
 
     def constant(self, arg: Arg, dtypes: tuple[torch.dtype, ...] | None = _PYTHON_DTYPES) -> Arg:

@@ -54,7 +54,7 @@ def emit(program: Program, libraries: Sequence[str] = ()) -> Emitted:
         *(write_function(function, namespace, effectful) for function in program.functions),
         *map(classes.define, groups),
     ]
-    title = syntax.to_identifier(program.root.short_class_name)
+    title = f"{syntax.to_identifier(program.root.short_class_name)}, converted from {program.source_format} by unjit."
     code = print_module(title, definitions, namespace, weights, _library_lines(program, libraries))
     return Emitted(code, len(groups) + len(program.classes), weights)
 

@@ -44,6 +44,11 @@ _SETTING_NAMES = {
     "sub": "offset",
     "pow": "exponent",
 }
+_AXES = {
+    ("weight", 1): ["features"],
+    ("weight", 2): ["rows", "columns"],
+    ("weight", 3): ["out_channels", "in_channels"],
+}
 _MODULE_MEMBERS = frozenset(dir(torch.nn.Sequential)) | {"training"}
 
 
@@ -80,7 +85,11 @@ class Classes:
             )
         if not isinstance(value, torch.Tensor):
             return NOTHING
-        sizes = [Argument("size", Const.of(size), is_positional=True) for size in value.shape or [()]]
+        axes = [
+            *_AXES.get((attribute.name, min(value.dim(), 3)), ()),
+            *["kernel_size" if attribute.name == "weight" else "size"] * (value.dim() + 1),
+        ]
+        sizes = [Argument(axis, Const.of(size), True) for axis, size in zip(axes, value.shape or [()], strict=False)]
         dtype = Argument(
             "dtype", Const.of(torch.float32 if value.is_quantized else value.dtype), default=Const.of(torch.float32)
         )

@@ -184,6 +184,8 @@ class Unifier:
         free = [parameter for parameter in self.parameters if parameter.source is None]
         taken = set(reserved)
         for parameter in free:
+            if parameter.name in taken and parameter.name in ("channels", "features"):
+                parameter.name = f"hidden_{parameter.name}"
             parameter.name = syntax.unused_name(syntax.to_identifier(parameter.name), taken)
             taken.add(parameter.name)
         return sorted(free, key=lambda p: (p.default is not None, p.type != "int"))

@@ -27,6 +27,7 @@ def restore_jumps(method: Method, effectful: set[Op]) -> None:
     if any(op.blocks for op in method.body.ops):
         while _simplify(method.body) or _thread(method.body):
             pass
+        _replace_flags_by_tests(method)
         _drop_dead_state(method, effectful)
     for op in method.walk(RETURN, BREAK, CONTINUE):
         while True:
@@ -112,10 +113,14 @@ def _simplify_branch(op: Op) -> bool:
         if result.users and len(set(map(identity, defined))) == 1 and not _is_made_in(defined[0], op):
             result.replace_with(defined[0])
             return True
-        if result.users and identity(tuple(given)) == identity((True, False)):
-            result.replace_with(condition)
-            return True
     return False
+
+
+def _replace_flags_by_tests(method: Method) -> None:
+    for op in method.walk("prim::If"):
+        for result, *given in zip(op.results, *(block.results for block in op.blocks), strict=False):
+            if identity(tuple(given)) == identity((True, False)):
+                result.replace_with(op.args["condition"])
 
 
 def _hoist(op: Op, block: Block) -> None:

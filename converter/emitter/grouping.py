@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Container, Hashable, Iterable
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 
@@ -85,7 +85,7 @@ def _without_numbers(leaf: Arg) -> Hashable:
     return type(leaf) if type(leaf) in (int, float) else identity(leaf)
 
 
-def _key(module: Module, absent: set[Module]) -> Hashable:
+def _key(module: Module, absent: Container[Module] = (), bypassed: Container[Module] = ()) -> Hashable:
     base = base_class(module)
     methods = () if base == "nn.Sequential" else module.methods.values()
     return (
@@ -94,7 +94,7 @@ def _key(module: Module, absent: set[Module]) -> Hashable:
         base,
         tuple(name for name, child in module.children.items() if child not in absent),
         tuple((name, attribute.role, attribute.type) for name, attribute in module.attributes.items()),
-        tuple((method.name, fingerprint_of(method, _without_numbers, absent)) for method in methods),
+        tuple((method.name, fingerprint_of(method, _without_numbers, bypassed)) for method in methods),
         tuple(
             identity(op.args["dim"]) for method in methods for op in method.walk(*STEPS) if is_literal(op.args["dim"])
         ),
@@ -106,7 +106,7 @@ def find_groups(root: Module) -> list[Group]:
     groups: dict[Hashable, Group] = {}
     for module in _children_first(root):
         if not module.recipe and not container_class(module):
-            groups.setdefault(_key(module, set()), Group([])).instances.append(module)
+            groups.setdefault(_key(module), Group([])).instances.append(module)
     _join_those_with_fewer_children(groups)
     return _in_order(list(groups.values()))
 
@@ -118,22 +118,28 @@ def _children_first(module: Module) -> Iterable[Module]:
 
 
 def _join_those_with_fewer_children(groups: dict[Hashable, Group]) -> None:
-    """A block without its `downsample` is the same class as one with it."""
+    """A block that lacks its `downsample`, or has an `nn.Identity` for it, is the same class as one with it."""
     kin: defaultdict[str, list[Hashable]] = defaultdict(list)
     for key, group in groups.items():
         if base_class(group.instances[0]) == "nn.Module":
             kin[group.instances[0].class_name].append(key)
     for keys in kin.values():
-        keys.sort(key=lambda key: -len(groups[key].instances[0].children))
+        keys.sort(key=lambda key: -len(_active_children(groups[key].instances[0])))
         for index, key in enumerate(keys):
             names = groups[key].instances[0].children
+            active = set().union(*map(_active_children, groups[key].instances))
             for fuller in (groups[other] for other in keys[:index] if other in groups):
                 model = fuller.instances[0]
                 absent = {child for name, child in model.children.items() if name not in names}
-                if absent and _are_only_called(absent, model) and _key(model, absent) == key:
+                bypassed = {child for name, child in model.children.items() if name not in active}
+                if _are_only_called(bypassed, model) and _key(model, absent, bypassed) == key:
                     fuller.instances += groups.pop(key).instances
                     fuller.optional |= absent
                     break
+
+
+def _active_children(module: Module) -> list[str]:
+    return [name for name, child in module.children.items() if not _is_identity(child)]
 
 
 def _are_only_called(children: set[Module], parent: Module) -> bool:

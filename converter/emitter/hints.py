@@ -65,7 +65,7 @@ def noun_for(value: Value) -> str | None:
     if op is None:
         return None
     if op.kind == "aten::size.int" and isinstance(dim := op.args["dim"], int):
-        return "batch" if dim == 0 else f"size_{dim}" if dim > 0 else "size"
+        return "batch" if dim == 0 else f"size{dim}" if dim > 0 else "size"
     if op.kind in ("prim::GetAttr", "prim::GetField"):
         return syntax.to_identifier(op.args["name"] if "name" in op.args else op.args["attribute"].name).strip("_")
     if len(op.results) > 1 and (module := called_module(op)):

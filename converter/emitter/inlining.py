@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from converter.emitter import syntax
 from converter.emitter.statements import Draft, Purity
-from passes.types import TENSOR
+from passes.types import DEVICE, TENSOR
 
 _WIDEST = 92  # characters of one statement
 _DEEPEST = 3  # operations on tensors, one inside the other
@@ -65,6 +65,7 @@ class _Inliner:
         self.draft = draft
         whole = ast.Module(draft.body, [])
         self.mentions = Counter(name.id for name in syntax.names_in(whole))
+        self.remaining = self.mentions.copy()  # in the statement at hand and those after it
         self.bindings = Counter(n.id for s in ast.walk(whole) if isinstance(s, ast.stmt) for n in targets_of(s))
 
     def body(self, statements: list[ast.stmt]) -> list[ast.stmt]:
@@ -72,7 +73,9 @@ class _Inliner:
         defined: dict[str, int] = {}
         for statement in statements:
             purity = self.draft.purity.get(statement, Purity.READS)
+            mentioned = [name.id for name in syntax.names_in(statement)]
             for inner in syntax.bodies(statement):
+                self.remaining.update(name.id for each in inner for name in syntax.names_in(each))
                 inner[:] = self.body(inner)
             statement = self.as_expression(statement, lines, defined)  # noqa: PLW2901
             line = self.line(statement, purity)
@@ -86,6 +89,7 @@ class _Inliner:
             if name := self.single_definition(statement):
                 defined[name] = len(lines)
             lines.append(line)
+            self.remaining.subtract(mentioned)
         kept: list[ast.stmt] = []
         for statement in (line.statement for line in lines if line):
             kept.append(statement)
@@ -130,6 +134,10 @@ class _Inliner:
         read = {name.id for name in syntax.names_in(value)}
         if any(other and (other.purity + source.purity > Purity.WRITES or other.assigned & read) for other in crossed):
             return False
+        is_size = not self.draft.variables[slot.name].type.is_mutable and self.draft.variables[slot.name].type != DEVICE
+        is_far = any(other and (other.depth or isinstance(other.statement, ast.For)) for other in crossed)
+        if is_size and is_far and any(self.is_tensor(name) and not self.remaining[name] for name in read):
+            return False  # it would keep a tensor alive only to ask for its size
         if isinstance(slot.parent, ast.FormattedValue) and any(c in ast.unparse(value) for c in "'\"{\\"):
             return False
         if slot.parent is line.statement and slot.field == "value" and not isinstance(slot.parent, ast.AugAssign):

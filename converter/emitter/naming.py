@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from converter.emitter import syntax
 from converter.emitter.inlining import targets_of
 from converter.emitter.statements import Draft, Variable
-from passes.types import TENSOR, Type
+from passes.types import INT, TENSOR, Type
 
-_GENERAL = re.compile(r"(x|y|z|h|out|output|hidden|hidden_states|feat|features|input)\d*")
+_GENERAL = re.compile(r"(x|y|z|h|out|output|hidden|hidden_states|feat|features)\d*")
 _TELLING = ("query", "key", "value", "mask", "attn_mask", "hidden", "cell")
 _AVOIDED = {*vars(builtins), "l", "O", "I", "_"}
 
@@ -165,6 +165,13 @@ class _Namer:
         self, identifier: str, variable: Variable, names: dict[str, str], authors: set[str | None]
     ) -> Iterator[str]:
         """Names to try, best first."""
+        if (
+            variable.type == INT
+            and _GENERAL.fullmatch(variable.name or "")
+            and variable.noun
+            and not variable.is_parameter
+        ):
+            variable.name = None  # a size, named after the parameter of some helper that the trace went through
         stem = syntax.to_identifier(variable.name or variable.noun or ("out" if variable.type == TENSOR else "value"))
         if stem in _AVOIDED and not variable.is_parameter:
             stem = f"{stem}_"

@@ -33,6 +33,8 @@ def polish(body: list[ast.stmt], annotation_of: Callable[[str], ast.expr | None]
                             statements[index] = ast.AugAssign(target, operator, amount)
                     case ast.Return(ast.Tuple([_, _, *_] as items)):  # `ast.unparse` would add parentheses
                         statement.value = ast.Name(", ".join(map(ast.unparse, items)))
+                    case ast.Assign([ast.Tuple()], ast.Tuple([_, _, *_] as items)):
+                        statement.value = ast.Name(", ".join(map(ast.unparse, items)))
                     case ast.Return(None) if _returns_values(body):
                         statement.value = syntax.literal(None)
     return body

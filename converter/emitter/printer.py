@@ -56,7 +56,7 @@ def print_module(
         for node in definitions
     )
     sections = [
-        ast.unparse(ast.Module([ast.Expr(ast.Constant(f"{title}, converted from TorchScript by unjit."))], [])),
+        ast.unparse(ast.Module([ast.Expr(ast.Constant(title))], [])),
         "from __future__ import annotations" * needs_future,
         _imports([name for name in _STANDARD_LIBRARY if name in used]),
         _imports([name for name in IMPORTS if name in used and name not in _STANDARD_LIBRARY], libraries),

@@ -314,7 +314,7 @@ class _Writer:
     def shape(self, reads: list[Op]) -> list[ast.stmt]:
         """Several sizes of one tensor, as `n, c = x.shape`."""
         tensor = reads[0].args["self"]
-        rank = tensor.rank
+        rank = _rank(tensor)
         axes: dict[int, Value] = {}
         for op in reads:
             first = axes.setdefault(op.args["dim"] % rank if rank else op.args["dim"], op.result)
@@ -331,8 +331,9 @@ class _Writer:
     # Control flow
 
     def copies(self, targets: Sequence[Value], sources: Sequence[Arg]) -> list[ast.stmt]:
-        pairs = [(target, source) for target, source in zip(targets, sources, strict=True) if target is not source]
-        lefts, rights = [self.variable(target) for target, _ in pairs], [self.express(source) for _, source in pairs]
+        every = zip(map(self.variable, targets), map(self.express, sources), strict=True)
+        pairs = [(left, right) for left, right in every if not syntax.same(left, right)]
+        lefts, rights = [left for left, _ in pairs], [right for _, right in pairs]
         if {left.id for left in lefts} & {name.id for right in rights for name in syntax.names_in(right)}:
             copies = [syntax.assign(syntax.one_or_tuple(lefts), syntax.one_or_tuple(rights))]
         else:
@@ -470,10 +471,25 @@ def _needs_list(value: Value) -> bool:
 
 def _shape_reads(ops: list[Op]) -> dict[Op, list[Op]]:
     """The groups of sizes that are worth unpacking together, by their first op."""
-    reads: defaultdict[tuple[Value, bool], list[Op]] = defaultdict(list)
+    reads: defaultdict[tuple[Value | Attribute, bool], list[Op]] = defaultdict(list)
     for op in ops:
         tensor, dim = op.args.get("self"), op.args.get("dim")
-        if op.kind == "aten::size.int" and isinstance(tensor, Value) and isinstance(dim, int):
-            if op.result.name or op.result.use_count > 1:
-                reads[tensor, dim < 0 and not tensor.rank].append(op)
-    return {group[0]: group for group in reads.values() if len({op.args["dim"] for op in group}) > 1}
+        if op.kind == "aten::size.int" and isinstance(tensor, (Value, Attribute)) and isinstance(dim, int):
+            reads[tensor, dim < 0 and not _rank(tensor)].append(op)
+    return {
+        group[0]: group
+        for group in reads.values()
+        if len({op.args["dim"] for op in group}) > 1 and any(op.result.name or not _is_read_at_once(op) for op in group)
+    }
+
+
+def _rank(tensor: Value | Attribute) -> int | None:
+    return tensor.rank if isinstance(tensor, Value) else tensor.value.dim()
+
+
+def _is_read_at_once(op: Op) -> bool:
+    """Whether a size has one reader, which comes before any further work on tensors."""
+    following = op.next
+    while following and following is not op.result.only_user and not any(r.type.is_mutable for r in following.results):
+        following = following.next
+    return following is op.result.only_user

@@ -31,7 +31,7 @@ def unused_name(wish: str, taken: Container[str]) -> str:
     name, number = wish, 1
     while name in taken:
         number += 1
-        name = f"{wish}_{number}" if wish[-1].isdigit() else f"{wish}{number}"
+        name = f"{wish}_{number}" if re.search(r"\dd?$", wish) else f"{wish}{number}"
     return name
 
 
