@@ -96,11 +96,13 @@ def _add_measurements(
 
 
 def _count_parameters(module: Module) -> int:
-    """A frozen model's weights are constants and a quantized one's are packed, so those count too."""
+    """The weights of frozen and quantized models count too, though they are no parameters."""
     weights = {
         id(attribute.value): unpacked(attribute.value)
         for part in module.walk()
         for attribute in part.attributes.values()
-        if attribute.role in ("parameter", "constant") or isinstance(attribute.value, torch.ScriptObject)
+        if attribute.role in ("parameter", "constant")
+        or isinstance(attribute.value, torch.ScriptObject)
+        or attribute.name in ("weight", "bias", "_packed_params")
     }
     return sum(tensor.numel() for tensor in tensors(list(weights.values())))

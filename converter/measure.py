@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 from converter.verify.standalone import Call, describe
 from passes import interpreter
 from passes.effects import Effects
-from passes.ir import Arg, Attribute, Module, Program, Value
+from passes.ir import Arg, Attribute, Module, Op, Program, Value
 
 Shape = tuple[int, ...]
 
@@ -43,7 +44,7 @@ def measure(program: Program, call: Call) -> Measurement:
         producer = op.callee.owner if op.kind == "prim::Call" else op.layer
         if isinstance(producer, Module) and isinstance(result, Tensor | tuple | list | dict):
             found.outputs[producer] = describe(result)
-        if count := _multiplications(op.kind.partition(".")[0]):
+        if count := _multiplications(op):
             flops = 2 * count({name: shape_of(arg) for name, arg in op.args.items()}, shapes[value])
             module = op.layer or owners.get(op, program.root)
             found.flops[module] += flops
@@ -114,7 +115,29 @@ _COUNTS: dict[str, Callable[[dict[str, Any], Shape], int]] = {
 }
 
 
-def _multiplications(op: str) -> Callable[[dict[str, Any], Shape], int] | None:
+def _whole_layer(layer: Module, args: dict[str, Any], result: Any) -> int:
+    """A scripted standard layer is one op in the IR, so its count comes from its class and its weights."""
+    name, (first, *rest) = layer.short_class_name, args.values()
+    if name.startswith("Conv"):
+        weight = _shape(layer.attributes["weight"].value)
+        return _convolution({"input": first, "weight": weight}, result, transposed="Transpose" in name)
+    if name.startswith("Linear"):
+        return math.prod(result) * first[-1]
+    if name == "MultiheadAttention" and layer.recipe:
+        key, value = rest[:2]
+        length = key[-2] if layer.recipe[1].get("batch_first") else key[0]
+        projections = (2 * math.prod(first) + math.prod(key) + math.prod(value)) * first[-1]
+        return projections + 2 * math.prod(first) * length
+    if name.startswith(("RNN", "LSTM", "GRU")):
+        weights = [_shape(each.value) for each in layer.attributes.values() if each.role == "parameter"]
+        return _recurrence({"params": weights}, first if isinstance(first, tuple) else first[0]) if weights else 0
+    return 0
+
+
+def _multiplications(step: Op) -> Callable[[dict[str, Any], Shape], int] | None:
+    op = step.kind.partition(".")[0]
+    if op == "prim::CallLayer" and step.layer:
+        return partial(_whole_layer, step.layer)
     if op.startswith("aten::conv_transpose"):
         return lambda args, result: _convolution(args, result, transposed=True)
     if op.removesuffix("_relu") in ("quantized::conv1d", "quantized::conv2d", "quantized::conv3d"):

@@ -47,6 +47,32 @@ def test_counts_flops_as_torch_does(saved, make, args):
     assert unjit.inspect(saved(model, *args), inputs=args).modules[0].flops == counter.get_total_flops()
 
 
+class Layers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.front = nn.Sequential(nn.Conv1d(2, 4, 3), nn.ConvTranspose1d(4, 5, 2), nn.Linear(4, 6))
+        self.gru = nn.GRU(6, 3, bidirectional=True)
+        self.attention = nn.MultiheadAttention(6, 2)
+        self.encoder = nn.TransformerEncoderLayer(6, 2, 8)
+
+    def forward(self, x):
+        y = self.gru(self.front(x))[0]
+        return self.encoder(self.attention(y, y[:2], y[:2])[0])
+
+
+def test_a_scripted_model_has_the_flops_of_its_trace(saved):
+    model, x = Layers().eval(), torch.rand(3, 2, 5)
+    traced, scripted = (unjit.inspect(saved(each, x), inputs=[x]).modules for each in (model, torch.jit.script(model)))
+    flops = {module.path: module.flops for module in traced}
+    assert all(flops[path] for path in ("front", "gru", "attention", "encoder"))
+    assert {module.path: module.flops for module in scripted if "out_proj" not in module.path}.items() <= flops.items()
+
+
+def test_counts_quantized_weights(saved):
+    model = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(4, 3)))
+    assert unjit.inspect(saved(model, torch.rand(2, 4)), inputs=["2x4"]).modules[0].parameters == 4 * 3 + 3
+
+
 def test_an_input_gives_each_module_its_shape(saved):
     modules = {each.path: each for each in unjit.inspect(saved(residual_cnn.traced()), inputs=["2x3x8x8"]).modules}
     assert [modules[path].output for path in ("", "down", "coarse.1")] == ["2x10", "2x16x4x4", "2x16x4x4"]
