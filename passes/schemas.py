@@ -53,7 +53,7 @@ def arguments_of(kind: str) -> tuple[torch.Argument, ...]:
 
 def enum_of(argument: torch.Argument) -> str | None:
     """`ScalarType`, `Layout` or `MemoryFormat`, for an argument that TorchScript passes as a number."""
-    name = str(argument.real_type).removeprefix("Optional[").removesuffix("]")  # type: ignore[attr-defined]
+    name = str(argument.real_type).removeprefix("Optional[").removesuffix("]")
     return name if name in _ENUMS else None
 
 

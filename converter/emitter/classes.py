@@ -127,8 +127,8 @@ class Classes:
         setup = [ast.Expr(start), *(_store(kind, name, express(node)) for kind, name, node in members)]
         setup += self.weights.ties() if model.parent is None else []
         body = [_constructor(parameters, setup)] if len(setup) > 1 or start.args else []
-        for method in () if base == "nn.Sequential" else model.methods.values():
-            body.append(write_function(method, self.namespace, self.effectful, group.optional))
+        if base != "nn.Sequential":
+            body += [write_function(m, self.namespace, self.effectful, group.optional) for m in model.methods.values()]
         return syntax.class_definition(title, [base], body)
 
 

@@ -51,7 +51,7 @@ class Build:
 
 @dataclass(frozen=True)
 class Container:
-    """A standard container. `runs` are its items, each with how often it is repeated. `keys` name them, if not numbers."""
+    """A standard container. `runs` are its items, each with its repeats. `keys` name them, unless numbers do."""
 
     function: str
     runs: tuple[tuple[Node, Node], ...]

@@ -255,7 +255,7 @@ def _sources(value: Value) -> list[Arg]:
     if not isinstance(op, Op):
         return []
     if op.kind == "prim::Loop":
-        index = (op.results if origin is op else op.blocks[0].params[1:] + [value]).index(value)
+        index = (op.results if origin is op else [*op.blocks[0].params[1:], value]).index(value)
         if index == len(op.results):
             return []
         twins = [op.results[index], op.blocks[0].params[index + 1]]

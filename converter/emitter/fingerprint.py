@@ -59,7 +59,7 @@ class Fingerprint:
         self.other = other
         self.bypassed = bypassed
         self.numbers: dict[Value, int] = {}
-        self._same: dict[Value, Value] = {}
+        self._same: dict[Arg, Arg] = {}
 
     def of_block(self, block: Block) -> Hashable:
         return self._define(block.params), self.of_ops(block.ops), map_leaves(block.results, self._leaf)
@@ -71,7 +71,7 @@ class Fingerprint:
         head: tuple[Any, ...] = op.kind, op.callee, *op.args
         if (module := called_module(op)) and is_simple_call(op):
             if module in self.bypassed:
-                (argument,) = op.args.values()
+                (argument,) = op.operands
                 self._same[op.result] = self._same.get(argument, argument)
                 return None
             head = ("call", self.place(module))

@@ -82,7 +82,7 @@ def map_numbers(method: Method, change: Callable[[Op | Block, str, Arg], Arg]) -
 
 
 def _without_numbers(leaf: Arg) -> Hashable:
-    return type(leaf) if type(leaf) in (int, float) else identity(leaf)
+    return (type(leaf),) if type(leaf) in (int, float) else identity(leaf)
 
 
 def _key(module: Module, absent: Container[Module] = (), bypassed: Container[Module] = ()) -> Hashable:

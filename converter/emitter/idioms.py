@@ -23,9 +23,9 @@ def restore_idioms(method: Method) -> None:
 def _restore_division(op: Op) -> None:
     """`2 / x` runs as `x.reciprocal() * 2`."""
     inverse = op.args["self"]
-    if isinstance(inverse, Value) and inverse.op and inverse.op.kind == "aten::reciprocal" and inverse.only_user is op:
-        if inverse.op.next is op:
-            op.become("python::divide", {"number": op.args["other"], "tensor": inverse.op.args["self"]})
+    before = op.previous
+    if before and before.kind == "aten::reciprocal" and before.result is inverse and inverse.only_user is op:
+        op.become("python::divide", {"number": op.args["other"], "tensor": before.args["self"]})
 
 
 def _assigned_number(op: Op) -> Arg:

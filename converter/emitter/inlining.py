@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from converter.emitter import syntax
-from converter.emitter.statements import Draft, Purity
+from converter.emitter.draft import Draft, Purity, targets_of
 from passes.types import DEVICE, TENSOR
 
 _WIDEST = 92  # characters of one statement
@@ -43,19 +43,6 @@ class _Slot:
             getattr(self.parent, self.field)[self.index] = value
 
 
-def targets_of(statement: ast.stmt) -> list[ast.Name]:
-    """The variables that the statement itself binds."""
-
-    def bound(node: ast.expr | None) -> list[ast.Name]:
-        if isinstance(node, ast.Tuple):
-            return [name for item in node.elts for name in bound(item)]
-        return [node] if isinstance(node, ast.Name) else []
-
-    if isinstance(statement, ast.With):
-        return bound(statement.items[0].optional_vars)
-    return bound(statement.targets[0] if isinstance(statement, ast.Assign) else getattr(statement, "target", None))
-
-
 def inline(draft: Draft) -> None:
     draft.body = _Inliner(draft).body(draft.body)
 
@@ -77,7 +64,7 @@ class _Inliner:
             for inner in syntax.bodies(statement):
                 self.remaining.update(name.id for each in inner for name in syntax.names_in(each))
                 inner[:] = self.body(inner)
-            statement = self.as_expression(statement, lines, defined)  # noqa: PLW2901
+            statement = self.as_expression(statement, lines, defined)
             line = self.line(statement, purity)
             for slot in reversed(list(_slots(statement))):
                 place = defined.get(slot.name)

@@ -98,7 +98,7 @@ def _restore_lists(loop: Op, effects: Effects) -> None:
 
 
 def _may_change(items: Value | Attribute, length: Op, loop: Op, effects: Effects) -> bool:
-    """Whether the list itself, rather than a tensor in it, may be written from where it is measured to the loop's end."""
+    """Whether the list itself, not a tensor in it, may be written from where it is measured to the loop's end."""
     ops = list(loop.blocks[0].walk())
     between = length.next
     while between is not loop:

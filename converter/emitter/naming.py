@@ -9,8 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from converter.emitter import syntax
-from converter.emitter.inlining import targets_of
-from converter.emitter.statements import Draft, Variable
+from converter.emitter.draft import Draft, Variable, targets_of
 from passes.types import INT, TENSOR, Type
 
 _GENERAL = re.compile(r"(x|y|z|h|out|output|hidden|hidden_states|feat|features)\d*")
@@ -161,9 +160,7 @@ class _Namer:
                 return syntax.to_identifier(later.name) if later.name not in _AVOIDED else None
         return None
 
-    def wishes(
-        self, identifier: str, variable: Variable, names: dict[str, str], authors: set[str | None]
-    ) -> Iterator[str]:
+    def wishes(self, identifier: str, variable: Variable, names: dict[str, str], authors: set[str]) -> Iterator[str]:
         """Names to try, best first."""
         if (
             variable.type == INT

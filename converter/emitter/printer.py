@@ -7,7 +7,7 @@ import subprocess
 import textwrap
 from collections.abc import Sequence
 
-from ruff import find_ruff_bin
+from ruff import find_ruff_bin  # type: ignore[import-untyped]
 
 from converter.emitter import syntax
 from converter.emitter.namespace import IMPORTS, Namespace
@@ -23,6 +23,10 @@ class SkipInit(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         return None if func.__name__.endswith(("uniform_", "normal_")) else func(*args, **(kwargs or {}))
+'''
+_LOAD = '''
+def load(device: str | torch.device = "cpu") -> Model:
+    """Return the model with its weights, in eval mode."""
 '''
 _READ = f"""\
 path = Path(__file__).with_name("weights.safetensors")
@@ -89,10 +93,9 @@ def _loader(weights: Weights) -> str:
             m.recipe is not None and "dynamic" in m.recipe[0].__module__ for m in weights.root.walk()
         )
     steps += "".join(f"{ast.unparse(statement)}\n" for statement in weights.after)
-    head = 'def load(device: str | torch.device = "cpu") -> Model:\n    """Return the model with its weights, in eval mode."""\n'
     return (
         _SKIP_INIT * bool(weights.entries)
-        + head
+        + _LOAD
         + textwrap.indent(f"{steps}return model.to(device).eval()\n", "    ", lambda _: True)
     )
 

@@ -11,14 +11,14 @@ import ast
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import count, pairwise
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from converter.emitter import syntax
+from converter.emitter.expressions import member, stored
 from converter.emitter.namespace import Namespace, is_small, tensor_literal
 from converter.emitter.safetensors_file import DTYPES
-from converter.emitter.statements import member, stored
 from converter.emitter.support.stored import restore_object, restore_quantized
 from passes.ir import Attribute, Module
 from passes.types import Instance
@@ -110,7 +110,7 @@ class Weights:
 
         literal = syntax.literal
         if isinstance(value, torch.ScriptObject):
-            state, class_name = value.__getstate__()  # type: ignore[misc]
+            state, class_name = cast("tuple[Any, str]", value.__getstate__())
             numbers = count()
             python = self.namespace.value(state, lambda leaf: part(str(next(numbers)), leaf))
             return syntax.call(self.namespace.function(restore_object), python, literal(class_name))
@@ -138,9 +138,10 @@ class Weights:
                 return syntax.call("torch.view_as_complex", part("pairs", torch.view_as_real(tensor.resolve_conj())))
             return syntax.call(syntax.attribute(part("bytes", tensor.view(torch.uint8)), "view"), literal(tensor.dtype))
         self.entries[name] = tensor
-        if tensor.numel() and tensor.stride() != torch.empty(tensor.shape, device="meta").stride():
-            if tensor.dim() in (4, 5) or not tensor.is_contiguous():  # an axis of size 1 tells the memory format
-                self.strides[name] = tensor.stride()
+        # Even the stride of an axis of size 1 counts where it tells the memory format.
+        matters = tensor.numel() and (tensor.dim() in (4, 5) or not tensor.is_contiguous())
+        if matters and tensor.stride() != torch.empty(tensor.shape, device="meta").stride():
+            self.strides[name] = tensor.stride()
         self.has_others |= name.startswith(".")
         return _entry(name)
 

@@ -117,7 +117,7 @@ class Linker:
         if isinstance(target, Placed):
             return self._call_module(reader, node, self._in_turn(reader.scope, target), args)
         if type(target) is tuple:
-            return self.call_indexed(reader, node, *target, args)
+            return self.call_indexed(reader, node, target[0], target[1], args)
         source_type = node.inputsAt(0).type()
         if isinstance(target, Value) and target.comes_from("prim::CallPython") and node.s("name") == "__init__":
             return None

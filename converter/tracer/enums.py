@@ -82,11 +82,11 @@ def restore_enums(program: Program) -> None:
             sets.flow(method.body, index, result, sets.of((method, index)))
     for holder, key, place, item in sets.literals:
         _decode_argument(holder, key, item, place)
-    for holder, place in sets.sets.items():
-        if isinstance(holder, (Value, Attribute)):
-            holder.type = place.retype(holder.type)
-        if isinstance(holder, Attribute) and holder.role == "plain":
-            holder.value = place.decode(holder.value)
+    for member, place in sets.sets.items():
+        if isinstance(member, (Value, Attribute)):
+            member.type = place.retype(member.type)
+        if isinstance(member, Attribute) and member.role == "plain":
+            member.value = place.decode(member.value)
     for method in methods:
         method.result_types = [sets.of((method, i)).retype(type) for i, type in enumerate(method.result_types)]
         for keyword, param in zip(method.keywords, method.body.params, strict=True):

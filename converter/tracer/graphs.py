@@ -245,7 +245,7 @@ class GraphReader:
         """The nodes up to the matching exit become a block, which passes on all that it defines."""
         op = self.block.append(Op("prim::With", {"context": args[0]}, ()))
         body = op.add_block()
-        self.bind(node.outputs(), [body.add_param(*self.types(node))])
+        self.bind(node.outputs(), [body.add_param(self.types(node)[0])])
         self._read_nodes(nodes, body)
         body.results = [*body.params, *(result for inner in body.ops for result in inner.results)]
         op.results = [Value(op, inner.type, inner.name) for inner in body.results]

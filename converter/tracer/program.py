@@ -19,8 +19,20 @@ from passes.ir import Attribute, Module, Op, Program
 from passes.types import ANY, TENSOR
 
 # What no trace contains.
-_SCRIPTED_KINDS = {"prim::If", "prim::Loop", "prim::With", "prim::GetAttr", "prim::SetAttr", "prim::CreateObject",
-                   "prim::CallLayer", "prim::CallPython", "aten::size", "aten::dim", "prim::dtype", "prim::layout"}  # fmt: skip
+_SCRIPTED_KINDS = {
+    "prim::If",
+    "prim::Loop",
+    "prim::With",
+    "prim::GetAttr",
+    "prim::SetAttr",
+    "prim::CreateObject",
+    "prim::CallLayer",
+    "prim::CallPython",
+    "prim::dtype",
+    "prim::layout",
+    "aten::size",
+    "aten::dim",
+}
 
 
 def read_program(script: Any, unit: Unit) -> Program:

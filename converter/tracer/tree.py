@@ -27,11 +27,12 @@ class Placed:
 
 def read_tree(script: Any, name: str = "", parent: Module | None = None) -> Module:
     module = Module(name, unmangled(script._type().qualified_name()), parent)
-    for key, tensor in torch._C.ParameterDict(script).items():
+    views: Any = torch._C
+    for key, tensor in views.ParameterDict(script).items():
         module.attributes[key] = Attribute(module, key, tensor, "parameter")
-    for key, tensor in torch._C.BufferDict(script).items():
+    for key, tensor in views.BufferDict(script).items():
         module.attributes[key] = Attribute(module, key, tensor, "buffer")
-    for key, child in torch._C.ModuleDict(script).items():
+    for key, child in views.ModuleDict(script).items():
         module.children[key] = read_tree(child, key, module)
     return module
 

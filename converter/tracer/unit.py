@@ -53,9 +53,10 @@ def load_script(file: Path | BinaryIO, extra_files: dict[str, Any] | None = None
     compiled = torch._C.CompilationUnit()
     extra = {} if extra_files is None else extra_files
     cpu = torch.device("cpu")
+    loaders: Any = torch._C
     if isinstance(file, Path):
-        module = torch._C.import_ir_module(compiled, str(file), cpu, extra, False)
+        module = loaders.import_ir_module(compiled, str(file), cpu, extra, False)
     else:
         file.seek(0)
-        module = torch._C.import_ir_module_from_buffer(compiled, file.read(), cpu, extra, False)
-    return wrap_cpp_module(module), Unit(compiled, file)  # type: ignore[no-untyped-call]
+        module = loaders.import_ir_module_from_buffer(compiled, file.read(), cpu, extra, False)
+    return wrap_cpp_module(module), Unit(compiled, file)
