@@ -58,7 +58,7 @@ _ANYTHING = _Action(has_effect=True, writes_anything=True)
 
 
 def declare_pure(*functions: Any) -> None:
-    """Say that a `prim::CallPython` of these writes nothing. Its result may alias its arguments; with none, it raises."""
+    """Say that a `prim::CallPython` of these writes nothing. A result may alias an argument; with none, it raises."""
     for function in functions:
         function.is_pure = True
 
@@ -71,6 +71,7 @@ class Effects:
         self._own: dict[Op, _Action] = {}
         self._whole: dict[Op | Block, _Action] = {}
         self._unknown = _Region(written=True, reshaped=True, exposed=True)
+        self._tied: set[Attribute] = set()
         self._is_complete = False
         self._join_stored_tensors(program)
         for method in program.methods():
@@ -106,6 +107,10 @@ class Effects:
     def is_exposed(self, arg: Arg) -> bool:
         """Whether it may be stored, or be a parameter or result of a method, so that a caller can write to it."""
         return any(region.exposed for region in self._regions_in(arg))
+
+    def is_tied(self, attribute: Attribute) -> bool:
+        """Whether another attribute holds the same memory."""
+        return attribute in self._tied
 
     def is_private(self, arg: Arg) -> bool:
         """Whether nobody writes to it, and no caller can. Such a value may as well share its memory."""
@@ -143,7 +148,7 @@ class Effects:
         return True
 
     def is_needless_copy(self, copy: Value, of: Arg, read_by: Op) -> bool:
-        """Whether no write and no caller could tell if the copy that `read_by` begins were its original, strides aside."""
+        """Whether no write and no caller could tell the copy, which `read_by` begins, from its original."""
         if self.is_temporary(of, read_by):
             return not self.is_written(copy)  # autograd may have kept the original
         return self.is_private(copy) and not self.is_written(of)
@@ -176,7 +181,9 @@ class Effects:
         for module in program.root.walk():
             for attribute in module.attributes.values():
                 for place in _places(attribute.value):
-                    self.join(holders.setdefault(place, attribute), attribute)
+                    if (first := holders.setdefault(place, attribute)) is not attribute:
+                        self.join(first, attribute)
+                        self._tied |= {first, attribute}
 
     def _join_what_callers_hold(self, program: Program) -> None:
         """A caller may pass one tensor twice, or pass back a stored tensor that it was given."""

@@ -75,11 +75,15 @@ def _compute(op: Op, known: dict[Value, torch.Tensor], context: Context) -> torc
     sources = [real(operand) for operand in op.operands]
     if not all(t.layout == torch.strided and not t.is_quantized and not t.is_conj() for t in (tensor, *sources)):
         return None
-    is_copy = not any(torch._C._is_alias_of(tensor, source) for source in sources)
+    is_copy = not any(_is_view(tensor, source) for source in sources)
     if is_copy and context.effects.is_exposed(op.result) and not _stays_inside(op.result):
         return None
     allowance = max(sum(source.numel() for source in sources), _FAST_ALLOWANCE * context.fast)
     return tensor.detach() if tensor.numel() <= allowance else None
+
+
+def _is_view(tensor: torch.Tensor, of: torch.Tensor) -> bool:
+    return tensor.untyped_storage().data_ptr() == of.untyped_storage().data_ptr()
 
 
 def _stays_inside(value: Value) -> bool:
@@ -98,7 +102,7 @@ def _is_worth_storing(op: Op, tensor: torch.Tensor, known: dict[Value, torch.Ten
         return False
     while op.operands:
         source = op.operands[0]
-        if not torch._C._is_alias_of(tensor, known[source] if isinstance(source, Value) else source.value):
+        if not _is_view(tensor, known[source] if isinstance(source, Value) else source.value):
             return True
         if isinstance(source, Attribute):
             return source.role == "constant" and tensor.numel() == source.value.numel()

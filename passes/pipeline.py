@@ -12,12 +12,14 @@ from passes.drop_copies import drop_copies
 from passes.drop_dead_ops import drop_dead_ops
 from passes.fast.activate_in_place import activate_in_place
 from passes.fast.drop_dropouts import drop_dropouts
+from passes.fast.drop_idle_layers import drop_idle_layers
 from passes.fast.fold_batch_norm import fold_batch_norm
 from passes.fast.fold_pads import fold_pads
 from passes.fast.fuse_activations import fuse_activations
 from passes.fast.fuse_attention import fuse_attention
 from passes.fast.fuse_norms import fuse_norms
 from passes.fast.fuse_shuffles import fuse_shuffles
+from passes.fast.transpose_weights import transpose_weights
 from passes.fast.use_channels_last import use_channels_last
 from passes.fix_sizes import fix_sizes
 from passes.fold_constants import fold_constants
@@ -62,7 +64,7 @@ _FUSE: tuple[Pass, ...] = (
 LEVELS: dict[Level, tuple[Pass, ...]] = {
     "none": (),
     "exact": (*_CLEAN, *_LAYOUT),
-    "fast": (drop_dropouts, *_CLEAN, *_FUSE, *_LAYOUT, use_channels_last),
+    "fast": (drop_dropouts, *_CLEAN, *_FUSE, *_LAYOUT, use_channels_last, transpose_weights, drop_idle_layers),
 }
 
 

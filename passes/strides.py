@@ -64,7 +64,7 @@ class Demands:
         return self._found.get(value, Demand.OBSERVED)
 
     def may_skip_copy(self, copy: Value, of: Arg, read_by: Op) -> bool:
-        """Whether the readers of a copy may have its original, which `read_by` reads, with whatever strides that has."""
+        """Whether the readers of a copy may have its original, which `read_by` reads, whatever its strides."""
         effects, demand = self._context.effects, self.of(copy)
         if demand is Demand.OBSERVED or (demand is Demand.RETURNED and effects.is_exposed(copy)):
             return False

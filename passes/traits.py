@@ -88,9 +88,9 @@ def shared_arguments(kind: str) -> tuple[str, ...]:
     """The arguments that may share memory with the results, or afterwards with each other."""
     arguments, base = arguments_of(kind), base_of(kind)
     declared = tuple(argument.name for argument in arguments if argument.alias_info)
-    if is_dispatched(kind) and base not in _UNDECLARED_VIEWS | _RESHAPES_IN_PLACE and "sparse" not in base:
-        if declared or base in _FRESH_COMPOSITES or not is_composite(kind):
-            return declared
+    is_candid = is_dispatched(kind) and base not in _UNDECLARED_VIEWS | _RESHAPES_IN_PLACE and "sparse" not in base
+    if is_candid and (declared or base in _FRESH_COMPOSITES or not is_composite(kind)):
+        return declared
     return tuple(argument.name for argument in arguments)
 
 

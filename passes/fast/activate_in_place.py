@@ -23,8 +23,8 @@ def activate_in_place(method: Method, context: Context) -> int:
     changed = 0
     for op in method.walk(*_ACTIVATIONS):
         x = op.args["self"]
-        if isinstance(x, Value) and x.op and traits.base_of(x.op.kind) in _FORGET_THEIR_RESULT:
-            if context.effects.is_temporary(x, op):
-                op.become(f"{op.kind}_", op.args)
-                changed += 1
+        is_forgotten = isinstance(x, Value) and x.op and traits.base_of(x.op.kind) in _FORGET_THEIR_RESULT
+        if is_forgotten and context.effects.is_temporary(x, op):
+            op.become(f"{op.kind}_", op.args)
+            changed += 1
     return changed

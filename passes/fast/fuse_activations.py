@@ -74,7 +74,7 @@ def _polynomial(match: Match, arg: Arg, x: Arg, depth: int = 8) -> list[float] |
         return None
     base, operand = list(op.args.values())[:2]
     if name_of(op) == "pow":
-        return [0] * int(operand) + [1] if base is x and operand in (2, 3) else None
+        return [0.0] * int(operand) + [1.0] if base is x and operand in (2, 3) else None
     first, second = (_polynomial(match, each, x, depth - 1) for each in (base, operand))
     if first is None or second is None:
         return None

@@ -3,13 +3,15 @@
     before:  ((q * 0.125) @ k.transpose(-2, -1) + mask).softmax(-1) @ v
     after:   F.scaled_dot_product_attention(q, k, v, mask, scale=0.125)
 
-The scores and the weights may have no other reader. A row that is masked whole by -inf gives
+Several masks are added up first, also where the scores are reshaped between them, as for shifted
+windows. The scores and the weights may have no other reader. A row that is masked whole by -inf gives
 zeros, where the source gives NaN.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import torch
 
@@ -19,11 +21,16 @@ from passes.fast.match import Match, is_floating, is_number, is_tensor, name_of
 from passes.ir import Arg, Method, Op, Value
 from passes.layout.moves import TRANSPOSES, is_move, read_move
 from passes.schemas import make_op
+from passes.shapes import Observation
 from passes.traits import names
+from passes.types import INT
 
 _PRODUCTS = ("matmul", "bmm")
+_MOST_STEPS = 6
 _HIDES = -1e4  # a score this low gets no weight beside any real one
 _ABSORBS = -1e30  # and a real score added to this one is lost in rounding, as if it had been overwritten
+
+_Maskings = list[tuple[Op, Arg]]  # ops on the scores, each with its mask or its new sizes
 
 
 def fuse_attention(method: Method, context: Context) -> int:
@@ -39,7 +46,7 @@ def _fuse(last: Op, context: Context) -> bool:
         return False
     if softmax.args["dim"] != -1 and softmax.args["dim"] != (context.shapes.rank(weights) or 0) - 1:
         return False
-    scores, masking = _before_masking(match, softmax.args["self"])
+    scores, maskings = _before_masking(match, softmax.args["self"])
     scale, (scores, *others) = match.product(scores)
     product = match.take(scores, *_PRODUCTS)
     if product is None or others or context.shapes.observed(scores) != seen:
@@ -47,61 +54,90 @@ def _fuse(last: Op, context: Context) -> bool:
     query, keys = product.args.values()
     query_scale, query = _unscaled(match, query)
     key_scale, keys = _unscaled(match, keys)
-    mask = _mask_of(masking, scores) if masking else None
     if not all(is_floating(x, context) and _rank(x, context) >= 2 for x in (query, keys, value)):
-        return False
-    if masking and not _is_usable(masking, mask, seen.dtype, context):
         return False
     transpose = keys.op if isinstance(keys, Value) and keys.only_user and _swaps_last_axes(keys.op, context) else None
     if transpose and transpose.block is last.block:
         match.ops[transpose] = None
-    if not match.is_closed([query, keys, value, mask]):
+    if not _are_usable(maskings, query, seen, context):
+        return False
+    if not match.is_closed([query, keys, value, *(mask for _, mask in maskings)]):
         return False
 
-    new = [] if transpose in match.ops else [make_op("aten::transpose.int", keys, -2, -1)]
-    key = new[0].result if new or transpose is None else transpose.args["self"]
-    if masking and name_of(masking) == "masked_fill":
-        hides_all = masking.args["value"] == -math.inf
-        new.append(
-            make_op("aten::bitwise_not", mask) if hides_all else make_op("aten::where.Scalar", mask, _ABSORBS, 0.0)
-        )
-        mask = new[-1].result
-    scale *= query_scale * key_scale
-    new.append(make_op("aten::scaled_dot_product_attention", query, key, value, mask, scale=scale))
+    new: list[Op] = []
+
+    def add(kind: str, *args: Arg, **keywords: Arg) -> Value:
+        new.append(make_op(kind, *args, **keywords))
+        return new[-1].result
+
+    key = transpose.args["self"] if transpose and transpose in match.ops else add("aten::transpose.int", keys, -2, -1)
+    mask = _one_mask(maskings, query, key, len(seen.sizes), add)
+    fused = add("aten::scaled_dot_product_attention", query, key, value, mask, scale=scale * query_scale * key_scale)
     if _may_be_viewed(last.result):
-        new.append(make_op("aten::contiguous", new[-1].result))
+        add("aten::contiguous", fused)
     match.replace(*new)
     return True
 
 
-def _before_masking(match: Match, scores: Arg) -> tuple[Arg, Op | None]:
-    if masking := match.take(scores, "masked_fill"):
-        return masking.args["self"], masking
-    if masking := match.take(scores, "add"):
-        for side in (masking.args["self"], masking.args["other"]):
-            trial = Match(match.last, match.context)
-            if is_tensor(side) and trial.peek(trial.product(side)[1][0], *_PRODUCTS):
-                return side, masking
-    return scores, None
+def _before_masking(match: Match, scores: Arg) -> tuple[Arg, _Maskings]:
+    """The scores as they were before masks were applied, and those steps in their order."""
+    if fill := match.take(scores, "masked_fill"):
+        return fill.args["self"], [(fill, fill.args["mask"])]
+    steps = _additions(match, scores, _MOST_STEPS)
+    if not steps:
+        return scores, []
+    match.ops |= dict.fromkeys(op for op, _ in steps)
+    first, mask = steps[0]
+    return first.args["self" if first.args.get("other", mask) is mask else "other"], steps
 
 
-def _mask_of(masking: Op, scores: Arg) -> Arg:
-    if name_of(masking) == "masked_fill":
-        return masking.args["mask"]
-    first = masking.args["self"]
-    while isinstance(first, Value) and first is not scores and first.op and name_of(first.op) in ("mul", "div"):
-        first = first.op.args["self"]
-    return masking.args["other" if first is scores else "self"]
+def _additions(match: Match, scores: Arg, depth: int) -> _Maskings | None:
+    """The sums and reshapes on the way from a scaled product of matrices. None if there is no such way."""
+    trial = Match(match.last, match.context)
+    if trial.peek(trial.product(scores)[1][0], *_PRODUCTS):
+        return []
+    op = match.peek(scores, "add", "view", "reshape") if depth else None
+    if op is None or op.kind == "aten::view.dtype":
+        return None
+    first, second = list(op.args.values())[:2]
+    for earlier, operand in ((first, second), (second, first)) if name_of(op) == "add" else ((first, second),):
+        if (steps := _additions(match, earlier, depth - 1)) is not None:
+            return [*steps, (op, operand)]
+    return None
 
 
-def _is_usable(masking: Op, mask: Arg, dtype: torch.dtype, context: Context) -> bool:
-    if not is_tensor(mask) or _rank(mask, context) < 2:
-        return False
-    if name_of(masking) == "add":
-        seen = context.shapes.observed(mask) if isinstance(mask, Value) else None
-        return (seen.dtype if seen else context.shapes.dtype(mask)) == dtype
-    fill = masking.args["value"]
-    return is_number(fill) and (fill == -math.inf or (fill <= _HIDES and dtype == torch.float32))
+def _are_usable(maskings: _Maskings, query: Arg, scores: Observation, context: Context) -> bool:
+    for index, (op, mask) in enumerate(maskings):
+        if name_of(op) in ("view", "reshape"):
+            seen = context.shapes.observed(query) if isinstance(query, Value) else None
+            if not index or seen is None or seen.sizes[:-1] != scores.sizes[:-1] or not context.shapes.rank(query):
+                return False
+        elif not is_tensor(mask) or _rank(mask, context) < 2:
+            return False
+        elif name_of(op) == "add":
+            seen = context.shapes.observed(mask) if isinstance(mask, Value) else None
+            if (seen.dtype if seen else context.shapes.dtype(mask)) != scores.dtype:
+                return False
+        else:
+            fill = op.args["value"]
+            return is_number(fill) and (fill == -math.inf or (fill <= _HIDES and scores.dtype == torch.float32))
+    return True
+
+
+def _one_mask(maskings: _Maskings, query: Arg, key: Arg, rank: int, add: Callable[..., Value]) -> Arg:
+    """What the steps would have made of scores that were all zero."""
+    if not maskings:
+        return None
+    (first, mask), *steps = maskings
+    if name_of(first) == "masked_fill":
+        hides_all = first.args["value"] == -math.inf
+        return add("aten::bitwise_not", mask) if hides_all else add("aten::where.Scalar", mask, _ABSORBS, 0.0)
+    if any(name_of(op) != "add" for op, _ in steps):
+        axes = [*((query, axis) for axis in range(rank - 1)), (key, -2)]
+        mask = add("aten::expand", mask, tuple(add("aten::size.int", *axis, types=[INT]) for axis in axes))
+    for op, operand in steps:
+        mask = add("aten::add.Tensor" if name_of(op) == "add" else "aten::reshape", mask, operand)
+    return mask
 
 
 def _rank(arg: Arg, context: Context) -> int:

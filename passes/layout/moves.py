@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeGuard
 
 from passes.effects import LAYOUT
@@ -69,7 +69,7 @@ def _counted_from_end(move: Move | None, rank: int | None) -> Move | None:
         return move
     if not all(-rank <= axis < rank for axis in move.axes):
         return None
-    steps = tuple(type(step)(**vars(step) | {"axis": step.axis % rank - rank}) for step in move.steps)
+    steps = tuple(replace(step, axis=step.axis % rank - rank) for step in move.steps)
     permutation = tuple((new % rank - rank, old % rank - rank) for new, old in move.permutation)
     return Move(tuple(pair for pair in permutation if pair[0] != pair[1]), steps, move.memory, move.pad_axes)
 

@@ -15,6 +15,7 @@ from passes.fast.fuse_activations import fuse_activations
 from passes.fast.fuse_attention import fuse_attention
 from passes.fast.fuse_norms import fuse_norms
 from passes.fast.fuse_shuffles import fuse_shuffles
+from passes.fast.transpose_weights import transpose_weights
 from passes.fast.use_channels_last import use_channels_last
 from passes.merge_duplicates import merge_duplicates
 
@@ -200,6 +201,11 @@ class TestFuseAttention:
             lambda x: (x @ x.cos().transpose(-2, -1) / 3).softmax(-1),
             lambda x: ((x * 0.3) @ x.cos().transpose(2, 3) + causal(x).float() * -5.0).softmax(3),
             lambda x: (causal(x).float() * -5.0 + x @ x.mT * 0.3).softmax(-1),
+            lambda x: (
+                ((x @ x.mT + causal(x).float()).view(-1, x.size(2), x.size(2)) + x[0, 0, :, :1].mT)
+                .view(x.size(0), 3, x.size(2), -1)
+                .softmax(-1)
+            ),
             lambda x: (x @ x.mT.cos()).masked_fill(causal(x), -math.inf).softmax(-1),
             lambda x: (x @ x.mT).masked_fill(x[..., :1] > 0, -1e9).softmax(-1),
         ],
@@ -275,6 +281,30 @@ class TestDropDropouts:
 
     def test_keeps_one_that_is_on(self, fast):
         assert not fast(drop_dropouts, lambda x: F.dropout(x, training=True)).changed
+
+
+class TestTransposeWeights:
+    def test_stores_the_outputs_adjacent(self, fast):
+        (op,) = fast(transpose_weights, nn.Sequential(nn.Linear(128, 130)), (2, 128), (3, 128)).find()
+        assert op.args["weight"].value.stride() == (1, 130)
+
+    def test_keeps_a_multiple_of_512_a_tied_weight_and_one_that_is_viewed(self, fast, net):
+        tied = nn.Sequential(nn.Linear(128, 128), nn.Linear(128, 128))
+        tied[1].weight = tied[0].weight
+        viewed = net(lambda m, x: m.fc(x) * m.fc.weight.view(-1)[1], fc=nn.Linear(128, 128))
+        for model in (nn.Sequential(nn.Linear(128, 512)), tied, viewed):
+            assert not fast(transpose_weights, model, (2, 128), (3, 128)).changed
+
+
+class TestDropIdleLayers:
+    def test_drops_those_whose_place_no_weight_depends_on(self, fast):
+        model = nn.Sequential(nn.Dropout(), nn.Conv2d(3, 2, 1), nn.BatchNorm2d(2), nn.ReLU())
+        children = fast("fast", model).program.root.children
+        assert {name: child.short_class_name for name, child in children.items()} == {
+            "0": "Dropout",
+            "1": "Conv2d",
+            "2": "ReLU",
+        }
 
 
 class TestUseChannelsLast:

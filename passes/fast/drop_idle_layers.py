@@ -1,0 +1,34 @@
+"""Drop the layers that other passes have left with nothing to do.
+
+    before:  nn.Sequential(nn.Conv2d(3, 8, 3), nn.Identity(), nn.ReLU())
+    after:   nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU())
+
+In a numbered container the later layers move up, so one stays if a weight would get another name.
+"""
+
+from passes.context import Context
+from passes.ir import Method, Module
+
+
+def drop_idle_layers(method: Method, context: Context) -> int:
+    if not context.is_first(method):
+        return 0
+    busy = {op.layer for each in context.program.methods() for op in each.walk()}
+    dropped = 0
+    for module in context.program.root.walk():
+        is_numbered = list(module.children) == [str(number) for number in range(len(module.children))]
+        for child in reversed(list(module.children.values())):
+            if _is_idle(child, busy) and len(module.children) > is_numbered:
+                del module.children[child.name]
+                dropped += 1
+            elif is_numbered and any(below.attributes for below in child.walk()):
+                break
+        if is_numbered:
+            for number, child in enumerate(module.children.values()):
+                child.name = str(number)
+            module.children = {child.name: child for child in module.children.values()}
+    return dropped
+
+
+def _is_idle(layer: Module, busy: set[Module | None]) -> bool:
+    return layer not in busy and not (layer.attributes or layer.methods or layer.children)
