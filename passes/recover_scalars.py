@@ -137,6 +137,7 @@ class _Recovery:
         wrap = make_op("prim::NumToTensor.Scalar", None)
         value.replace_with(wrap.result)
         value.type = INT
+        value.name = value.name or getattr(size.number, "name", None)
         wrap.set("a", value)
         self.sizes[wrap.result] = _Size(value, False, size.non_negative, size.is_small)
         return wrap

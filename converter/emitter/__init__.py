@@ -13,7 +13,7 @@ from converter.emitter.control import restore_jumps
 from converter.emitter.devices import free_devices
 from converter.emitter.functions import write_class, write_function
 from converter.emitter.grouping import find_groups, is_chain
-from converter.emitter.idioms import restore_idioms
+from converter.emitter.idioms import copy_changed_arguments, restore_idioms
 from converter.emitter.iteration import restore_counted_loops, restore_iterables
 from converter.emitter.layers import restore_layers
 from converter.emitter.layout import lower_layouts
@@ -49,14 +49,15 @@ def emit(program: Program, libraries: Sequence[str] = ()) -> Emitted:
     weights = Weights(program.root, namespace)
     classes = Classes(namespace, weights, effectful)
     groups = find_groups(program.root)
+    own_classes = [definition for definition in program.classes if not definition.is_imported]
     definitions = [
-        *(write_class(definition, namespace, effectful) for definition in program.classes),
+        *(write_class(definition, namespace, effectful) for definition in own_classes),
         *(write_function(function, namespace, effectful) for function in program.functions),
         *map(classes.define, groups),
     ]
     title = f"{syntax.to_identifier(program.root.short_class_name)}, converted from {program.source_format} by unjit."
     code = print_module(title, definitions, namespace, weights, _library_lines(program, libraries))
-    return Emitted(code, len(groups) + len(program.classes), weights)
+    return Emitted(code, len(groups) + len(own_classes), weights)
 
 
 def _restructure(program: Program) -> set[Op]:
@@ -67,6 +68,7 @@ def _restructure(program: Program) -> set[Op]:
         restore_counted_loops(method)
     effects = Effects(program)
     effectful = {op for method in program.methods() for op in method.walk() if effects.has_effect(op)}
+    copy_changed_arguments(program, effects)
     restore_layers(program)
     for method in program.methods():
         restore_idioms(method)

@@ -101,6 +101,8 @@ class Classes:
 
     def define(self, group: Group) -> ast.stmt:
         model, instances = group.instances[0], group.instances
+        if model.recipe:
+            return self.define_as_layer(model)
         base = base_class(model)
         title = "Model" if model.parent is None else self.namespace.reserve(model.short_class_name)
         unifier = Unifier()
@@ -131,10 +133,23 @@ class Classes:
             body += [write_function(m, self.namespace, self.effectful, group.optional) for m in model.methods.values()]
         return syntax.class_definition(title, [base], body)
 
+    def define_as_layer(self, root: Module) -> ast.stmt:
+        """A model that is one standard layer."""
+        layer = _layer(root)
+        start = express(Build("super().__init__", layer.arguments))
+        methods = [
+            write_function(m, self.namespace, self.effectful) for m in root.methods.values() if m.name != "forward"
+        ]
+        return syntax.class_definition("Model", [layer.function], [_constructor([], [ast.Expr(start)]), *methods])
+
 
 def _layer(module: Module) -> Build:
     assert module.recipe
     cls, settings = module.recipe
+
+    def node(value: Any) -> Node:
+        return _layer(value) if isinstance(value, Module) else Const.of(value)
+
     is_recurrent = issubclass(cls, torch.nn.RNNBase)
     formal = inspect.signature(torch.nn.RNNBase if is_recurrent else cls).parameters
     dtypes = {a.value.dtype for m in module.walk() for a in m.attributes.values() if a.role == "parameter"}
@@ -145,10 +160,10 @@ def _layer(module: Module) -> Build:
         if parameter.default is not parameter.empty:
             default = Const.of(parameter.default)
             is_default = name not in settings or _is_same(settings[name], parameter.default)
-            arguments.append(Argument(name, default if is_default else Const.of(settings[name]), default=default))
+            arguments.append(Argument(name, default if is_default else node(settings[name]), default=default))
         elif name in settings:
-            arguments.append(Argument(name, Const.of(settings[name]), is_positional=True))
-    arguments += [Argument(name, Const.of(value)) for name, value in settings.items() if name not in formal]
+            arguments.append(Argument(name, node(settings[name]), is_positional=True))
+    arguments += [Argument(name, node(value)) for name, value in settings.items() if name not in formal]
     package = next(short for full, short in _PACKAGES.items() if cls.__module__.startswith(full))
     return Build(f"{package}.{cls.__name__}", tuple(arguments))
 

@@ -11,7 +11,9 @@ the flags are constant and go. From then on a block either gives results or ends
 
 from __future__ import annotations
 
-from converter.emitter.tidy import keep_results
+from typing import NamedTuple
+
+from converter.emitter.tidy import drop_unused, keep_results
 from passes.ir import Arg, Block, Method, Op, Value, identity, rename
 from passes.types import BOOL
 
@@ -24,18 +26,23 @@ def restore_jumps(method: Method, effectful: set[Op]) -> None:
         condition, *carried = loop.blocks[0].results
         _jump(loop.blocks[0], CONTINUE, {"condition": condition, "values": tuple(carried)})
     _jump(method.body, RETURN, {"values": method.body.results})
-    if any(op.blocks for op in method.body.ops):
+    while True:
         while _simplify(method.body) or _thread(method.body):
             pass
-        _replace_flags_by_tests(method)
+        # What only fed a flag may have stood between a branch and its jump.
+        size = sum(1 for _ in method.walk())
         _drop_dead_state(method, effectful)
+        if size == sum(1 for _ in method.walk()):
+            break
+    _replace_flags_by_tests(method)
+    _drop_dead_state(method, effectful)
+
+
+def _mark_jumps(method: Method, effectful: set[Op]) -> None:
     for op in method.walk(RETURN, BREAK, CONTINUE):
-        while True:
-            effectful.add(op)
-            assert op.block
-            if not isinstance(op.block.owner, Op):
-                break
-            op = op.block.owner
+        effectful.add(op)
+        while op.block and isinstance(op.block.owner, Op):
+            effectful.add(op := op.block.owner)
 
 
 def _jump(block: Block, kind: str, args: dict[str, Arg]) -> None:
@@ -72,6 +79,10 @@ def _simplify(block: Block) -> bool:
     for op in block.ops:
         for inner in op.blocks:
             changed |= _simplify(inner)
+        if op.kind == "aten::__not__" and isinstance(op.args["self"], bool):
+            op.replace_with(not op.args["self"])
+            changed = True
+            continue
         if op.kind == CONTINUE and op.args["condition"] is False:
             op.become(BREAK, {"values": op.args["values"]})
             changed = True
@@ -103,6 +114,8 @@ def _simplify_branch(op: Op) -> bool:
         op.erase()
         return True
     onward = [block for block in op.blocks if not ends(block)]
+    if _spread_condition(op, onward):
+        return True
     if len(onward) == 1:
         if not onward[0].first and not op.results:
             return False
@@ -114,6 +127,24 @@ def _simplify_branch(op: Op) -> bool:
             result.replace_with(defined[0])
             return True
     return False
+
+
+def _spread_condition(op: Op, onward: list[Block]) -> bool:
+    """The test often serves as a flag itself. Inside a branch it is known, and so it is after a guard."""
+    test, uses = op.args["condition"], getattr(op.args["condition"], "use_count", 0)
+    if uses < 2:
+        return False
+    for truth, block in zip((True, False), op.blocks, strict=True):
+        ops = list(block.walk())
+        holders: set[Op | Block | None] = {block}
+        following = op.next if onward == [block] else None
+        holders |= {op.block} if onward == [block] else set()
+        while following:
+            ops += [following, *(inner for nested in following.blocks for inner in nested.walk())]
+            following = following.next
+        holders |= {*ops, *(nested for inner in ops for nested in inner.blocks)}
+        test.replace_with(truth, where=holders.__contains__)
+    return bool(test.use_count < uses)
 
 
 def _replace_flags_by_tests(method: Method) -> None:
@@ -171,20 +202,15 @@ def _thread(body: Block) -> bool:
     for op in body.ops:
         if any(map(_thread, op.blocks)):
             return True
-        if (
-            op.kind == BREAK
-            and (jump := _follow(_loop_around(op), op.args["values"]))
-            and jump[0] == RETURN
-            and jump[2]
-        ):
-            op.become(*jump[:2])
+        if op.kind == BREAK and (jump := _leave_loop(op, op.args["values"], _tests_around(body))):
+            op.become(jump.kind, jump.args)
             return True
         if op.kind not in ("prim::If", "prim::With") or _is_short_circuit(op):
             continue
         for block in op.blocks:
-            jump = None if ends(block) else _follow(op, block.results)
-            if jump and (jump[2] or (jump[0] == RETURN and _feeds_return(op))):
-                _jump(block, *jump[:2])
+            jump = None if ends(block) else _follow(op, block.results, _tests_around(block))
+            if jump and (jump.is_decided or (jump.kind == RETURN and _feeds_return(op))):
+                _jump(block, jump.kind, jump.args)
                 return True
     return False
 
@@ -201,9 +227,30 @@ def _feeds_return(op: Op) -> bool:
     return bool(op.next and op.next.kind == RETURN and any(op.next in result.users for result in op.results))
 
 
-def _follow(op: Op, results: tuple[Arg, ...]) -> tuple[str, dict[str, Arg], bool] | None:
-    """The jump that control reaches from behind the op without computing anything, and whether a flag decided it."""
-    known: dict[Value, Arg] = dict(zip(op.results, results, strict=True))
+class _Jump(NamedTuple):
+    kind: str
+    args: dict[str, Arg]
+    is_decided: bool  # a flag led here
+
+
+def _tests_around(block: Block | None) -> dict[Value, Arg]:
+    known: dict[Value, Arg] = {}
+    while block and isinstance(owner := block.owner, Op):
+        if owner.kind == "prim::If" and isinstance(owner.args["condition"], Value):
+            known[owner.args["condition"]] = block is owner.blocks[0]
+        block = owner.block
+    return known
+
+
+def _leave_loop(jump: Op, values: tuple[Arg, ...], known: dict[Value, Arg]) -> _Jump | None:
+    """The `return` that flags lead to from a `break` with these values, through outer loops too."""
+    found = _follow(_loop_around(jump), values, known)
+    return found if found and found.kind == RETURN and found.is_decided else None
+
+
+def _follow(op: Op, results: tuple[Arg, ...], known: dict[Value, Arg]) -> _Jump | None:
+    """The jump that control reaches from behind the op without computing anything."""
+    known = known | dict(zip(op.results, rename(results, known), strict=True))
     block, following, decided = op.block, op.next, False
     while block:
         if following is None:
@@ -213,11 +260,14 @@ def _follow(op: Op, results: tuple[Arg, ...]) -> tuple[str, dict[str, Arg], bool
             block, following = owner.block, owner.next
         elif following.kind in (RETURN, BREAK, CONTINUE):
             args = {name: rename(arg, known) for name, arg in following.args.items()}
-            is_known = following.kind == CONTINUE and args["condition"] is False
-            return following.kind, args, decided or is_known
-        elif following.kind == "prim::If" and isinstance(condition := rename(following.args["condition"], known), bool):
-            block, decided = following.blocks[not condition], True
+            stops = following.kind == CONTINUE and args["condition"] is False
+            further = _leave_loop(following, args["values"], known) if stops or following.kind == BREAK else None
+            return further or _Jump(following.kind, args, decided or stops)
+        elif following.kind == "prim::If" and isinstance(test := rename(following.args["condition"], known), bool):
+            block, decided = following.blocks[not test], True
             following = block.first
+        elif following.kind == "aten::__not__" and isinstance(flag := rename(following.args["self"], known), bool):
+            known[following.result], following = not flag, following.next
         else:
             return None
     return None
@@ -225,6 +275,7 @@ def _follow(op: Op, results: tuple[Arg, ...]) -> tuple[str, dict[str, Arg], bool
 
 def _drop_dead_state(method: Method, effectful: set[Op]) -> None:
     """Drop what branches give and loops carry but nothing needs, even if it feeds itself round a loop."""
+    _mark_jumps(method, effectful)
     live: set[Value] = set()
     pending: list[Arg] = []
     for op in method.walk():
@@ -247,6 +298,7 @@ def _drop_dead_state(method: Method, effectful: set[Op]) -> None:
             keep_results(op, wanted)
         elif op.blocks:
             keep_results(op, [result in live for result in op.results])
+    drop_unused(method.body, effectful)
 
 
 def _sources(value: Value) -> list[Arg]:

@@ -21,13 +21,7 @@ def write_function(
     function = draft(method, namespace, effectful, optional)
     inline(function)
     names = name_variables(function)
-
-    def annotation_of(name: str) -> ast.expr | None:
-        type = function.variables[name].type
-        return namespace.annotation(type) if type.name in ("list", "dict") and name not in names else None
-
-    numbers = {name for name, variable in function.variables.items() if not variable.type.is_mutable}
-    body = polish(function.body, annotation_of, numbers)
+    body = polish(function.body, {name: v.type for name, v in function.variables.items()}, namespace.annotation)
     params = [ast.arg(name, namespace.annotation(p.type)) for name, p in zip(names, method.body.params, strict=True)]
     is_bound = (
         isinstance(method.owner, Class) and bool(params) and method.body.params[0].type.definition is method.owner

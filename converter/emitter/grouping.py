@@ -105,7 +105,7 @@ def find_groups(root: Module) -> list[Group]:
     """One group per class, each after those of its children."""
     groups: dict[Hashable, Group] = {}
     for module in _children_first(root):
-        if not module.recipe and not container_class(module):
+        if module is root or not (module.recipe or container_class(module)):
             groups.setdefault(_key(module), Group([])).instances.append(module)
     _join_those_with_fewer_children(groups)
     return _in_order(list(groups.values()))
@@ -156,7 +156,7 @@ def _in_order(groups: list[Group]) -> list[Group]:
     group_of = {instance: group for group in groups for instance in group.instances}
 
     def needed_by(module: Module) -> Iterable[Group]:
-        for child in module.children.values():
+        for child in () if module.recipe else module.children.values():
             yield from [group_of[child]] if child in group_of else needed_by(child)
 
     needs = {group: list(dict.fromkeys(g for i in group.instances for g in needed_by(i))) for group in groups}

@@ -1,11 +1,35 @@
-"""Undo TorchScript's expansions of two Python idioms."""
+"""Where TorchScript expands a Python idiom, or does something that Python would not."""
 
 from __future__ import annotations
 
-from passes.ir import Arg, Method, Op, Value
-from passes.schemas import bind
+import torch
+
+from passes.effects import Effects
+from passes.ir import Arg, Attribute, Method, Op, Program, Value
+from passes.schemas import bind, make_op
+from passes.traits import written_arguments
 
 _FROM_NUMBER = ("aten::tensor.int", "aten::tensor.float", "aten::tensor.bool")
+
+
+def copy_changed_arguments(program: Program, effects: Effects) -> None:
+    """TorchScript works on copies of the lists and dicts that Python passes in, so the caller sees no change."""
+    ops = [op for method in program.methods() for op in method.walk()]
+    writers = [
+        (op, op.args[name].type)
+        for op in ops
+        for name in written_arguments(op.kind)
+        if isinstance(op.args[name], Value)
+    ]
+    for method in set(program.root.methods.values()) - {op.callee for op in ops}:
+        for param in (param for param in method.body.params if param.type.name in ("list", "dict")):
+            if any(type == param.type and effects.may_write(op, param) for op, type in writers):
+                copy = make_op(
+                    "aten::list.t" if param.type.name == "list" else "aten::copy.t", None, types=[param.type]
+                )
+                param.replace_with(copy.result)
+                copy.set(next(iter(copy.args)), param)
+                method.body.link(copy, None, method.body.first)
 
 
 def restore_idioms(method: Method) -> None:
@@ -31,6 +55,8 @@ def _restore_division(op: Op) -> None:
 def _assigned_number(op: Op) -> Arg:
     """`x[i] = 1` runs as `x[i] = torch.tensor(1, dtype=x.dtype, device=x.device)`."""
     tensor = op.args.get("values", op.args.get("src"))
+    if isinstance(tensor, Attribute) and tensor.role == "constant" and tensor.value.dim() == 0 and "values" in op.args:
+        return tensor.value.item()  # in a trace; `index_put_` takes only values of the tensor's own dtype
     if not (isinstance(tensor, Value) and tensor.op and tensor.comes_from(*_FROM_NUMBER)):
         return None
     dtype = tensor.op.args["dtype"]
@@ -40,4 +66,9 @@ def _assigned_number(op: Op) -> Arg:
         and dtype.comes_from("prim::dtype")
         and dtype.op.args["a"] is op.args["self"]
     )
-    return tensor.op.args["t"] if is_own else None
+    number = tensor.op.args["t"]
+    # TorchScript rounds a float to float32 on the way, whatever the dtype.
+    is_exact = tensor.op.kind != "aten::tensor.float" or (
+        isinstance(number, float) and torch.tensor(number).item() == number
+    )
+    return number if is_own and is_exact else None

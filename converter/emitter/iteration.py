@@ -11,7 +11,6 @@ from passes.effects import Effects
 from passes.ir import Arg, Attribute, Method, Op, Value, identity
 from passes.traits import written_arguments
 
-_LENGTHS = ("aten::len.t", "aten::len.str")
 _UNLIMITED = 2**63 - 1
 
 
@@ -35,6 +34,9 @@ def restore_counted_loops(method: Method) -> None:
             continue
         body.params[index].replace_with(body.params[0])
         body.results = (both.args["b"], *body.results[1:index], *body.results[index + 1 :])
+        for op in (both, below, step):
+            if not op.result.users:
+                op.erase()
         del body.params[index], loop.results[index - 1]
         carried = loop.args["carried"]
         loop.become(loop.kind, {"trips": trips, "condition": True, "carried": carried[: index - 1] + carried[index:]})
@@ -49,14 +51,17 @@ def _is_positive_test(condition: Arg, trips: Arg) -> bool:
 def restore_iterables(method: Method, effects: Effects) -> None:
     for loop in method.walk("prim::Loop"):
         if length := _made_by(loop.args["trips"], "aten::__range_length"):
-            _restore_range(loop, length)
+            _restore_range(loop, *length.args.values())
+        elif isinstance(loop.args["trips"], int) and (derived := loop.blocks[0].params[0].only_user):
+            _, *steps = derived.args.values()
+            if derived.kind == "aten::__derive_index" and all(isinstance(number, int) for number in steps):
+                _restore_range(loop, steps[0], steps[0] + loop.args["trips"] * steps[1], steps[1])
         else:
             _restore_lists(loop, effects)
 
 
-def _restore_range(loop: Op, length: Op) -> None:
+def _restore_range(loop: Op, start: Arg, stop: Arg, step: Arg) -> None:
     index = loop.blocks[0].params[0]
-    start, stop, step = length.args.values()
     users = [user for user in index.users if isinstance(user, Op) and user.kind == "aten::__derive_index"]
     if len(users) == len(index.users) and all(tuple(user.args.values()) == (index, start, step) for user in users):
         index.name = None
@@ -74,7 +79,7 @@ def _restore_lists(loop: Op, effects: Effects) -> None:
         counts = listed.args["items"]
     if shortest and type(counts) is tuple and counts[0] == _UNLIMITED:  # from `enumerate`
         counts = counts[1:]
-    lengths = [_made_by(count, *_LENGTHS) for count in counts] if type(counts) is tuple else [None]
+    lengths = [_made_by(count, "aten::len.t") for count in counts] if type(counts) is tuple else [None]
     lists = [next(iter(length.args.values())) for length in lengths if length]
     if len(lists) != len(lengths) or not all(isinstance(items, (Value, Attribute)) for items in lists):
         return

@@ -37,6 +37,7 @@ IMPORTS = {
     "load_file": "from safetensors.torch import load_file",
     "Tensor": "from torch import Tensor",
     "nn": "from torch import nn",
+    "PackedSequence": "from torch.nn.utils.rnn import PackedSequence",
 }
 OWN_NAMES = {"Model", "load", "SkipInit", "WEIGHTS", "annotations", "torchvision", "torchaudio"}
 _PLAIN_TYPES = {"number": "float", "Device": "torch.device", "dtype": "torch.dtype"}
@@ -74,6 +75,8 @@ class Namespace:
             return syntax.to_identifier(definition.name) + (
                 "" if is_module or syntax.is_identifier(definition.name) else "_"
             )
+        if isinstance(definition, Class) and definition.is_imported:
+            return definition.name
         if definition not in self._names:
             self._names[definition] = self.reserve(definition.name)
         return self._names[definition]
@@ -81,7 +84,7 @@ class Namespace:
     def function(self, function: Callable[..., Any]) -> ast.expr:
         """A function of torch's, or one of ours, whose source then joins the file."""
         name = function.__name__
-        for prefix, package in (("F", F), ("torch", torch)):
+        for prefix, package in (("F", F), ("torch", torch), ("nn.utils.rnn", torch.nn.utils.rnn)):
             if getattr(package, name, None) is function:
                 return syntax.name(f"{prefix}.{name}")
         if name not in self.support:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from converter.emitter import syntax
 from converter.emitter.draft import Draft, Variable, targets_of
-from passes.types import INT, TENSOR, Type
+from passes.types import ANY, INT, TENSOR, Type
 
 _GENERAL = re.compile(r"(x|y|z|h|out|output|hidden|hidden_states|feat|features)\d*")
 _TELLING = ("query", "key", "value", "mask", "attn_mask", "hidden", "cell")
@@ -24,7 +24,11 @@ def name_variables(draft: Draft) -> list[str]:
     for node in syntax.names_in(ast.Module(draft.body, [])):
         if node.id in draft.variables:
             node.id = names[namer.root(node.id)]
-    draft.variables = {name: draft.variables[identifier] for identifier, name in names.items()}
+    named: dict[str, Variable] = {}
+    for identifier, name in names.items():  # the author may have used one name for several types
+        variable = draft.variables[identifier]
+        named[name] = variable if named.get(name, variable).type == variable.type else Variable(ANY)
+    draft.variables = named
     return [names[namer.root(param)] for param in draft.params]
 
 
@@ -84,8 +88,9 @@ class _Namer:
         pairs = _copied(statement)
         self.copies |= dict.fromkeys(pairs)
         if not isinstance(statement, (ast.For, ast.AugAssign)):
-            is_copy = len(targets) == len(pairs) == 1
-            self.define(targets, alive - {pairs[0][1]} if is_copy else alive)
+            sources = dict(pairs)
+            for target in targets:  # a copy may share the variable of its original
+                self.define([target], {*targets, *(name for name in alive if name != sources.get(target))})
         for node in ast.walk(statement) if not list(syntax.bodies(statement)) else _header(statement):
             if isinstance(node, (ast.ListComp, ast.GeneratorExp)):
                 local = [name.id for name in syntax.names_in(node.generators[0].target)]

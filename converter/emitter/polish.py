@@ -3,41 +3,59 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from converter.emitter import syntax
 from converter.emitter.while_loops import restore_condition
+from passes.types import Type
 
 _FAILED_ASSERTION = "AssertionError: "
 
 
-def polish(body: list[ast.stmt], annotation_of: Callable[[str], ast.expr | None], numbers: set[str]) -> list[ast.stmt]:
-    """`annotation_of` gives the type of a variable, and `numbers` are the variables that cannot change in place."""
+def polish(body: list[ast.stmt], types: Mapping[str, Type], annotation: Callable[[Type], ast.expr]) -> list[ast.stmt]:
+    """`types` are those of the variables."""
     body = _polish(_Expressions().visit(ast.Module(body, [])).body)
-    _drop_last(body, lambda last: isinstance(last, ast.Return) and last.value is None and not _returns_values(body))
-    body = _polish(body)
-    annotated: set[str] = set()
-    for holder in ast.walk(ast.Module(body, [])):
-        for statements in syntax.bodies(holder):  # type: ignore[arg-type]
-            for index, statement in enumerate(statements):
-                match statement:
-                    case ast.Assign([ast.Name(name) as target], ast.List([]) | ast.Dict([]) as empty) if (
-                        name not in annotated
-                    ):
-                        annotated.add(name)
-                        if annotation := annotation_of(name):
-                            statements[index] = ast.AnnAssign(target, annotation, empty, 1)
-                    case ast.Assign([ast.Name(name) as target], ast.BinOp(ast.Name(same), operator, amount)):
-                        if name == same and name in numbers:
-                            statements[index] = ast.AugAssign(target, operator, amount)
-                    case ast.Return(ast.Tuple([_, _, *_] as items)):  # `ast.unparse` would add parentheses
-                        statement.value = ast.Name(", ".join(map(ast.unparse, items)))
-                    case ast.Assign([ast.Tuple()], ast.Tuple([_, _, *_] as items)):
-                        statement.value = ast.Name(", ".join(map(ast.unparse, items)))
-                    case ast.Return(None) if _returns_values(body):
-                        statement.value = syntax.literal(None)
-    return body
+    returns = [node for node in ast.walk(ast.Module(body, [])) if isinstance(node, ast.Return)]
+    if any(node.value for node in returns):
+        for node in returns:
+            node.value = node.value or syntax.literal(None)
+    else:
+        _drop_last(body, ast.Return)
+    return _Finish(types, annotation).visit(ast.Module(_polish(body), [])).body
+
+
+class _Finish(ast.NodeTransformer):
+    """Forms that the other rules would no longer recognise."""
+
+    def __init__(self, types: Mapping[str, Type], annotation: Callable[[Type], ast.expr]) -> None:
+        self.types = types
+        self.annotation = annotation
+        self.assigned: set[str] = set()
+
+    def visit(self, node: ast.AST) -> Any:
+        match self.generic_visit(node):
+            case ast.Assign([ast.Name(name) as target], value) if name in self.types:
+                type, is_first = self.types[name], name not in self.assigned
+                self.assigned.add(name)
+                if isinstance(value, ast.BinOp) and syntax.same(value.left, target) and not type.is_mutable:
+                    return ast.AugAssign(target, value.op, value.right)
+                if is_first and type.name in ("list", "dict") and ast.unparse(value) in ("[]", "{}"):
+                    return ast.AnnAssign(target, self.annotation(type), value, 1)
+            case (
+                ast.Return(ast.Tuple([_, _, *_] as items)) | ast.Assign([ast.Tuple()], ast.Tuple([_, _, *_] as items))
+            ) as holder:
+                holder.value = _bare(*items)
+            case ast.BinOp(_, ast.Pow(), ast.UnaryOp(ast.USub(), ast.Constant()) as exponent) as power:
+                power.right = _bare(exponent)
+            case ast.BoolOp(_, values):
+                values[:] = [_bare(each) if isinstance(each, (ast.Compare, ast.UnaryOp)) else each for each in values]
+        return node
+
+
+def _bare(*nodes: ast.expr) -> ast.expr:
+    """As finished text, around which `ast.unparse` puts none of its needless parentheses."""
+    return ast.Name(", ".join(map(ast.unparse, nodes)))
 
 
 class _Expressions(ast.NodeTransformer):
@@ -57,16 +75,10 @@ class _Expressions(ast.NodeTransformer):
                 )
             case ast.ListComp(ast.Name() as item, [loop]) if syntax.same(item, loop.target):
                 return syntax.call("list", loop.iter)
-            case ast.BinOp(_, ast.Pow(), ast.UnaryOp(ast.USub(), ast.Constant()) as exponent) as power:
-                power.right = ast.Name(ast.unparse(exponent))  # without parentheses
             case ast.For(_, ast.Call(ast.Name("list"), [ast.Call(ast.Attribute(ast.Name(table))) as view])) as loop:
                 if all(name.id != table for statement in loop.body for name in syntax.names_in(statement)):
                     loop.iter = view
         return node
-
-
-def _returns_values(body: list[ast.stmt]) -> bool:
-    return any(isinstance(node, ast.Return) and node.value for node in ast.walk(ast.Module(body, [])))
 
 
 def _polish(body: list[ast.stmt]) -> list[ast.stmt]:
@@ -78,27 +90,29 @@ def _polish(body: list[ast.stmt]) -> list[ast.stmt]:
             done += _assignments(statement)
         elif isinstance(statement, ast.If):
             done += _branch(statement)
-        else:
+        elif isinstance(statement, (ast.While, ast.For)):
+            whole = restore_condition(statement, done) if isinstance(statement, ast.While) else statement
+            _drop_last(statement.body, ast.Continue)
+            statement.body = _polish(statement.body) or [ast.Pass()]
             if isinstance(statement, ast.While):
-                restore_condition(statement, done)
                 statement.test = _condition(statement.test)
-            if isinstance(statement, (ast.While, ast.For)):
-                _drop_last(statement.body, lambda last: isinstance(last, ast.Continue))
-                statement.body = _polish(statement.body)
+            done.append(whole)
+        else:
             if isinstance(statement, ast.Raise):
                 _restore_assertion_error(statement)
-            if getattr(statement, "body", None) == []:
-                statement.body = [ast.Pass()]  # type: ignore[attr-defined]
+            if isinstance(statement, ast.With):
+                statement.body = statement.body or [ast.Pass()]
             done.append(statement)
     return done
 
 
-def _drop_last(body: list[ast.stmt], is_needless: Callable[[ast.stmt], bool]) -> None:
-    if body and is_needless(body[-1]):
+def _drop_last(body: list[ast.stmt], jump: type[ast.stmt]) -> None:
+    """Drop the jumps that lead where control would go anyway."""
+    if body and isinstance(body[-1], jump):
         body.pop()
     elif body and isinstance(body[-1], (ast.If, ast.With)):
         for inner in syntax.bodies(body[-1]):
-            _drop_last(inner, is_needless)
+            _drop_last(inner, jump)
 
 
 def _assignments(statement: ast.Assign) -> list[ast.stmt]:

@@ -220,7 +220,7 @@ class _Writer(Expressions):
     def loop_header(self, op: Op, index: Value, items: list[Value]) -> tuple[ast.expr, ast.expr] | None:
         """The target and the iterable of a `for`. None for a `while`."""
         counter = self.variable(index)
-        self.draft.variables[counter.id].noun = "i"
+        self.draft.variables[counter.id].noun = "ijk"[len(self.loops) % 3]
         if "range" in op.args:
             bounds = op.args["range"]
             return counter, syntax.call("range", *map(self.express, bounds[:2] if bounds[2] == 1 else bounds))

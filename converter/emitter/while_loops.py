@@ -13,47 +13,43 @@ from collections.abc import Callable
 from converter.emitter import syntax
 
 
-def restore_condition(loop: ast.While, before: list[ast.stmt]) -> None:
-    """`go = test; while go: ...; go = test` is `while test: ...`."""
-    if not isinstance(loop.test, ast.Name) or not before:
-        return
-    flag, first = loop.test.id, before[-1]
-    places = [
-        (statements, index)
-        for holder in ast.walk(loop)
-        for statements in syntax.bodies(holder)  # type: ignore[arg-type]
-        for index, statement in enumerate(statements)
-        if _assigns(statement, flag)
-    ]
-    if (
-        not places
-        or not _assigns(first, flag)
-        or sum(name.id == flag for name in syntax.names_in(loop)) != len(places) + 1
-    ):
-        return
-    tests = [statements[index].value for statements, index in places]  # type: ignore[attr-defined]
-    is_last = all(
-        isinstance(statements[index + 1], ast.Continue) for statements, index in places if statements[index + 1 :]
-    )
-    continues = sum(isinstance(node, ast.Continue) for node in _own_statements(loop.body))
-    if not is_last or continues != len(places) or not all(syntax.same(test, tests[0]) for test in tests):
-        return
-    known = _literals_set_by(before[:-1])
-    if syntax.same(_folded(first.value, known), _folded(tests[0], known)):  # type: ignore[attr-defined]
-        loop.test = tests[0]
-        before.pop()
-        for statements, index in reversed(places):
-            del statements[index]
+def restore_condition(loop: ast.While, before: list[ast.stmt]) -> ast.stmt:
+    """`go = test; while go: ...; go = test` is `while test: ...`. Takes the first assignment out of `before`.
+
+    Where the tests do not read alike, each stays in its place: `if test: while True: ...; if not test: break`.
+    """
+    flag = loop.test.id if isinstance(loop.test, ast.Name) else ""
+    first = _value_of(before[-1], flag) if before else None
+    statements = _own_statements(loop.body)
+    ends = [(body, index) for body, index in statements if isinstance(body[index], ast.Continue)]
+    tests = [test for body, index in ends if index and (test := _value_of(body[index - 1], flag))]
+    if first is None or len(tests) != len(ends) or sum(n.id == flag for n in syntax.names_in(loop)) != len(ends) + 1:
+        return loop
+    before.pop()
+    known, test = _literals_set_by(before), (tests or [first])[0]
+    is_one = all(syntax.same(each, test) for each in tests) and syntax.same(_folded(first, known), _folded(test, known))
+    for (body, index), each in reversed(list(zip(ends, tests, strict=True))):
+        is_needless = is_one or syntax.same(each, syntax.literal(True))
+        body[index - 1 : index] = [] if is_needless else [ast.If(syntax.negated(each), [ast.Break()], [])]
+    loop.test = test if is_one else syntax.literal(True)
+    return loop if is_one or syntax.same(first, loop.test) else ast.If(first, [loop], [])
 
 
-def _assigns(statement: ast.stmt, name: str) -> bool:
-    return isinstance(statement, ast.Assign) and syntax.same(statement.targets[0], ast.Name(name))
+def _value_of(statement: ast.stmt, name: str) -> ast.expr | None:
+    match statement:
+        case ast.Assign([ast.Name(target)], value) if target == name:
+            return value
+    return None
 
 
-def _own_statements(body: list[ast.stmt]) -> list[ast.stmt]:
-    """Those of a loop's body, but not of the loops inside it."""
-    nested = [inner for each in body if not isinstance(each, (ast.For, ast.While)) for inner in syntax.bodies(each)]
-    return [*body, *(statement for inner in nested for statement in _own_statements(inner))]
+def _own_statements(body: list[ast.stmt]) -> list[tuple[list[ast.stmt], int]]:
+    """Where the statements of a loop's body stand, in order. Those of the loops inside it are not its own."""
+    places = []
+    for index, statement in enumerate(body):
+        places.append((body, index))
+        for inner in () if isinstance(statement, (ast.For, ast.While)) else syntax.bodies(statement):
+            places += _own_statements(inner)
+    return places
 
 
 def _literals_set_by(statements: list[ast.stmt]) -> dict[str, ast.expr]:

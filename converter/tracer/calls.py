@@ -101,6 +101,9 @@ class Linker:
         return method
 
     def public_method(self, owner: Placed, name: str) -> None:
+        arguments = owner.script._get_method(name).schema.arguments[1:] if owner.module.parent else ()
+        if name == "forward" and any(argument.type.kind() == "ClassType" for argument in arguments):
+            return  # a trace passes it a module, which only its caller knows
         if name not in owner.module.methods and self._key(owner, name, {}, True) not in self._methods:
             self._methods[self._key(owner, name, {}, False)] = self.read_method(owner, name), None
 

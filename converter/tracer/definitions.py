@@ -74,7 +74,9 @@ class Definitions:
             while (shorter := re.sub(r"\([^()]*\)", "", text)) != text:  # the fields of nested named tuples
                 text = shorter
             fields = dict(zip(re.findall(r"(\w+) : ", text), items, strict=True))
-            self.classes[name] = Class(_short(name), "namedtuple", fields)
+            self.classes[name] = Class(
+                _short(name), "namedtuple", fields, unmangled(name) == "torch.nn.utils.rnn.PackedSequence"
+            )
         return self.classes[name]
 
     def _enum(self, name: str) -> Class:

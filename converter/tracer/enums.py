@@ -42,7 +42,8 @@ class _Set:
         if first is not second:
             second.parent, first.enum = first, first.enum or second.enum
             for key, part in second.parts.items():
-                first.part(key).join(part)
+                if (own := first.root().parts.setdefault(key, part)) is not part:
+                    own.join(part)
         return first
 
     def decode(self, value: Any, is_argument: bool = False) -> Any:
@@ -166,6 +167,8 @@ class _Sets:
             op
         ):
             yield from self.container_places(op, base, results)
+        elif op.kind in ("aten::add.t", "aten::slice.t", "aten::list.t", "aten::copy.t"):
+            yield from ((name, results[0]) for name in names[: 1 + (base == "aten::add")])
         elif base in _COMPARISONS and op.result.type.name == "bool":
             shared = _Set()
             yield from ((name, shared) for name in names)
