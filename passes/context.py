@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from passes.effects import Effects
 from passes.ir import Arg, Attribute, Block, Method, Op, Program, leaves
 from passes.shapes import Shapes
-from passes.traits import is_trusted
+from passes.traits import is_size_query, is_trusted
 
 
 class Context:
@@ -33,6 +33,10 @@ class Context:
     def readers_of(self, attribute: Attribute) -> list[Op | Block]:
         """Those that name the attribute, once for each time that they do."""
         return [*self._references.get(attribute, ()), *self._returns.get(attribute, ())]
+
+    def consumers_of(self, attribute: Attribute) -> list[Op | Block]:
+        """The readers that look at more than its sizes."""
+        return [user for user in self.readers_of(attribute) if not (isinstance(user, Op) and is_size_query(user.kind))]
 
     def is_entry(self, method: Method) -> bool:
         """Whether only the model's user calls it."""

@@ -57,7 +57,7 @@ def _is_number_list(value: Value) -> bool:
 def _is_computable(op: Op, context: Context) -> bool:
     if len(op.results) != 1 or not (op.result.type.name in _NUMBERS or _is_number_list(op.result)):
         return False
-    if not op.args or not traits.is_trusted(op.kind):
+    if not op.args or not traits.is_trusted(op.kind) or "autocast" in op.kind:
         return False
     asks_a_constant = traits.is_size_query(op.kind) or op.kind in ("aten::Int.Tensor", "aten::item")
     for leaf in leaves(tuple(op.args.values())):

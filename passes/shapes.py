@@ -129,7 +129,8 @@ class Shapes:
         for name, method in self._program.root.methods.items():
             for index, param in enumerate(method.body.params):
                 given = _Fixed.SHAPE if index in self.fixed_inputs else usual
-                prover.note(param, given if name == "forward" else _Fixed.NOTHING, Fact())
+                is_given = name == "forward" and "Tensor" in str(param.type)
+                prover.note(param, given if is_given else _Fixed.NOTHING, Fact())
             prover.visit(method.body)
         return prover.facts
 
@@ -207,6 +208,8 @@ class _Prover:
                 fixed |= _Fixed.RANK
             if fact.dtype is not None:
                 fixed |= _Fixed.DTYPE
+            if seen.strides is None:  # the sizes of a sparse tensor's parts depend on its data
+                fixed &= _Fixed.FORM
             ranked = (None,) * len(seen.sizes) if fact.sizes is None and _Fixed.RANK in fixed else fact.sizes
             fact = Fact(seen.sizes if _Fixed.SIZES in fixed else ranked, seen.dtype if _Fixed.DTYPE in fixed else None)
         self.current[value] = fixed, fact

@@ -3,7 +3,8 @@
     before:  (h + 3 - 1) // 1,  n * 4 // 2,  w // 2 // 3,  a + b - b,  x.view(b, 8, -1).size(1)
     after:   h + 2,             n * 2,       w // 6,       a,          8
 
-Only whole numbers are touched, for which these identities hold exactly.
+Only whole numbers are touched, for which these identities hold exactly. In a scripted program the
+numbers stay as their author wrote them.
 """
 
 from __future__ import annotations
@@ -35,6 +36,8 @@ class _Sum:
 
 
 def simplify_sizes(method: Method, context: Context) -> int:
+    if not context.program.traced:
+        return 0
     sums: dict[Value, _Sum] = {}
     simplified = 0
     for op in method.walk(*_KINDS):

@@ -43,7 +43,9 @@ def fold_batch_norm(method: Method, context: Context) -> int:
 def _sole_producer(arg: Arg, context: Context) -> Op | None:
     """The op that makes the value for this reader alone, looking through methods that are called from one place."""
     while isinstance(arg, Value) and arg.use_count == 1:
-        origin = arg.origin
+        origin, (user,) = arg.origin, arg.users
+        if _block_of(origin) is not _block_of(user):
+            break
         if isinstance(origin, Op) and origin.kind != "prim::Call":
             return origin
         method = origin.owner if isinstance(origin, Block) else origin.callee
@@ -54,6 +56,10 @@ def _sole_producer(arg: Arg, context: Context) -> Op | None:
         else:
             arg = method.body.results[origin.results.index(arg)]
     return None
+
+
+def _block_of(place: Op | Block) -> Block | None:
+    return place.block if isinstance(place, Op) else place
 
 
 def _is_stored(arg: Arg, context: Context) -> bool:
@@ -71,7 +77,7 @@ def _owns_its_weights(layer: Op, context: Context) -> bool:
     if traits.base_of(layer.kind) not in {*traits.CONVOLUTIONS, *traits.TRANSPOSED_CONVOLUTIONS, "aten::linear"}:
         return False
     stored = [layer.args["weight"], *filter(None, [layer.args["bias"]])]
-    is_own = all(_is_stored(arg, context) and context.readers_of(arg) == [layer] for arg in stored)
+    is_own = all(_is_stored(arg, context) and context.consumers_of(arg) == [layer] for arg in stored)
     return is_own and type(layer.args.get("groups", 1)) is int
 
 

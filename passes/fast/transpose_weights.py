@@ -33,4 +33,4 @@ def _pays(weight: torch.Tensor) -> bool:
 def _is_only_multiplied(weight: Attribute, context: Context) -> bool:
     if context.effects.is_written(weight) or context.effects.is_tied(weight):
         return False
-    return all(getattr(reader, "kind", None) == "aten::linear" for reader in context.readers_of(weight))
+    return all(getattr(reader, "kind", None) == "aten::linear" for reader in context.consumers_of(weight))

@@ -61,7 +61,7 @@ def _may_reorder(weight: Attribute, context: Context) -> bool:
     tensor = weight.value
     if tensor.dtype != torch.float32 or tensor.layout != torch.strided or context.effects.is_written(weight):
         return False
-    return all(isinstance(reader, Op) and reader.kind in _CONVOLUTIONS for reader in context.readers_of(weight))
+    return all(isinstance(reader, Op) and reader.kind in _CONVOLUTIONS for reader in context.consumers_of(weight))
 
 
 def _moves_data(value: Value, context: Context) -> bool:
@@ -147,7 +147,7 @@ class _Spread:
             if value.op and value.comes_from(*_CONTAINERS) and value.use_count == 1:
                 found += self.exits(value.op)
             elif value.op and seen and seen.is_contiguous():
-                found += [(user, value)] if _moves_data(value, self.context) or len(seen.sizes) > 2 else []
+                found.append((user, value))
             elif not (seen and seen.is_channels_last()):
                 self.is_noticed = True
         return found

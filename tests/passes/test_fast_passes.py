@@ -73,6 +73,12 @@ class TestFoldBatchNorm:
     def test_keeps(self, fast, net, body):
         assert not fast(fold_batch_norm, net(body, conv=nn.Conv2d(3, 3, 1), norm=trained(nn.BatchNorm2d(3)))).changed
 
+    def test_folds_into_a_weight_whose_size_is_read(self, fast, net):
+        def body(m, x):
+            return m.norm(m.conv(F.pad(x, (0, m.conv.weight.size(3)))))
+
+        assert fast(fold_batch_norm, net(body, conv=nn.Conv2d(3, 3, 2), norm=trained(nn.BatchNorm2d(3)))).changed
+
     def test_leaves_a_tied_weight_alone(self, fast):
         model = nn.Sequential(nn.Conv2d(3, 3, 1), trained(nn.BatchNorm2d(3)), nn.Conv2d(3, 3, 1))
         model[2].weight = model[0].weight
@@ -318,7 +324,7 @@ class TestUseChannelsLast:
         assert all(op.args["weight"].value.stride(1) == 1 for op in result.find("aten::conv2d"))
 
     def test_a_result_gets_its_format_back(self, fast, net):
-        result = fast(use_channels_last, self.model(net, lambda y: (y, y.mean((2, 3)))))
+        result = fast(use_channels_last, self.model(net, lambda y: (y, y.size(0))))
         assert result.ops.count("contiguous") == 1
 
     @pytest.mark.parametrize(

@@ -47,6 +47,14 @@ def test_static_proves_sizes_unless_they_depend_on_data(read, function, sizes):
     assert facts_of_result(read(function, X), static=True)[0] == sizes
 
 
+def test_an_argument_that_is_no_tensor_is_not_given(read):
+    class Scripted(nn.Module):
+        def forward(self, x, keep: bool):
+            return x.sum(0, keep)
+
+    assert facts_of_result(read(torch.jit.script(Scripted())), [(X, True)])[0] is None
+
+
 def test_a_branch_proves_nothing(read):
     class Scripted(nn.Module):
         def forward(self, x):

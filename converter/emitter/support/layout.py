@@ -43,8 +43,10 @@ def pad_and_crop(
 
 
 def pads_faster_at_once(x: Tensor) -> bool:
-    """Small tensors, autograd and exporters are better served by plain steps, which refuse an empty tensor."""
-    return not torch.compiler.is_compiling() and not 0 < x.numel() < 150_000 and not (x.requires_grad or x.is_quantized)
+    """Plain steps serve compilers, tracers, autograd and small tensors better, but refuse an empty one."""
+    if torch.compiler.is_compiling() or not isinstance(size := x.numel(), int):
+        return False
+    return not 0 < size < 150_000 and not x.requires_grad and not x.is_quantized
 
 
 def pad_at_once(
@@ -82,9 +84,7 @@ def pad_at_once(
 
 def padded_axes(amounts: tuple[int, ...]) -> list[tuple[int, int, int]]:
     """F.pad's amounts as (axis, before, after)."""
-    return [
-        (-1 - i // 2, amounts[i], amounts[i + 1]) for i in range(0, len(amounts), 2) if amounts[i] or amounts[i + 1]
-    ]
+    return [(-1 - i // 2, amounts[i], amounts[i + 1]) for i in range(0, len(amounts), 2) if any(amounts[i : i + 2])]
 
 
 def borders(x: Tensor, axis: int, before: int, after: int, mode: str) -> tuple[Tensor, Tensor]:

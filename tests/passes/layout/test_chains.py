@@ -161,7 +161,7 @@ def test_a_chain_is_bit_equal_at_other_sizes(case, at_once):
     lint(program)
     ops = [op.kind for op in program.root.methods["forward"].walk() if op.kind != "prim::TupleConstruct"]
     if chain.middle is None and chain.ending == "returned":
-        assert len(ops) <= 1 or "aten::cat" in ops, ops
+        assert len(ops) <= 1, ops
 
     code = emit(program).code
     namespace = {"__name__": "model", "__file__": "model.py"}
