@@ -43,13 +43,17 @@ from passes.types import TENSOR, Class, Type
 Arg: TypeAlias = Any
 
 
-def leaves(arg: Arg) -> Iterator[Arg]:
+def leaves(arg: Arg) -> list[Arg]:
     """The argument itself, or everything in it if it is a tuple."""
-    if type(arg) is tuple:
-        for item in arg:
-            yield from leaves(item)
-    else:
-        yield arg
+    if type(arg) is not tuple:
+        return [arg]
+    found = []
+    for item in arg:
+        if type(item) is tuple:
+            found += leaves(item)
+        else:
+            found.append(item)
+    return found
 
 
 def map_leaves(arg: Arg, change: Callable[[Arg], Arg]) -> Arg:

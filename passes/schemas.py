@@ -51,6 +51,11 @@ def arguments_of(kind: str) -> tuple[torch.Argument, ...]:
     return tuple(schema.arguments) if schema else ()
 
 
+@cache
+def enums_of(kind: str) -> tuple[str | None, ...]:
+    return tuple(map(enum_of, arguments_of(kind)))
+
+
 def enum_of(argument: torch.Argument) -> str | None:
     """`ScalarType`, `Layout` or `MemoryFormat`, for an argument that TorchScript passes as a number."""
     name = str(argument.real_type).removeprefix("Optional[").removesuffix("]")

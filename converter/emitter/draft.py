@@ -33,6 +33,7 @@ class Draft:
     body: list[ast.stmt] = field(default_factory=list)
     variables: dict[str, Variable] = field(default_factory=dict)
     purity: dict[ast.stmt, Purity] = field(default_factory=dict)
+    has_loops: bool = False
 
 
 def targets_of(statement: ast.stmt) -> list[ast.Name]:

@@ -76,9 +76,17 @@ def map_numbers(method: Method, change: Callable[[Op | Block, str, Arg], Arg]) -
         return map_leaves(arg, lambda leaf: change(holder, name, leaf) if type(leaf) in (int, float) else leaf)
 
     for op in method.walk():
-        op.become(op.kind, {name: changed(op, name, arg) for name, arg in op.args.items()})
+        op.become(
+            op.kind, {name: arg if _is_structure(op, name) else changed(op, name, arg) for name, arg in op.args.items()}
+        )
         for block in op.blocks:
             block.results = changed(block, "value", block.results)
+
+
+def _is_structure(op: Op, name: str) -> bool:
+    """Whether the argument decides how the op is written, so that instances must agree in it."""
+    is_named = name == ("start" if op.kind == "prim::Loop" else "dim" if op.kind in STEPS else "alpha")
+    return is_named and is_literal(op.args[name])
 
 
 def _without_numbers(leaf: Arg) -> Hashable:
@@ -96,7 +104,11 @@ def _key(module: Module, absent: Container[Module] = (), bypassed: Container[Mod
         tuple((name, attribute.role, attribute.type) for name, attribute in module.attributes.items()),
         tuple((method.name, fingerprint_of(method, _without_numbers, bypassed)) for method in methods),
         tuple(
-            identity(op.args["dim"]) for method in methods for op in method.walk(*STEPS) if is_literal(op.args["dim"])
+            identity(arg)
+            for m in methods
+            for op in m.walk()
+            for name, arg in op.args.items()
+            if _is_structure(op, name)
         ),
     )
 

@@ -145,7 +145,11 @@ class _Inliner:
         assert isinstance(source.statement, ast.Assign)
         value = source.statement.value
         is_test = isinstance(slot.parent, ast.Call) and ast.unparse(slot.parent.func) in ("any", "all")
-        if is_test and isinstance(value, ast.ListComp) and source.purity < Purity.WRITES:
+        if (
+            is_test
+            and isinstance(value, ast.ListComp)
+            and not any(isinstance(n, ast.Call) for n in ast.walk(value.elt))
+        ):
             value = ast.GeneratorExp(value.elt, value.generators)
         slot.fill(value)
         line.width += source.width - self.name_width(slot.name)

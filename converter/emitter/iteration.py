@@ -2,7 +2,8 @@
 
 A `prim::Loop` may gain two arguments here. `range` is (start, stop, step), and the index is then
 the number in that range. `over` lists what is iterated in step; its block then takes one further
-parameter per list. A container of modules in `over` has none: the body names its first child.
+parameter per list. A container of modules in `over` has none: the body names its child number
+`start`, from which on the loop runs.
 """
 
 from __future__ import annotations

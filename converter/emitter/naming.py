@@ -34,15 +34,13 @@ def name_variables(draft: Draft) -> list[str]:
 
 def _read_by(statement: ast.stmt) -> list[str]:
     """The variables that the statement's own line reads."""
-    fields = [value for field, value in ast.iter_fields(statement) if field not in ("body", "orelse")]
-    nodes = [
-        node
-        for value in fields
-        for node in (value if isinstance(value, list) else [value])
-        if isinstance(node, ast.AST)
-    ]
     bound = () if isinstance(statement, ast.AugAssign) else targets_of(statement)
-    return [name.id for node in nodes for name in syntax.names_in(node) if name.id[0] == "%" and name not in bound]
+    return [
+        name.id
+        for node in _own_line(statement)
+        for name in syntax.names_in(node)
+        if name.id[0] == "%" and name not in bound
+    ]
 
 
 class _Namer:
@@ -91,7 +89,7 @@ class _Namer:
             sources = dict(pairs)
             for target in targets:  # a copy may share the variable of its original
                 self.define([target], {*targets, *(name for name in alive if name != sources.get(target))})
-        for node in ast.walk(statement) if not list(syntax.bodies(statement)) else _header(statement):
+        for node in (node for part in _own_line(statement) for node in ast.walk(part)) if self.draft.has_loops else ():
             if isinstance(node, (ast.ListComp, ast.GeneratorExp)):
                 local = [name.id for name in syntax.names_in(node.generators[0].target)]
                 self.define(local, {name for name in read if name not in local} | alive)
@@ -189,10 +187,15 @@ class _Namer:
         yield from (f"{stem.rstrip('_')}{'_' * stem[-1].isdigit()}{number}" for number in range(2, 10**6))
 
 
-def _header(statement: ast.stmt) -> Iterator[ast.AST]:
-    for field in ("test", "iter"):
-        if hasattr(statement, field):
-            yield from ast.walk(getattr(statement, field))
+def _own_line(statement: ast.stmt) -> list[ast.AST]:
+    """The parts of the statement, without the statements inside it."""
+    fields = [value for field, value in ast.iter_fields(statement) if field not in ("body", "orelse")]
+    return [
+        node
+        for value in fields
+        for node in (value if isinstance(value, list) else [value])
+        if isinstance(node, ast.AST)
+    ]
 
 
 def _copied(statement: ast.stmt) -> list[tuple[str, str]]:
@@ -210,11 +213,7 @@ def _copied(statement: ast.stmt) -> list[tuple[str, str]]:
 
 def _in_order(body: list[ast.stmt]) -> Iterator[ast.Name]:
     for statement in body:
-        inner = list(syntax.bodies(statement))
-        yield from targets_of(statement)
-        for field, value in ast.iter_fields(statement):
-            for node in (value if isinstance(value, list) else [value]) if field not in ("body", "orelse") else ():
-                if isinstance(node, ast.AST):
-                    yield from syntax.names_in(node)
-        for each in inner:
-            yield from _in_order(each)
+        for node in _own_line(statement):
+            yield from syntax.names_in(node)
+        for inner in syntax.bodies(statement):
+            yield from _in_order(inner)

@@ -48,6 +48,8 @@ class _Finish(ast.NodeTransformer):
                 holder.value = _bare(*items)
             case ast.BinOp(_, ast.Pow(), ast.UnaryOp(ast.USub(), ast.Constant()) as exponent) as power:
                 power.right = _bare(exponent)
+            case ast.Call(_, [ast.GeneratorExp() as generator] as args, []):
+                args[0] = ast.Name(ast.unparse(generator)[1:-1])
             case ast.BoolOp(_, values):
                 values[:] = [_bare(each) if isinstance(each, (ast.Compare, ast.UnaryOp)) else each for each in values]
         return node

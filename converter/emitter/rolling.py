@@ -36,14 +36,16 @@ def _roll_one(block: Block, owner: Module, effectful: set[Op], tried: set[Module
         if container is None or container in tried or len(container.children) < 2 or not is_numbered(container):
             continue
         tried.add(container)
-        first, second = (first_use.get(container.children[name]) for name in "01")
-        if first is None or second is None or second <= first:
-            continue
-        period, count = second - first, len(container.children)
-        for start in range(first, max(first - min(period, _LONGEST_LEAD), -1), -1):
-            rounds = [ops[start + turn * period :][:period] for turn in range(count)]
-            if len(rounds[-1]) == period and _roll(rounds, owner, effectful):
-                return True
+        # The first block often does more than the others, such as making a position bias for all.
+        for skipped in range(1 + (len(container.children) > 2)):
+            first, second = (first_use.get(container.children[str(skipped + turn)]) for turn in (0, 1))
+            if first is None or second is None or second <= first:
+                continue
+            period, turns = second - first, range(skipped, len(container.children))
+            for start in range(first, max(first - min(period, _LONGEST_LEAD), -1), -1):
+                rounds = [ops[start + index * period : start + (index + 1) * period] for index in range(len(turns))]
+                if len(rounds[-1]) == period and _roll(rounds, turns, owner, effectful):
+                    return True
     return False
 
 
@@ -81,8 +83,8 @@ class _Round:
         return (user if isinstance(user, Op) else user.owner) in self.ops
 
 
-def _roll(ops: list[list[Op]], owner: Module, effectful: set[Op]) -> bool:
-    rounds = [_Round(each, turn, len(ops), owner) for turn, each in enumerate(ops)]
+def _roll(ops: list[list[Op]], turns: range, owner: Module, effectful: set[Op]) -> bool:
+    rounds = [_Round(each, turn, turns.stop, owner) for turn, each in zip(turns, ops, strict=True)]
     first, last = rounds[0], rounds[-1]
     if any(each.structure != first.structure for each in rounds) or any(
         op.kind in (BREAK, CONTINUE) for op in first.ops
@@ -98,7 +100,7 @@ def _roll(ops: list[list[Op]], owner: Module, effectful: set[Op]) -> bool:
                 return False
     types = [first.results[position].type for position in carried.values()]
     args = {"trips": None, "condition": True, "carried": tuple(carried), "over": tuple(first.containers)}
-    loop = Op("prim::Loop", args, types).insert_before(ops[0][0])
+    loop = Op("prim::Loop", args | {"start": turns.start}, types).insert_before(ops[0][0])
     body = loop.add_block()
     body.add_param(INT)
     for (start, position), result in zip(carried.items(), loop.results, strict=True):

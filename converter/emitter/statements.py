@@ -196,6 +196,7 @@ class _Writer(Expressions):
         return syntax.call(name, *([] if message == "" else [self.express(message)]))
 
     def loop(self, op: Op) -> list[ast.stmt]:
+        self.draft.has_loops = True
         index, *params = op.blocks[0].params
         for param, result in zip(params, op.results, strict=False):
             param.name = param.name or result.name
@@ -205,12 +206,12 @@ class _Writer(Expressions):
         flag = self.new_variable(BOOL, noun="running") if is_conditional else None
         if flag:
             statements.append(syntax.assign(ast.Name(flag), self.express(op.args["condition"])))
+        outer_modules = dict(self.loop_modules)
         header = self.loop_header(op, index, params[len(op.results) :])
         self.loops.append((op, flag))
         body = self.block(op.blocks[0])
         self.loops.pop()
-        for container in op.args.get("over", ()):
-            self.loop_modules.pop(container.children["0"] if isinstance(container, Module) else container, None)
+        self.loop_modules = outer_modules
         if header is None:
             return [*statements, ast.While(ast.Name(flag) if flag else syntax.literal(True), body, [])]
         if flag:
@@ -229,9 +230,13 @@ class _Writer(Expressions):
         if "over" not in op.args:
             return (counter, syntax.call("itertools.count")) if index.users else None
         sources = [self.express(source) for source in op.args["over"]]
+        if start := op.args.get("start", 0):
+            sources = [syntax.subscript(source, ast.Slice(syntax.literal(start))) for source in sources]
         targets: list[ast.expr] = [self.variable(item) for item in items]
         for container in () if items else op.args["over"]:
-            self.loop_modules[container.children["0"]] = identifier = self.new_variable(ANY, item_name(container.name))
+            self.loop_modules[container.children[str(start)]] = identifier = self.new_variable(
+                ANY, item_name(container.name)
+            )
             targets.append(ast.Name(identifier))
         source = sources[0] if len(sources) == 1 else syntax.call("zip", *sources, strict=syntax.literal(not items))
         if index.users:

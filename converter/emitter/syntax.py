@@ -141,12 +141,16 @@ def negated(test: ast.expr) -> ast.expr:
 
 def names_in(node: ast.AST) -> list[ast.Name]:
     """From left to right."""
-    found, pending = [], [node]
-    while pending:
-        if isinstance(last := pending.pop(), ast.Name):
+    found: list[ast.Name] = []
+    pending: list[Any] = [node]
+    while pending:  # by hand, since this is the emitter's inner loop and `ast.walk` takes three times as long
+        kind = type(last := pending.pop())
+        if kind is ast.Name:
             found.append(last)
-        else:
-            pending += reversed(list(ast.iter_child_nodes(last)))
+        elif kind is list:
+            pending += reversed(last)
+        elif kind is not ast.Constant and isinstance(last, ast.AST):
+            pending += reversed(vars(last).values())
     return found
 
 

@@ -77,7 +77,7 @@ class Linker:
         for argument in arguments:
             method.add_param(self.definitions.type_of(argument.type), argument.name).name = useful_name(argument.name)
             if argument.has_default_value():
-                method.defaults[argument.name] = argument.default_value
+                method.defaults[argument.name] = self.definitions.default_of(argument, function.schema)
         return method.body.params
 
     def _define(self, method: Method, function: Any, args: Sequence[Arg] | None = None) -> None:

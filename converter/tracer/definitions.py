@@ -84,6 +84,13 @@ class Definitions:
             self.classes[name] = Class(_short(name), "enum", members=self.unit.enum_members(name))
         return self.classes[name]
 
+    def default_of(self, argument: Any, schema: Any) -> Any:
+        """A parameter's default. Python cannot receive a member of the file's enums, but the schema's text names it."""
+        type = self.type_of(argument.type)
+        enum = next((each.definition for each in (type, *type.items) if each.name == "enum"), None)
+        member = re.search(rf" {re.escape(argument.name)}=[^,)]*\.(\w+)>?[,)]", str(schema)) if enum else None
+        return Member(enum, member[1]) if enum and member else argument.default_value
+
     def stored_value(self, module: Any, name: str, source_type: Any) -> Any:
         """What a module's attribute holds."""
         if not _holds_definitions(source_type):

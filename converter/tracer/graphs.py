@@ -13,7 +13,7 @@ from converter.tracer.canonical import canonical
 from converter.tracer.definitions import is_library, unmangled
 from converter.tracer.tree import Placed
 from passes.ir import Arg, Block, Module, Op, Value, leaves, rename
-from passes.schemas import arguments_of, decode_enum, enum_of
+from passes.schemas import arguments_of, decode_enum, enums_of
 from passes.types import ANY, BOOL, INT, Member, Type
 
 if TYPE_CHECKING:
@@ -85,6 +85,8 @@ class GraphReader:
     def hint(self, value: Any) -> str | None:
         """The author's name for a value. Saving appends a counter to a name that is assigned again."""
         name = _stem(value)
+        if name.isdigit():
+            return None
         self._names.add(name)
         stems = (name[:length] for length in range(len(name.rstrip("0123456789")), len(name)))
         return useful_name(next((stem for stem in stems if stem in self._names), name))
@@ -151,12 +153,13 @@ class GraphReader:
         return self.operator(node, args)
 
     def operator(self, node: Any, args: list[Arg]) -> Sequence[Arg]:
-        kind = kind_of(node.schema())
+        schema = node.schema()
+        kind = kind_of(schema)
         if kind is None:
             raise ObstacleError(node.kind())
         formal = arguments_of(kind)
-        named = {a.name: decode_enum(enum_of(a), arg) for a, arg in zip(formal, args, strict=False)}
-        if "...)" in node.schema().partition(" -> ")[0]:
+        named = {a.name: decode_enum(enum, arg) for a, enum, arg in zip(formal, enums_of(kind), args, strict=False)}
+        if "...)" in schema.partition(" -> ")[0]:
             named["rest"] = tuple(args[len(formal) :])
         return self.add(*canonical(kind, named), self.types(node))
 

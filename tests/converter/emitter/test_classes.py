@@ -83,17 +83,12 @@ def test_rolls_up_a_loop_over_a_module_list(write):
     assert "for block in self.blocks:" in written
 
 
-def test_keeps_the_turns_when_an_early_result_is_read_later(write):
+def test_keeps_the_turns_when_a_result_between_them_is_read_later(write):
     def body(m, x):
-        first = m.blocks[0](x)
-        return m.blocks[2](m.blocks[1](first)) + first
+        second = m.blocks[1](m.blocks[0](x))
+        return m.blocks[2](second) + second
 
-    assert (
-        "for "
-        not in write(Net(body, blocks=nn.ModuleList(nn.Linear(4, 4) for _ in range(3))), *ROWS)
-        .code.partition("def forward")[2]
-        .partition("class")[0]
-    )
+    assert "for block" not in write(Net(body, blocks=nn.ModuleList(nn.Linear(4, 4) for _ in range(3))), *ROWS)
 
 
 def test_a_sequential_that_ran_out_of_order_is_no_chain(write):
@@ -168,3 +163,33 @@ def test_names_from_the_file_hide_none_that_the_code_needs(write):
 
     write(Net(lambda m, x: m.inner(x, x + 1, x.sum()), inner=Tensor()), *ROWS)
     write(Tensor(), (ROWS[0], ROWS[1], torch.ones(4)))
+
+
+def test_the_loop_leaves_out_a_first_block_that_does_more(write):
+    def body(m, x):
+        x, bias = m.blocks[0](x)
+        return through(m.blocks[1:], x, bias)
+
+    first = Net(lambda m, x: (m.fc(x), x.sum()), fc=nn.Linear(4, 4))
+    others = [Net(lambda m, x, bias: m.fc(x) + bias, fc=nn.Linear(4, 4)) for _ in range(3)]
+    assert "for block in self.blocks[1:]:" in write(Net(body, blocks=nn.ModuleList([first, *others])), *ROWS)
+
+
+def test_layers_that_concatenate_lists_of_different_lengths_are_one_class(write):
+    class Dense(nn.Linear):
+        def forward(self, features):
+            return super().forward(torch.cat(features, 1))
+
+    def body(m, x):
+        features = [x]
+        for layer in m.layers:
+            features.append(layer(features))
+        return features[-1]
+
+    written = write(Net(body, layers=nn.ModuleList(Dense(4 * n, 4) for n in (1, 2, 3))), *ROWS)
+    assert written.code.count("class Dense") == 1
+
+
+def test_a_cast_that_does_nothing_adds_no_result(write):
+    norm = Net(lambda _, x: x.to(torch.float32) * 2)
+    assert "tuple[" not in write(Net(lambda m, x: m.norm(x) + x, norm=norm), *ROWS)

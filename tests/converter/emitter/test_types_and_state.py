@@ -81,6 +81,15 @@ def test_keeps_enums_named_tuples_objects_and_their_state(write):
     assert not written.lint()
 
 
+class Reduce(nn.Module):
+    def forward(self, x: Tensor, mode: Mode = Mode.MAX, other: Optional[Mode] = None) -> Tensor:
+        return x.amax(0) if mode == Mode.MAX and other is None else x
+
+
+def test_an_enum_as_a_default(write):
+    assert "mode: Mode = Mode.MAX, other: Mode | None = None" in write(torch.jit.script(Reduce()), X)
+
+
 class Counter(nn.Module):
     history: list[Tensor]
     last: Optional[Tensor]
