@@ -1,9 +1,10 @@
 PYTHON ?= python3
+CONDA ?= micromamba
 BIN := .venv/bin
 SAMPLES := pad_chains residual_cnn masked_transformer
 OUT := build/demo
 
-.PHONY: demo test lint clean
+.PHONY: demo test lint op-coverage target-matrix paddle clean
 
 # Build each sample, convert it, run the generated module, and run its check.
 demo: .venv/.installed
@@ -18,12 +19,28 @@ demo: .venv/.installed
 	@echo "Read the results in $(OUT)/*/model.py"
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -rs -n auto --maxprocesses 4
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Convert every entry of PyTorch's op and layer databases, and print the figures of docs/ops.md.
+op-coverage: .venv/.installed-dev
+	$(BIN)/python -W ignore -m tests.op_coverage.measure
+
+# Run the networks at full size in every target, and print the figures of docs/targets.md.
+target-matrix: .venv/.installed-dev
+	$(BIN)/python -W ignore benchmarks/targets.py
+
+# Paddle-Lite has no wheel for a later Python, and reads garbage with numpy 2.
+paddle: .venv-paddle/.installed
+
+.venv-paddle/.installed:
+	$(CONDA) create -q -y -p $(CURDIR)/.venv-paddle --override-channels -c conda-forge python=3.10 pip
+	.venv-paddle/bin/python -m pip install -q paddlelite==2.13rc0 'numpy<2'
+	@touch $@
 
 clean:
 	rm -rf build dist

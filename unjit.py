@@ -2,9 +2,10 @@
 
 from converter.checking import check
 from converter.conversion import convert
-from converter.errors import InputError, MismatchError, UnjitError, UnsupportedError
+from converter.errors import InputError, MismatchError, TargetError, UnjitError, UnsupportedError
 from converter.inspection import inspect
 from converter.results import Conversion, Fault, Inspection, LayerError, ModuleSummary, Options, Verdict
+from converter.targets.results import Nnapi, Port, TargetResult
 
 __all__ = [
     "Conversion",
@@ -14,7 +15,11 @@ __all__ = [
     "LayerError",
     "MismatchError",
     "ModuleSummary",
+    "Nnapi",
     "Options",
+    "Port",
+    "TargetError",
+    "TargetResult",
     "UnjitError",
     "UnsupportedError",
     "Verdict",

@@ -14,13 +14,15 @@ from pathlib import Path
 from typing import Any
 
 from converter.build import Build, Progress, build, silent
-from converter.errors import InputError, MismatchError
+from converter.errors import InputError, MismatchError, TargetError
 from converter.folder import Destination, default_folder
 from converter.inputs.calls import Example, GivenExample, given_examples, named_files, require_examples, with_recorded
 from converter.limits import working_conditions
 from converter.report import sha256, write_report
 from converter.results import Conversion, Level, Options, Verdict
 from converter.source import Source, open_source
+from converter.targets import TARGETS
+from converter.targets.results import Precision, TargetResult
 from converter.verify import standalone
 from converter.verify.blame import explain_failure, without_faulty_pass
 from converter.verify.plan import record_source
@@ -37,6 +39,8 @@ def convert(
     optimize: Level = "exact",
     flat: bool = False,
     static: bool = False,
+    to: Sequence[str] = (),
+    precision: Precision = "fp32",
     libraries: Sequence[str] = (),
     verify: bool = True,
     force: bool = False,
@@ -48,10 +52,16 @@ def convert(
     `examples` is a whole call: a tuple of arguments, a file that holds one, or `{method: arguments}`.
 
     Raises `InputError`, `UnsupportedError`, or `MismatchError` if the result differs from the source.
+    If one of the targets in `to` fails, the rest is written, and `TargetError` is raised.
     """
     started, path = time.monotonic(), Path(model)
-    if optimize not in typing.get_args(Level):
-        raise InputError(f"optimize is one of {', '.join(typing.get_args(Level))}, not {optimize!r}")
+    to = [to] if isinstance(to, str) else to
+    _require_choice("optimize", optimize, typing.get_args(Level))
+    _require_choice("precision", precision, typing.get_args(Precision))
+    for name in to:
+        _require_choice("a target", name, list(TARGETS))
+    if precision != "fp32" and not to:
+        raise InputError("the precision is that of a target, and none is given", "Add one with --to.")
     options = Options(optimize, flat, static, libraries=tuple(map(_portable, libraries)))
     folder = default_folder(path) if output is None else Path(output)
     destination = Destination(folder, force=force, inputs=[path, *named_files(inputs, examples)])
@@ -63,7 +73,7 @@ def convert(
         calls = given_examples(source, inputs, examples)
         program = source.program()
         calls = with_recorded(source, program, calls)
-        if verify or static:
+        if verify or static or to:
             require_examples(source, calls, ["convert", str(path)])
         with destination.staging() as scratch:
             made = build(program, options, calls, scratch, progress)  # before the source runs, which may change it
@@ -78,13 +88,23 @@ def convert(
             if conversion.verdict is not None and not conversion.verdict:
                 destination = destination.for_failure()
                 conversion.folder = destination.path
+            elif to:
+                recording = reference.recording or record_source(source, calls, second_size=not static)
+                conversion.targets = _targets(source, made.folder, recording, to, precision, verify, progress)
             progress(f"Finishing {conversion.folder}")
             _complete(made.folder, source, reference, conversion, source_hash.result())
             destination.receive(made.folder)
     conversion.seconds = time.monotonic() - started
     if conversion.verdict is not None and not conversion.verdict:
         raise MismatchError(conversion)
+    if not all(conversion.targets):
+        raise TargetError(conversion)
     return conversion
+
+
+def _require_choice(what: str, given: str, choices: Sequence[str]) -> None:
+    if given not in choices:
+        raise InputError(f"{what} is one of {', '.join(choices)}, not {given!r}")
 
 
 def _verify(
@@ -103,6 +123,28 @@ def _verify(
         else:
             explain_failure(verifier, verdict, made.folder, twin=None)
     return made, verdict, verifier.recording(verdict.executor)
+
+
+def _targets(
+    source: Source,
+    folder: Path,
+    recording: standalone.Recording,
+    names: Sequence[str],
+    precision: Precision,
+    verify: bool,
+    progress: Progress,
+) -> list[TargetResult]:
+    from converter.targets.exporting import export, source_milliseconds  # only a target pays for these imports
+
+    results = export(
+        folder, recording, names, precision=precision, verify=verify, program=source.program, progress=progress
+    )
+    if timed := [result for result in results if result.status == "verified"]:
+        progress("Timing the source")
+        milliseconds = source_milliseconds(source, recording[0][0])
+        for result in timed:
+            result.source_milliseconds = milliseconds
+    return results
 
 
 def _is_exact(source: Source, options: Options) -> bool:

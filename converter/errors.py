@@ -49,3 +49,17 @@ class MismatchError(UnjitError):
         differences = conversion.verdict.differences if conversion.verdict else []
         super().__init__(f"the result in {conversion.folder} differs from {conversion.source}", *differences)
         self.conversion = conversion
+
+
+class TargetError(UnjitError):
+    """A target failed. The Python result and the other targets are in place, and `conversion` has them all."""
+
+    def __init__(self, conversion: Conversion) -> None:
+        failed = [target for target in conversion.targets if not target]
+        problems = [f"{target.name}: {problem}" for target in failed for problem in target.problems]
+        super().__init__(f"{conversion.folder} was written without {', '.join(t.name for t in failed)}", *problems)
+        self.conversion = conversion
+        self.exit_status = min(_TARGET_STATUSES[target.status] for target in failed)
+
+
+_TARGET_STATUSES = {"failed": 1, "not installed": 2, "unsupported": 3, "a bug in unjit": 70}

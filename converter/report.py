@@ -36,6 +36,7 @@ def write_report(folder: Path, conversion: Conversion, *, source_hash: str, meth
         "ops": {"before": conversion.ops_before, "after": conversion.ops_after},
         "passes": conversion.passes,
         "verdict": conversion.verdict,
+        "targets": conversion.targets,
         "notes": conversion.notes,
         "files": files,
     }

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from converter.targets.results import TargetResult
+
 Level = Literal["none", "exact", "fast"]
 
 
@@ -76,6 +78,7 @@ class Conversion:
     lines: int
     files: dict[str, int] = field(default_factory=dict)  # their sizes in bytes
     notes: list[str] = field(default_factory=list)
+    targets: list[TargetResult] = field(default_factory=list)
     seconds: float = 0.0
 
 

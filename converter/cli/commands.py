@@ -10,8 +10,10 @@ from typing import Annotated
 import typer
 
 from converter.cli import summaries
+from converter.cli.pnnx import pnnx
 from converter.cli.terminal import show, show_json, working
-from converter.errors import MismatchError
+from converter.errors import MismatchError, TargetError
+from converter.targets import TARGETS
 from converter.tracer.identify import identify
 
 app = typer.Typer(
@@ -28,6 +30,11 @@ class Optimize(enum.StrEnum):
     NONE = "none"
     EXACT = "exact"
     FAST = "fast"
+
+
+class Precision(enum.StrEnum):
+    FP32 = "fp32"
+    FP16 = "fp16"
 
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="The TorchScript file.", readable=False)]
@@ -83,6 +90,11 @@ def convert(
     ] = Optimize.EXACT,
     flat: Annotated[bool, typer.Option("--flat", help="Inline all code into one forward.")] = False,
     static: Annotated[bool, typer.Option("--static", help="Rely on the example's sizes, and reject others.")] = False,
+    to: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TARGET", help=f"Also write, and verify: {', '.join(TARGETS)}. May be repeated."),
+    ] = None,
+    precision: Annotated[Precision, typer.Option(help="Of the weights in a target's files.")] = Precision.FP32,
     libraries: Libraries = None,
     no_verify: Annotated[bool, typer.Option("--no-verify", help="Do not run the models. Needs no input.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace DIR, whatever is in it.")] = False,
@@ -93,6 +105,7 @@ def convert(
         identify(model)  # a wrong file is refused before the seconds that importing torch takes
         from converter import conversion
 
+        status = 0
         gc.freeze()  # no collection need look at torch's own objects again
         try:
             result = conversion.convert(
@@ -103,18 +116,20 @@ def convert(
                 optimize=optimize.value,
                 flat=flat,
                 static=static,
+                to=to or (),
+                precision=precision.value,
                 libraries=libraries or (),
                 verify=not no_verify,
                 force=force,
                 progress=progress,
             )
-        except MismatchError as error:
-            result = error.conversion
+        except (MismatchError, TargetError) as error:
+            result, status = error.conversion, error.exit_status
     if json:
         show_json(result)
     else:
         show(*summaries.of_conversion(result))
-    raise typer.Exit(0 if result.verdict is None or result.verdict else MismatchError.exit_status)
+    raise typer.Exit(status)
 
 
 @app.command()
@@ -163,6 +178,9 @@ def inspect(model: Model, inputs: Inputs = None, libraries: Libraries = None, js
         show_json(result)
     else:
         show(*summaries.of_inspection(result))
+
+
+app.command()(pnnx)
 
 
 def main() -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from rich.text import Text
 
 from converter.results import Conversion, Fault, Inspection, Verdict
+from converter.targets.results import TargetResult
 from converter.wording import counted, in_units, listed
 
 _TREE_ROWS = 60
@@ -17,22 +18,24 @@ _TREE_ROWS = 60
 def of_conversion(result: Conversion) -> Iterator[Text]:
     verdict, folder = result.verdict, result.folder
     if verdict is None or verdict:
-        yield Text.assemble(f"Converted {result.source} to {folder}/ in {result.seconds:.1f} s: ", _outcome(verdict))
+        yield Text.assemble(f"Converted {result.source} to {folder}/ in {result.seconds:.1f} s: ", outcome(verdict))
     else:
-        yield Text.assemble(f"Could not convert {result.source}: ", _outcome(verdict))
+        yield Text.assemble(f"Could not convert {result.source}: ", outcome(verdict))
     if verdict is not None:
-        yield from _evidence(verdict)
+        yield from evidence(verdict)
     if result.passes:
         passes = ", ".join(f"{name} {count:,}" for name, count in result.passes.items())
-        yield _row("simplified", f"{counted(result.ops_before, 'op')} to {result.ops_after:,}: {passes}")
+        yield row("simplified", f"{counted(result.ops_before, 'op')} to {result.ops_after:,}: {passes}")
     wrote = [
         f"model.py ({counted(result.classes, 'class')}, {counted(result.lines, 'line')})",
         f"weights.safetensors ({in_units(result.files['weights.safetensors'])})",
     ]
     if extra := sum(name.startswith("extra/") for name in result.files):
         wrote.append(f"extra/ ({counted(extra, 'file')})")
-    yield _row("wrote", ", ".join(wrote))
-    yield from (_row("note", note, "yellow") for note in result.notes)
+    yield row("wrote", ", ".join(wrote))
+    yield from (row("note", note, "yellow") for note in result.notes)
+    for target in result.targets:
+        yield from of_target(target)
     if verdict is None:
         yield Text(f"Verify it with: {shlex.join(['unjit', 'check', str(folder), str(result.source)])}")
     elif verdict:
@@ -41,14 +44,35 @@ def of_conversion(result: Conversion) -> Iterator[Text]:
         yield Text(f"The result is in {folder}/, for study only.")
 
 
+def of_target(target: TargetResult) -> Iterator[Text]:
+    if not target:
+        yield row(target.name, f"{target.status}: {target.problems[0]}", "bold red")
+        yield from (row("", problem) for problem in target.problems[1:])
+        return
+    if target.error is None or target.milliseconds is None:
+        yield row(target.name, f"not verified, {target.precision}", "bold yellow")
+    else:
+        error = f"error {target.error:.1e} of the magnitude" if target.error else "no error"
+        sizes = " and ".join(dict.fromkeys(target.checked))
+        yield row(target.name, f"verified at {sizes}: {error} ({target.precision})", "bold green")
+        beside = f", the source {target.source_milliseconds:,.2f} ms" if target.source_milliseconds else ""
+        yield row("", f"a call takes {target.milliseconds:,.2f} ms{beside}")
+    yield row("", f"wrote {', '.join(target.files)}")
+    if nnapi := target.nnapi:
+        level = f"feature level {nnapi.level}" if nnapi.level else f"kept off by {listed(nnapi.obstacles)}"
+        relaxed = "fit float16" if nnapi.fits_float16 else "exceed float16, so do not relax the precision"
+        yield row("", f"NNAPI, by a static check: {level}; its values {relaxed}")
+    yield from (row("", note) for note in target.notes)
+
+
 def of_check(verdict: Verdict, folder: Path, source: Path | None) -> Iterator[Text]:
-    yield Text.assemble(f"Checked {folder}/ against {source or 'its recorded results'}: ", _outcome(verdict))
-    yield from _evidence(verdict)
+    yield Text.assemble(f"Checked {folder}/ against {source or 'its recorded results'}: ", outcome(verdict))
+    yield from evidence(verdict)
     if not verdict and source is None:
         yield Text(f"Find where they part with: {shlex.join(['unjit', 'check', str(folder), 'SOURCE'])}")
 
 
-def _outcome(verdict: Verdict | None) -> tuple[str, str]:
+def outcome(verdict: Verdict | None) -> tuple[str, str]:
     if verdict is None:
         return "not verified", "bold yellow"
     if not verdict:
@@ -58,51 +82,51 @@ def _outcome(verdict: Verdict | None) -> tuple[str, str]:
     return "equal within tolerance", "bold green"
 
 
-def _evidence(verdict: Verdict) -> Iterator[Text]:
-    yield from (_row("differs", difference, "red") for difference in verdict.differences)
+def evidence(verdict: Verdict) -> Iterator[Text]:
+    yield from (row("differs", difference, "red") for difference in verdict.differences)
     if verdict.fault:
         yield from _fault(verdict.fault)
     if verdict:
         for method, calls in verdict.checked.items():
             sizes = list(dict.fromkeys(calls))
             at = "" if sizes == ["()"] else f" at {' and '.join(sizes)}"
-            yield _row("checked", f"{method}, on {counted(len(calls), 'call')}{' in a row' * (len(calls) > 1)}{at}")
+            yield row("checked", f"{method}, on {counted(len(calls), 'call')}{' in a row' * (len(calls) > 1)}{at}")
     if verdict and verdict.executor not in (None, "plain"):
-        yield _row("executor", f"agrees with the {verdict.executor} executor; the plain one gives other results")
+        yield row("executor", f"agrees with the {verdict.executor} executor; the plain one gives other results")
     if verdict.tolerance and (verdict or verdict.error):
         rtol, atol = verdict.tolerance["rtol"], verdict.tolerance["atol"]
         bound = f"{rtol['float32']:g} for float32" if isinstance(rtol, dict) else f"rtol {rtol:g}"
         bound += "" if isinstance(atol, str) else f", atol {atol:g}"
         error = f"at most {verdict.error:.2g} of an output's magnitude" if verdict.error else "none"
-        yield _row("error", f"{error} (tolerance: {bound})")
+        yield row("error", f"{error} (tolerance: {bound})")
     gaps = [f"{name} (no example)" for name in verdict.methods_not_run]
     if lines := verdict.branches_not_run:
         places = f"{'line' if len(lines) == 1 else 'lines'} {listed(list(map(str, lines)), 8)} of model.py"
         gaps.append(f"{len(lines)} of {counted(verdict.branches, 'branch')} ({places})")
     if gaps:
-        yield _row("not checked", ", ".join(gaps), "yellow")
-    yield from (_row("warning", warning, "yellow") for warning in verdict.warnings)
+        yield row("not checked", ", ".join(gaps), "yellow")
+    yield from (row("warning", warning, "yellow") for warning in verdict.warnings)
 
 
 def _fault(fault: Fault) -> Iterator[Text]:
     line = f", line {fault.line} of model.py" if fault.line else ""
-    yield _row("first at", f"{fault.module or 'the model itself'} ({fault.class_name}){line}", "red")
-    yield _row("", fault.difference)
+    yield row("first at", f"{fault.module or 'the model itself'} ({fault.class_name}){line}", "red")
+    yield row("", fault.difference)
     if fault.layers:
         rows = [(layer.module or "(model)", str(layer.line or ""), f"{layer.error:.2g}") for layer in fault.layers]
-        yield from (_row("", line) for line in _table([("output of", "line", "error"), *rows], left=1))
+        yield from (row("", line) for line in _table([("output of", "line", "error"), *rows], left=1))
 
 
 def of_inspection(result: Inspection) -> Iterator[Text]:
     yield Text(f"{result.path}: {result.kind}, {in_units(result.size)}", "bold")
-    yield from (_row("method", signature) for signature in result.methods)
+    yield from (row("method", signature) for signature in result.methods)
     for method, inputs in result.recorded_inputs.items():
-        yield _row("traced with", f"{method}({', '.join(inputs)})")
+        yield row("traced with", f"{method}({', '.join(inputs)})")
     if result.extra_files:
-        yield _row("extra files", listed(result.extra_files, 10))
+        yield row("extra files", listed(result.extra_files, 10))
     ops = ", ".join(f"{name.removeprefix('aten::')} {count:,}" for name, count in result.ops.items())
-    yield _row("ops", ops or "none")
-    yield from (_row("blocked by", obstacle, "red") for obstacle in result.obstacles)
+    yield row("ops", ops or "none")
+    yield from (row("blocked by", obstacle, "red") for obstacle in result.obstacles)
     if result.modules:
         yield Text()
         yield from (Text(f"  {line}") for line in _tree(result))
@@ -121,12 +145,12 @@ def _tree(result: Inspection) -> list[str]:
             flops = in_units(module.flops, "") if module.flops else ""
             rows.append((name, module.class_name, module.output or "", f"{module.parameters:,}", flops))
     ran = any(module.output for module in result.modules)
-    lines = _table(rows, left=3) if ran else _table([(row[0], row[1], row[3]) for row in rows], left=2)
+    lines = _table(rows, left=3) if ran else _table([(cells[0], cells[1], cells[3]) for cells in rows], left=2)
     hidden = len(result.modules) - len(rows) + 1
     return lines + [f"and {counted(hidden, 'deeper module')}, which --json lists"] * bool(hidden)
 
 
-def _row(label: str, text: str, style: str = "dim") -> Text:
+def row(label: str, text: str, style: str = "dim") -> Text:
     return Text.assemble("  ", (f"{label:<13}", style), text)
 
 
@@ -134,4 +158,5 @@ def _table(rows: Sequence[Sequence[str]], left: int) -> list[str]:
     """Aligned columns: the first `left` of them to the left, and the others to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     aligns = [str.ljust if index < left else str.rjust for index in range(len(widths))]
-    return ["  ".join(map(lambda align, cell, width: align(cell, width), aligns, row, widths)).rstrip() for row in rows]
+    lines = ("  ".join(map(lambda align, cell, width: align(cell, width), aligns, cells, widths)) for cells in rows)
+    return [line.rstrip() for line in lines]

@@ -1,0 +1,49 @@
+"""What a target is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from converter.targets.job import Job
+from converter.targets.results import Nnapi, Port
+
+
+@dataclass
+class Written:
+    """What the files of a target take and give, in the order of the job's inputs and outputs."""
+
+    inputs: list[Port]
+    outputs: list[Port]
+    notes: list[str] = field(default_factory=list)
+    nnapi: Nnapi | None = None
+
+
+class Ran(NamedTuple):
+    outputs: list[list[Tensor]]  # of each call
+    seconds: float  # that the first call takes, once it is warm
+
+
+class RuntimeFailure(Exception):
+    """A runtime or its converter crashed, or rejected the files."""
+
+
+class Runtime(Protocol):
+    def require(self) -> None:
+        """Raise an `InputError` that says how to install the runtime, if it is missing."""
+
+    def write_script(self, folder: Path, written: Written) -> None:
+        """Add the script that runs the files."""
+
+    def run(self, folder: Path, calls: Sequence[Sequence[Tensor]]) -> Ran:
+        """Run the files in the folder, or raise a `RuntimeFailure`."""
+
+
+@dataclass(frozen=True)
+class Target:
+    write: Callable[[Job, Path], Written]  # into an empty folder; raises `UnsupportedError` for what it lacks
+    runtime: Runtime

@@ -1,0 +1,141 @@
+"""Torch's ops in terms of other torch ops, where torch's own decomposition is missing or leads nowhere.
+
+Each gets the op's arguments in the order of the schema, as real tensors, and may return `NotImplemented`.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from converter.targets.lowering.graph import Limit
+
+_NEVER = 1e30  # a score that a softmax ignores. Unlike infinity, it can be multiplied by 0.
+
+
+def _split(x: Tensor, sizes: int | Sequence[int], dim: int) -> list[Tensor]:
+    if isinstance(sizes, int):
+        sizes = [min(sizes, x.size(dim) - start) for start in range(0, x.size(dim), sizes)]
+    return [x.narrow(dim, end - size, size) for size, end in zip(sizes, itertools.accumulate(sizes), strict=True)]
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *settings: Any) -> Tensor:
+    dropout, is_causal, scale, is_grouped = settings
+    if dropout:
+        raise Limit("random numbers")
+    if is_grouped:
+        key, value = (x.repeat_interleave(query.size(-3) // x.size(-3), -3) for x in (key, value))
+    scores = (query * (query.size(-1) ** -0.5 if scale is None else scale)) @ key.transpose(-1, -2)
+    if is_causal:
+        scores = scores + torch.full(scores.shape[-2:], -_NEVER).triu(1)
+    if mask is None or mask.is_floating_point():
+        return (scores if mask is None else scores + mask).softmax(-1) @ value
+    allowed = mask.to(scores.dtype)  # a query that may attend to nothing gives zeros
+    return (scores + (allowed - 1) * _NEVER).softmax(-1) @ value * allowed.amax(-1, keepdim=True)
+
+
+def _extreme(name: str, x: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
+    if isinstance(dim, Tensor):
+        return getattr(torch, f"{name}imum")(x, dim)
+    if dim is None:
+        return getattr(x, f"a{name}")()
+    return getattr(x, f"a{name}")(dim, keepdim), getattr(x, f"arg{name}")(dim, keepdim)
+
+
+def _variance(x: Tensor, *settings: Any) -> Any:
+    if len(settings) != 3 or isinstance(settings[1], bool):
+        return NotImplemented  # an older overload, which torch leads here
+    dims, correction, keepdim = settings
+    centered = x - x.mean(dims, keepdim=True)
+    total = (centered * centered).sum(dims, keepdim=keepdim)
+    return total / (x.numel() // total.numel() - (1 if correction is None else correction))
+
+
+def _deviation(x: Tensor, *settings: Any) -> Any:
+    variance = _variance(x, *settings)
+    return variance if variance is NotImplemented else variance.sqrt()
+
+
+def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Any:
+    if threshold < 20:
+        return NotImplemented
+    return (torch.relu(x * beta) + (1 + (-(x * beta).abs()).exp()).log()) / beta
+
+
+def _log_softmax(x: Tensor, dim: int, *_: Any) -> Tensor:
+    shifted = x - x.amax(dim, keepdim=True)
+    return shifted - shifted.exp().sum(dim, keepdim=True).log()
+
+
+def _trunc(x: Tensor) -> Tensor:
+    return x.clamp_min(0).floor() + x.clamp_max(0).ceil() if x.is_floating_point() else x
+
+
+def _div(first: Tensor, second: Any, rounding: str | None = None) -> Any:
+    if rounding != "trunc":
+        return NotImplemented
+    second = torch.as_tensor(second)
+    return first.abs() // second.abs() * first.sign() * second.sign()
+
+
+def _channel_shuffle(x: Tensor, groups: int) -> Tensor:
+    return x.unflatten(1, (groups, -1)).transpose(1, 2).flatten(1, 2)
+
+
+def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int]) -> Tensor:
+    rolled = x if dims else x.flatten()
+    for shift, dim in zip(shifts, dims or [0], strict=True):
+        size = rolled.size(dim)
+        rolled = torch.cat(rolled.split([-shift % size, size - -shift % size], dim)[::-1], dim)
+    return rolled
+
+
+def _unfold(x: Tensor, kernel: Sequence[int], dilation: Any, padding: Any, stride: Any) -> Tensor:
+    """A convolution of each channel with one unit kernel for each tap."""
+    taps, channels = math.prod(kernel), x.size(-3)
+    units = torch.eye(taps, dtype=x.dtype).view(taps, 1, *kernel).repeat(channels, 1, 1, 1)
+    return F.conv2d(x, units, None, stride, padding, dilation, channels).flatten(-2)
+
+
+DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes"), _split),
+    "unbind": lambda x, dim: [x.select(dim, index) for index in range(x.size(dim))],
+    "roll": _roll,
+    "channel_shuffle": _channel_shuffle,
+    "im2col": _unfold,
+    "fill": lambda x, value: torch.as_tensor(value).expand(x.shape),
+    "scaled_dot_product_attention": _attention,
+    "max": partial(_extreme, "max"),
+    "min": partial(_extreme, "min"),
+    "var": _variance,
+    "std": _deviation,
+    "_log_softmax": _log_softmax,
+    "softplus": _softplus,
+    "log_sigmoid": lambda x: -_softplus(-x),
+    "_prelu_kernel": lambda x, slope: x.clamp_min(0) + x.clamp_max(0) * slope,
+    "reciprocal": lambda x: torch.div(torch.ones(()), x),
+    "log1p": lambda x: (x + 1).log(),
+    "expm1": lambda x: x.exp() - 1,
+    "log2": lambda x: x.log() / math.log(2),
+    "log10": lambda x: x.log() / math.log(10),
+    "exp2": lambda x: (x * math.log(2)).exp(),
+    "erfc": lambda x: 1 - x.erf(),
+    "sinh": lambda x: (x.exp() - (-x).exp()) / 2,
+    "cosh": lambda x: (x.exp() + (-x).exp()) / 2,
+    "asinh": lambda x: (x.abs() + (x * x + 1).sqrt()).log() * x.sign(),
+    "acosh": lambda x: (x + (x * x - 1).sqrt()).log(),
+    "atanh": lambda x: ((1 + x) / (1 - x)).log() / 2,
+    "sign": lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
+    "trunc": _trunc,
+    "div": _div,
+    "remainder": lambda first, second: first - first // second * second,
+    "fmod": lambda first, second: first - _div(first, second, "trunc") * second,
+    "isnan": lambda x: x != x,
+}

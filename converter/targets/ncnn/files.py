@@ -1,0 +1,72 @@
+"""ncnn's two files."""
+
+from __future__ import annotations
+
+import struct
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+_MAGIC = 7767517
+_FLOAT16_TAG = 0x01306B47
+_ARRAY = -23300  # less the id, is the key of an array
+
+
+@dataclass
+class Layer:
+    type: str
+    inputs: list[str]
+    outputs: list[str]
+    settings: dict[int, Any] = field(default_factory=dict)  # a float must be one, and an integer too
+    weights: list[bytes] = field(default_factory=list)
+
+
+def raw(data: Tensor) -> bytes:
+    return data.float().contiguous().numpy().tobytes()
+
+
+def tagged(data: Tensor, *, half: bool) -> bytes:
+    """The weights that may be float16 start with a tag, and take a multiple of four bytes."""
+    if not half or not data.half().isfinite().all():
+        return bytes(4) + raw(data)
+    return struct.pack("<I", _FLOAT16_TAG) + data.half().contiguous().numpy().tobytes() + bytes(data.numel() % 2 * 2)
+
+
+def param_text(layers: Sequence[Layer]) -> str:
+    layers = _with_splits(layers)
+    lines = [str(_MAGIC), f"{len(layers)} {sum(len(layer.outputs) for layer in layers)}"]
+    for number, layer in enumerate(layers):
+        blobs = [len(layer.inputs), len(layer.outputs), *layer.inputs, *layer.outputs]
+        settings = [_setting(key, value) for key, value in sorted(layer.settings.items())]
+        name = f"{layer.type.lower()}_{number}"
+        lines.append(f"{layer.type:<24} {name:<28} {' '.join(map(str, blobs + settings))}")
+    return "\n".join(lines) + "\n"
+
+
+def _setting(key: int, value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return f"{_ARRAY - key}={','.join(map(_number, [len(value), *value]))}"
+    return f"{key}={_number(value)}"
+
+
+def _number(value: float) -> str:
+    """Nine digits give a float32 back, and fill the 15 characters that ncnn reads."""
+    return f"{value:.8e}" if isinstance(value, float) else str(int(value))
+
+
+def _with_splits(layers: Sequence[Layer]) -> list[Layer]:
+    """A blob may have only one reader."""
+    readers = Counter(blob for layer in layers for blob in layer.inputs)
+    copies: dict[str, list[str]] = defaultdict(list)
+    result = []
+    for layer in layers:
+        inputs = [copies[blob].pop(0) if copies[blob] else blob for blob in layer.inputs]
+        result.append(Layer(layer.type, inputs, layer.outputs, layer.settings))
+        for blob in layer.outputs:
+            if readers[blob] > 1:
+                copies[blob] = [f"{blob}_{number}" for number in range(readers[blob])]
+                result.append(Layer("Split", [blob], list(copies[blob])))
+    return result

@@ -1,0 +1,299 @@
+"""The small op set as ncnn's layers. The numbers that key a layer's settings are ncnn's own."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from converter.targets.lowering import expansions, ops
+from converter.targets.lowering.graph import Limit, Node
+from converter.targets.ncnn.files import raw
+from converter.targets.ncnn.net import MOST_AXES, Blob, Net, mat_shape, sizes, spare_axes
+
+_LARGEST = torch.finfo(torch.float32).max  # a setting cannot be infinite
+_MOST_ROWS_BY_PRODUCT = 4096  # of a table whose rows are picked by a product with one-hot vectors
+
+
+def _input(net: Net, node: Node) -> Blob:
+    blob = net.add("Input", [], mat_shape(node.shape), sizes(mat_shape(node.shape)))
+    return blob._replace(is_int32=not node.dtype.is_floating_point and node.dtype != torch.bool)
+
+
+def _plain(net: Net, node: Node, kind: str, spare: int, settings: dict[int, Any]) -> Blob:
+    """A layer whose Mats are the node's tensors, less some leading axes."""
+    if node.rank - spare > MOST_AXES:
+        raise Limit(f"more than {MOST_AXES} axes")
+    return net.add(kind, [net.floats(x, x.shape[spare:]) for x in node.inputs], node.shape[spare:], settings)
+
+
+def _spare(node: Node) -> int:
+    return spare_axes(node.shape, *(x.shape for x in node.inputs))
+
+
+# Layout
+
+
+def _transpose(net: Net, node: Node) -> Blob:
+    (x,), order = node.inputs, node["order"]
+    moved = [axis for axis in order if x.shape[axis] > 1]
+    if moved == sorted(moved):
+        return net[x]
+    if order == (0, 2, 1, 3, 4) and net[x].shape == (math.prod(x.shape[:3]), *x.shape[3:]) and x.shape[0] == 1:
+        return net.add("ShuffleChannel", [net.floats(x)], net[x].shape, {0: x.shape[1]})
+    spare = int(order[0] == 0 and x.shape[0] == 1)
+    kept = tuple(axis - spare for axis in order[spare:])
+    orders = list(itertools.permutations(range(min(len(kept), MOST_AXES))))
+    return _plain(net, node, "Permute", spare, {0: orders.index(kept) if kept in orders else 0})
+
+
+def _slice(net: Net, node: Node) -> Blob:
+    spare, whole = _spare(node), node.inputs[0].shape
+    cut = {axis - spare: kept for axis, kept in enumerate(node["ranges"]) if len(kept) != whole[axis]}
+    if any(kept.step > 1 for kept in cut.values()):
+        raise Limit("a step")
+    starts, stops = [kept.start for kept in cut.values()], [kept.stop for kept in cut.values()]
+    return _plain(net, node, "Crop", spare, {9: starts, 10: stops, 11: list(cut)})
+
+
+def _pad(net: Net, node: Node) -> Blob:
+    modes, amounts, spare = ("constant", "replicate", "reflect"), node["amounts"], _spare(node)
+    if node["mode"] not in modes or not abs(node["value"]) <= _LARGEST or any(map(any, amounts[:-3])):
+        raise Limit("this pad")
+    keys = itertools.chain(*[(7, 8), (0, 1), (2, 3)][-node.rank :])
+    settings: dict[int, Any] = dict(zip(keys, itertools.chain(*amounts[-3:]), strict=True))
+    return _plain(net, node, "Padding", spare, {**settings, 4: modes.index(node["mode"]), 5: float(node["value"])})
+
+
+def _along(kind: str, settings: Callable[[int], dict[int, Any]], net: Net, node: Node) -> Blob | Node:
+    spare = min(_spare(node), node["axis"])
+    if node.rank - spare > MOST_AXES - (kind == "CumulativeSum") and node.op != "concat":
+        return expansions.on_three_axes(node)
+    return _plain(net, node, kind, spare, settings(node["axis"] - spare))
+
+
+def _expand(net: Net, node: Node) -> Blob:
+    spare = _spare(node)
+    repeats = [size // own for size, own in zip(node.shape, node.inputs[0].shape, strict=True)]
+    return _plain(net, node, "Tile", spare, {2: repeats[spare:]})
+
+
+def _take(net: Net, node: Node) -> Blob | Node:
+    (x, indices), axis = node.inputs, node["axis"]
+    rows, words = x.shape[axis], indices.shape[0]
+    if indices.data is None and x.data is not None and axis == 0 and net[indices].is_int32:
+        width = x.data[0].numel()
+        settings = {0: width, 1: rows, 2: 0, 3: rows * width}
+        return net.add("Embed", [net.reshaped(net[indices], (words,))], (words, width), settings, [net.tagged(x.data)])
+    if indices.data is not None or rows > _MOST_ROWS_BY_PRODUCT:
+        raise Limit("computed indices")
+    one_hot = ops.cast(ops.binary("eq", ops.reshape(indices, (words, 1)), torch.arange(rows)), torch.float32)
+    table = ops.cast(ops.reshape(x, (rows, -1)) if axis == 0 else expansions.around(x, axis), torch.float32)
+    return ops.reshape(ops.matmul(one_hot, table), node.shape)
+
+
+# Elementwise
+
+
+def _elementwise(kind: str, settings: dict[int, Any], net: Net, node: Node) -> Blob:
+    x = net.floats(node.inputs[0])
+    return net.add(kind, [x], x.shape, settings)
+
+
+def _activation(kind: str, fused: int, numbers: Callable[[Node], Sequence[float]], net: Net, node: Node) -> Blob:
+    """A convolution or an inner product applies it too, if nothing else reads that."""
+    (x,), values = node.inputs, [max(-_LARGEST, min(float(number), _LARGEST)) for number in numbers(node)]
+    if x.op in ("conv", "conv_transpose", "linear") and net.uses[x] == 1:
+        layer = net.producers[net[x].name]
+        if layer.type.startswith(("Convolution", "Deconvolution", "InnerProduct")):
+            layer.settings |= {9: fused, 10: values} if values else {9: fused}
+            return net[x]
+    return _elementwise(kind, dict(enumerate(values)), net, node)
+
+
+def _cast(net: Net, node: Node) -> Blob:
+    if node.inputs[0].dtype.is_floating_point and not node.dtype.is_floating_point:
+        return _elementwise("UnaryOp", {0: 19}, net, node)  # towards zero
+    return net[node.inputs[0]]
+
+
+def _binary(code: int, swapped_code: int, net: Net, node: Node) -> Blob | Node:
+    for number, x, own_code in ((*node.inputs[::-1], code), (*node.inputs, swapped_code)):
+        if number.data is not None and number.data.numel() == 1 and number.data.isfinite():
+            blob = net.floats(x)
+            return net.add("BinaryOp", [blob], blob.shape, {0: own_code, 1: 1, 2: float(number.data)})
+    if not 0 < node.rank - _spare(node) <= MOST_AXES:
+        return expansions.fewer_axes(node, MOST_AXES)
+    return _plain(net, node, "BinaryOp", _spare(node), {0: code})
+
+
+def _compare(net: Net, node: Node) -> Node:
+    """By the sign of the difference."""
+    if node.inputs[0] is node.inputs[1]:
+        raise Limit("a test for NaN")
+    first, second = (ops.cast(x, torch.float32) for x in node.inputs)
+    difference = ops.sub(second, first) if node.op in ("lt", "ge") else ops.sub(first, second)
+    result = ops.unary("is_positive", ops.unary("abs", difference) if node.op in ("eq", "ne") else difference)
+    return ops.sub(1, result) if node.op in ("eq", "le", "ge") else result
+
+
+def _where(net: Net, node: Node) -> Node:
+    """The branch that is not taken is held down to minus infinity. A product with 0 would spoil infinities."""
+    condition, yes, no = (ops.cast(x, torch.float32) for x in node.inputs)
+    ceiling = ops.mul(ops.sub(condition, 0.5), math.inf)
+    branches = ops.binary("minimum", yes, ceiling), ops.binary("minimum", no, ops.unary("neg", ceiling))
+    return ops.binary("maximum", *branches)
+
+
+# Along axes
+
+
+def _reduce(code: int, net: Net, node: Node) -> Blob | Node:
+    (x,), spare = node.inputs, _spare(node)
+    if node.op == "mean" and x.rank == 4 and spare and node["axes"] == (2, 3):
+        return net.add("Pooling", [net.floats(x, x.shape[1:])], x.shape[1:2], {0: 1, 4: 1})
+    if node.rank - spare > MOST_AXES:
+        return expansions.reduce_in_turn(node)
+    return _plain(
+        net, node, "Reduction", spare, {0: code, 1: 0, 3: [axis - spare for axis in node["axes"]], 4: 1, 5: 1}
+    )
+
+
+def _normalize(net: Net, node: Node) -> Blob:
+    shape = (math.prod(node.shape[:-1]), node.shape[-1])
+    settings = {0: shape[1], 1: float(node["epsilon"]), 2: 0}
+    return net.add("LayerNorm", [net.floats(node.inputs[0], shape)], shape, settings)
+
+
+# Layers
+
+
+def _linear(net: Net, node: Node) -> Blob:
+    (x,), weight = node.inputs, node["weight"]
+    rows = (math.prod(x.shape[:-1]),) * (math.prod(x.shape[:-1]) > 1)
+    settings, weights = {0: len(weight), 1: 1, 2: weight.numel()}, [net.tagged(weight), raw(node["bias"])]
+    return net.add("InnerProduct", [net.floats(x, (*rows, x.shape[-1]))], (*rows, len(weight)), settings, weights)
+
+
+def _matmul(net: Net, node: Node) -> Blob:
+    batch = (math.prod(node.shape[:-2]),) * (math.prod(node.shape[:-2]) > 1)
+    return net.add("MatMul", [net.floats(x, (*batch, *x.shape[-2:])) for x in node.inputs], (*batch, *node.shape[-2:]))
+
+
+def _by_axis(keys: Sequence[int], values: Sequence[int]) -> dict[int, int]:
+    """The keys are those for width, height and depth."""
+    return dict(zip(keys, reversed(values), strict=False))
+
+
+def _spatial(kind: str, net: Net, node: Node, settings: dict[int, Any], weights: Sequence[bytes] = ()) -> Blob:
+    (x,), suffix = node.inputs, {3: "1D", 4: "", 5: "3D"}[node.rank]
+    return net.add(kind + suffix, [net.floats(x, x.shape[1:])], node.shape[1:], settings, weights)
+
+
+def _conv(net: Net, node: Node) -> Blob | Node:
+    if node.shape[0] > 1:
+        return expansions.one_at_a_time(node)
+    weight, is_grouped = node["weight"], node["groups"] > 1
+    settings = {0: len(weight), 5: 1, 6: weight.numel()} | ({7: node["groups"]} if is_grouped else {})
+    settings |= _by_axis((1, 11, 21), weight.shape[2:])
+    settings |= _by_axis((2, 12, 22), node["dilation"]) | _by_axis((3, 13, 23), node["stride"])
+    if node.op == "conv":
+        before, after = zip(*node["padding"], strict=True)
+        settings |= _by_axis((4, 14, 24), before) | _by_axis((15, 16, 17), after)
+    kind = ("Convolution" if node.op == "conv" else "Deconvolution") + "DepthWise" * is_grouped
+    return _spatial(kind, net, node, settings, [net.tagged(weight), raw(node["bias"])])
+
+
+def _pool(code: int, net: Net, node: Node) -> Blob | Node:
+    if node.shape[0] > 1:
+        return expansions.one_at_a_time(node)
+    before, after = zip(*node["padding"], strict=True)
+    settings = {0: code, 5: 1} | _by_axis((1, 11, 21), node["kernel"]) | _by_axis((2, 12, 22), node["stride"])
+    return _spatial("Pooling", net, node, settings | _by_axis((3, 13, 23), before) | _by_axis((14, 15, 16), after))
+
+
+def _resize(net: Net, node: Node) -> Blob | Node:
+    if node.shape[0] > 1:
+        return expansions.one_at_a_time(node)
+    factors = [size / own for size, own in zip(node.shape[2:], node.inputs[0].shape[2:], strict=True)]
+    size = zip((1, 2), factors, strict=True) if all(map(float.is_integer, factors)) else enumerate(node.shape[2:], 3)
+    return _spatial(
+        "Interp", net, node, {0: 1 if node["mode"] == "nearest" else 2, 6: node["align_corners"], **dict(size)}
+    )
+
+
+def _recurrent(net: Net, node: Node) -> Blob | Node:
+    if node["cell"] not in ("lstm", "gru"):
+        raise Limit(node["cell"])
+    if node.shape[1] > 1:
+        return expansions.one_at_a_time(node, axis=1)
+    (input_weight, hidden_weight, input_bias, hidden_bias), size = node["parameters"], node.shape[2]
+    bias = input_bias + hidden_bias
+    if node["cell"] == "lstm":  # whose last two gates are the other way round
+        parts = [part.unflatten(0, (4, size))[[0, 1, 3, 2]] for part in (input_weight, bias, hidden_weight)]
+    else:
+        parts = [
+            input_weight,
+            torch.cat([bias[: 2 * size], input_bias[2 * size :], hidden_bias[2 * size :]]),
+            hidden_weight,
+        ]
+    inputs = [net.floats(x, (x.shape[0], x.shape[2])) for x in node.inputs]
+    settings = {0: size, 1: input_weight.numel(), 2: 0}
+    output = net.add(node["cell"].upper(), inputs, (inputs[0].shape[0], size), settings, list(map(net.tagged, parts)))
+    states = [Blob(f"{output.name}_state{number}", (1, size)) for number in range(len(inputs) - 1)]
+    net.producers[output.name].outputs += [state.name for state in states]
+    return net.add("Concat", [output, states[1]], (node.shape[0], size), {0: 0}) if node["cell"] == "lstm" else output
+
+
+_UNARY_CODES = {"abs": 0, "neg": 1, "floor": 2, "ceil": 3, "sqrt": 5, "exp": 7, "log": 8, "sin": 9, "cos": 10}
+_UNARY_CODES |= {"tan": 11, "asin": 12, "acos": 13, "atan": 14, "tanh": 16, "round": 18}
+# The second is for when the operands have changed places.
+_BINARY_CODES = {"add": (0, 0), "sub": (1, 7), "mul": (2, 2), "div": (3, 8), "maximum": (4, 4), "minimum": (5, 5)}
+_BINARY_CODES |= {"pow": (6, 9), "atan2": (10, 11)}
+
+TABLE: dict[str, Callable[[Net, Node], Blob | Node]] = {
+    "input": _input,
+    "constant": lambda net, node: net.floats(node),
+    "reshape": lambda net, node: net[node.inputs[0]],
+    "transpose": _transpose,
+    "slice": _slice,
+    "pad": _pad,
+    "concat": partial(_along, "Concat", lambda axis: {0: axis}),
+    "expand": _expand,
+    "flip": partial(_along, "Flip", lambda axis: {0: [axis]}),
+    "take": _take,
+    "cast": _cast,
+    **{op: partial(_elementwise, "UnaryOp", {0: code}) for op, code in _UNARY_CODES.items()},
+    "relu": partial(_activation, "ReLU", 1, lambda node: []),
+    "leaky_relu": partial(_activation, "ReLU", 2, lambda node: [node["slope"]]),
+    "clip": partial(_activation, "Clip", 3, lambda node: [node["low"], node["high"]]),
+    "sigmoid": partial(_activation, "Sigmoid", 4, lambda node: []),
+    "mish": partial(_activation, "Mish", 5, lambda node: []),
+    "hardswish": partial(_activation, "HardSwish", 6, lambda node: [1 / 6, 0.5]),
+    "hardsigmoid": partial(_elementwise, "HardSigmoid", {0: 1 / 6, 1: 0.5}),
+    "silu": partial(_elementwise, "Swish", {}),
+    "erf": partial(_elementwise, "Erf", {}),
+    "gelu": partial(_elementwise, "GELU", {0: 0}),
+    "gelu_tanh": partial(_elementwise, "GELU", {0: 1}),
+    "elu": lambda net, node: _elementwise("ELU", {0: float(node["alpha"])}, net, node),
+    "is_positive": partial(_elementwise, "Threshold", {0: 0.0}),
+    **{op: partial(_binary, *codes) for op, codes in _BINARY_CODES.items()},
+    "floor_divide": lambda net, node: ops.unary("floor", ops.div(*(ops.cast(x, torch.float32) for x in node.inputs))),
+    **dict.fromkeys(ops.COMPARISONS, _compare),
+    "where": _where,
+    **{op: partial(_reduce, code) for op, code in {"sum": 0, "mean": 3, "amax": 4, "amin": 5, "prod": 6}.items()},
+    "softmax": partial(_along, "Softmax", lambda axis: {0: axis, 1: 1}),
+    "cumsum": partial(_along, "CumulativeSum", lambda axis: {0: axis}),
+    "normalize": _normalize,
+    "linear": _linear,
+    "matmul": _matmul,
+    **dict.fromkeys(("conv", "conv_transpose"), _conv),
+    "max_pool": partial(_pool, 0),
+    "avg_pool": partial(_pool, 1),
+    "resize": _resize,
+    "recurrent": _recurrent,
+}

@@ -1,0 +1,1 @@
+"""Runs the files of a target in a child process, through the very script that is delivered with them."""

@@ -1,0 +1,71 @@
+"""The part that all delivered scripts share. `script.py` fills in the ports and the runtime's `start`."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+INPUTS: list[dict[str, Any]] = []
+OUTPUTS: list[dict[str, Any]] = []
+
+
+def start(folder: Path, inputs: list[Any], outputs: list[Any], threads: int) -> Callable[..., list[np.ndarray]]:
+    """Load the files, and return a function from the runtime's arrays to a list of them."""
+    raise NotImplementedError
+
+
+def load(threads: int = 1) -> Callable[..., list[np.ndarray]]:
+    """Return the model as a function from arrays to a list of arrays, with the shapes and dtypes of the ports."""
+    run = start(Path(__file__).parent, INPUTS, OUTPUTS, threads)
+
+    def model(*arrays: np.ndarray) -> list[np.ndarray]:
+        if len(arrays) != len(INPUTS):
+            raise ValueError(f"the model takes {len(INPUTS)} inputs, not {len(arrays)}")
+        results = run([to_runtime(np.asarray(array), port) for array, port in zip(arrays, INPUTS, strict=True)])
+        return [from_runtime(result, port) for result, port in zip(results, OUTPUTS, strict=True)]
+
+    return model
+
+
+def to_runtime(array: np.ndarray, port: dict[str, Any]) -> np.ndarray:
+    sizes = zip(port["shape"], array.shape, strict=False)
+    if array.ndim != len(port["shape"]) or any(isinstance(size, int) and size != given for size, given in sizes):
+        raise ValueError(f"{port['name']} must have the shape {port['shape']}, not {list(array.shape)}")
+    converted = np.asarray(array, port.get("runtime_dtype", port["dtype"]), order="C")
+    if converted.dtype.kind in "iu" and converted is not array and not np.array_equal(converted, array):
+        raise ValueError(f"{port['name']} has values that {converted.dtype} cannot hold")
+    return converted.reshape(port.get("runtime_shape", array.shape))
+
+
+def from_runtime(array: np.ndarray, port: dict[str, Any]) -> np.ndarray:
+    if list(array.shape) == port.get("runtime_shape"):
+        array = array.reshape(port["shape"])
+    return array.astype(port["dtype"]) if "runtime_dtype" in port else array
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("inputs", nargs="*", help="a .npy file for each input (default: all ones)")
+    parser.add_argument("-o", "--output", help="save the outputs in this .npz file")
+    parser.add_argument("--threads", type=int, default=1)
+    args = parser.parse_args()
+    try:
+        given = [np.load(path) for path in args.inputs]
+        ones = [np.ones(port.get("example", port["shape"]), port["dtype"]) for port in INPUTS]
+        results: dict[str, Any] = dict(
+            zip([port["name"] for port in OUTPUTS], load(args.threads)(*(given or ones)), strict=True)
+        )
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    for name, result in results.items():
+        print(f"{name}: {result.dtype} {list(result.shape)}, starting {result.flat[:4]}")
+    if args.output:
+        np.savez(args.output, **results)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""A runtime that has a Python package, and that may crash."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from converter.errors import InputError
+from converter.targets.interface import Ran, RuntimeFailure, Written
+from converter.targets.running.script import script_text
+
+
+@dataclass(frozen=True)
+class ChildRuntime:
+    package: str  # as it is imported
+    extra: str  # of unjit, which installs it
+    starter: Path  # a module whose docstring is about the runtime's tensors, and whose `start` loads the files
+    script: str
+
+    def python(self) -> str:
+        require_package(self.package, self.extra)
+        return sys.executable
+
+    def require(self) -> None:
+        self.python()
+
+    def write_script(self, folder: Path, written: Written) -> None:
+        (folder / self.script).write_text(script_text(self.script, self.starter, written.inputs, written.outputs))
+
+    def run(self, folder: Path, calls: Sequence[Sequence[Tensor]]) -> Ran:
+        with tempfile.TemporaryDirectory() as place:
+            scratch = Path(place)
+            for number, call in enumerate(calls):
+                np.savez(scratch / f"inputs{number}.npz", *(tensor.numpy() for tensor in call))
+            threads = torch.get_num_threads()
+            self.call(Path(__file__).with_name("child.py"), folder / self.script, scratch, len(calls), threads)
+            outputs = []
+            for number in range(len(calls)):
+                with np.load(scratch / f"outputs{number}.npz") as arrays:
+                    outputs.append(list(map(torch.from_numpy, arrays.values())))
+            return Ran(outputs, json.loads((scratch / "seconds.json").read_text()))
+
+    def call(self, program: Path, *arguments: object) -> str:
+        """Run a program under the runtime's interpreter, and return what it printed."""
+        command = [self.python(), "-B", str(program), *map(str, arguments)]
+        child = subprocess.run(
+            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False
+        )
+        printed = child.stdout.decode(errors="replace")
+        if child.returncode:
+            ending = "failed" if child.returncode > 0 else f"crashed ({signal.strsignal(-child.returncode)})"
+            raise RuntimeFailure(f"{self.package} {ending}: {last_words(printed)}")
+        return printed
+
+
+def require_package(package: str, extra: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise InputError(f"{package} is not installed", f"In unjit's folder, run: pip install '.[{extra}]'")
+
+
+def last_words(printed: str) -> str:
+    """The end of a program's output, less the call stack if it is Python's."""
+    lines = [line.strip() for line in printed.splitlines() if line.strip() and not line.startswith(("  ", "Traceback"))]
+    return " ".join(lines[-2:])[-500:] or "it printed nothing"
