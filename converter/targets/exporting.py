@@ -44,13 +44,15 @@ def export(
     to use in place of the usual one.
     """
     job = functools.cache(lambda: Job(folder, recording, precision, program))
-    targets = dict(
-        (name, importlib.import_module(TARGETS[name]).TARGET) if isinstance(name, str) else name for name in names
-    )
+    targets = dict((name, named(name)) if isinstance(name, str) else name for name in names)
     return [
         _export(TargetResult(name, "not verified", precision), target, job, verify, into or folder, progress)
         for name, target in targets.items()
     ]
+
+
+def named(name: str) -> Target:
+    return importlib.import_module(TARGETS[name]).TARGET
 
 
 def source_milliseconds(source: Source, call: Call) -> float:
@@ -114,9 +116,9 @@ def _judge(target: Target, job: Job, folder: Path, result: TargetResult) -> None
     ran = target.runtime.run(folder, [sample.inputs for sample in samples])
     result.tolerance = RTOL["float16" if job.precision == "fp16" else "float32"]
     comparison = Comparison(Tolerance(result.tolerance if job.precision == "fp16" else None))
-    for sample, outputs in zip(samples, ran.outputs, strict=True):
-        for port, got, expected in zip(result.outputs, outputs, sample.outputs, strict=True):
-            comparison.compare(got, expected, f"at {_sizes(sample)}, {port.name}")
+    for number, (sample, outputs) in enumerate(zip(samples, ran.outputs, strict=True), 1):
+        for name, got, expected in zip(job.output_names, outputs, sample.outputs, strict=True):
+            comparison.compare(got, expected, f"call {number}: {name}")
     result.status = "failed" if comparison.differences else "verified"
     result.problems, result.error = comparison.differences[:5], comparison.error
     result.checked, result.milliseconds = list(map(_sizes, samples)), ran.seconds * 1e3

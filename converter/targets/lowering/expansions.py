@@ -147,6 +147,19 @@ def _floor_divide(node: Node, first: Node, second: Node) -> Node:
     return unary("floor", div(first, second))
 
 
+def floor_divide_as_floats(node: Node) -> Node:
+    """For a runtime that has only floats, as is the next."""
+    return unary("floor", div(*(ops.cast(x, torch.float32) for x in node.inputs)))
+
+
+def where_as_floats(node: Node) -> Node:
+    """The branch that is not taken is held down to minus infinity. A product with 0 would spoil infinities."""
+    condition, yes, no = (ops.cast(x, torch.float32) for x in node.inputs)
+    ceiling = mul(sub(condition, 0.5), math.inf)
+    branches = ops.binary("minimum", yes, ceiling), ops.binary("minimum", no, unary("neg", ceiling))
+    return ops.binary("maximum", *branches)
+
+
 def fewer_axes(node: Node, most: int) -> Node:
     """An elementwise op on at most so many axes: neighbours that broadcast alike are merged."""
     alike = itertools.groupby(

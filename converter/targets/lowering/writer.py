@@ -87,3 +87,15 @@ def held_as(port: Port, shape: Sequence[int], dtype: torch.dtype) -> Port:
         runtime_shape=None if own_shape == port.shape else own_shape,
         runtime_dtype=None if own_dtype == port.dtype else own_dtype,
     )
+
+
+def as_int32(data: torch.Tensor) -> torch.Tensor:
+    if data.dtype == torch.int64 and not torch.equal(data.int().long(), data):
+        raise Limit("an integer that needs more than 32 bits")
+    return data.int()
+
+
+def float_integer_notes(graph: Graph) -> list[str]:
+    """For a runtime that has only floats."""
+    has_integers = any(node.dtype in (torch.int32, torch.int64) for node in (*graph.inputs, *graph.outputs))
+    return ["integers are computed as float32, which is exact up to 16,777,216"] * has_integers

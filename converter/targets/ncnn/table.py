@@ -141,14 +141,6 @@ def _compare(net: Net, node: Node) -> Node:
     return ops.sub(1, result) if node.op in ("eq", "le", "ge") else result
 
 
-def _where(net: Net, node: Node) -> Node:
-    """The branch that is not taken is held down to minus infinity. A product with 0 would spoil infinities."""
-    condition, yes, no = (ops.cast(x, torch.float32) for x in node.inputs)
-    ceiling = ops.mul(ops.sub(condition, 0.5), math.inf)
-    branches = ops.binary("minimum", yes, ceiling), ops.binary("minimum", no, ops.unary("neg", ceiling))
-    return ops.binary("maximum", *branches)
-
-
 # Along axes
 
 
@@ -282,9 +274,9 @@ TABLE: dict[str, Callable[[Net, Node], Blob | Node]] = {
     "elu": lambda net, node: _elementwise("ELU", {0: float(node["alpha"])}, net, node),
     "is_positive": partial(_elementwise, "Threshold", {0: 0.0}),
     **{op: partial(_binary, *codes) for op, codes in _BINARY_CODES.items()},
-    "floor_divide": lambda net, node: ops.unary("floor", ops.div(*(ops.cast(x, torch.float32) for x in node.inputs))),
+    "floor_divide": lambda net, node: expansions.floor_divide_as_floats(node),
     **dict.fromkeys(ops.COMPARISONS, _compare),
-    "where": _where,
+    "where": lambda net, node: expansions.where_as_floats(node),
     **{op: partial(_reduce, code) for op, code in {"sum": 0, "mean": 3, "amax": 4, "amin": 5, "prod": 6}.items()},
     "softmax": partial(_along, "Softmax", lambda axis: {0: axis, 1: 1}),
     "cumsum": partial(_along, "CumulativeSum", lambda axis: {0: axis}),

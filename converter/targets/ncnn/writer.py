@@ -11,7 +11,7 @@ import torch
 from converter.targets.interface import Written
 from converter.targets.job import Job
 from converter.targets.lowering.graph import Graph
-from converter.targets.lowering.writer import held_as
+from converter.targets.lowering.writer import float_integer_notes, held_as
 from converter.targets.ncnn.files import Layer, param_text
 from converter.targets.ncnn.net import Blob, Net, mat_shape, spare_axes
 from converter.targets.ncnn.table import TABLE
@@ -24,10 +24,8 @@ def write(job: Job, folder: Path) -> Written:
     with (folder / "model.ncnn.bin").open("wb") as file:
         file.writelines(part for layer in layers for part in layer.weights)
     ports = job.ports()
-    written = Written(list(map(_port, ports[0], inputs)), list(map(_port, ports[1], outputs)))
-    if any(port.dtype in ("int32", "int64") for port in written.inputs):
-        written.notes.append("ncnn computes integers as float32, which is exact up to 16,777,216")
-    return written
+    notes = float_integer_notes(job.graph)
+    return Written(list(map(_port, ports[0], inputs)), list(map(_port, ports[1], outputs)), notes)
 
 
 def _layers(graph: Graph, *, half: bool) -> tuple[list[Layer], list[Blob], list[Blob]]:

@@ -1,0 +1,287 @@
+"""The small op set as LiteRT's built-in operators."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from converter.targets.litert.model import Held, Model, Operand
+from converter.targets.lowering import expansions, ops
+from converter.targets.lowering.graph import Limit, Node, Shape
+
+_NHWC = (0, 2, 3, 1)
+_SAME, _VALID = 0, 1
+_MOST_AXES = 5
+
+
+def _in_order(values: Sequence[Any], order: Shape) -> list[Any]:
+    return [values[axis] for axis in order]
+
+
+def _plain(model: Model, node: Node, operand: Operand) -> Held:
+    return Held(model.reshaped(operand, node.shape), tuple(range(node.rank)))
+
+
+def _anyhow(
+    model: Model, node: Node, kind: str, more: Callable[[Shape], Sequence[Any]] = lambda order: (), options: Any = None
+) -> Held:
+    """An operator that works in any order of axes. `more` gives its further inputs for that order."""
+    order = model.shared_order(node)
+    inputs = [*(model.ordered(x, order) for x in node.inputs), *more(order)]
+    dtype = None if node.dtype == node.inputs[0].dtype else model.dtype(node.dtype)
+    return Held(model.add(kind, inputs, _in_order(node.shape, order), dtype, options), order)
+
+
+def _require_axes(node: Node, most: int = _MOST_AXES) -> None:
+    if node.rank > most:
+        raise Limit(f"more than {most} axes")
+
+
+# Layout
+
+
+def _transpose(model: Model, node: Node) -> Held:
+    _require_axes(node, 6)
+    operand, order = model[node.inputs[0]]
+    return Held(operand, tuple(node["order"].index(axis) for axis in order))
+
+
+def _reshape(model: Model, node: Node) -> Held:
+    """If only one axis is split, or a run of axes is joined that lie in a row, the order can stay."""
+    (x,), (operand, order) = node.inputs, model[node.inputs[0]]
+    if order != tuple(sorted(order)) and node.rank:
+        for axis in range(min(x.rank, node.rank)):
+            more = node.rank - x.rank
+            old, new = list(range(axis, axis + 1 + max(-more, 0))), list(range(axis, axis + 1 + max(more, 0)))
+            at = order.index(axis)
+            rest_stays = x.shape[:axis] == node.shape[:axis] and x.shape[old[-1] + 1 :] == node.shape[new[-1] + 1 :]
+            if rest_stays and list(order[at : at + len(old)]) == old:
+                shifted = [own + more * (own > axis) for own in order]
+                kept = (*shifted[:at], *new, *shifted[at + len(old) :])
+                return Held(model.reshaped(operand, tuple(_in_order(node.shape, kept))), kept)
+    return _plain(model, node, model.ordered(x))
+
+
+def _slice(model: Model, node: Node) -> Held:
+    _require_axes(node)
+    starts, stops, steps = zip(*((kept.start, kept.stop, kept.step) for kept in node["ranges"]), strict=True)
+    if set(steps) == {1}:
+        return _anyhow(model, node, "SLICE", lambda order: [_in_order(row, order) for row in (starts, node.shape)])
+    rows = starts, stops, steps
+    return _anyhow(
+        model, node, "STRIDED_SLICE", lambda order: [_in_order(row, order) for row in rows], ("StridedSlice", {})
+    )
+
+
+def _pad(model: Model, node: Node) -> Held:
+    _require_axes(node)
+    if node["mode"] not in ("constant", "reflect") or node.dtype == torch.bool:
+        raise Limit(f"a {node['mode']} pad")
+    if node["mode"] == "reflect":
+        return _anyhow(
+            model, node, "MIRROR_PAD", lambda order: [_in_order(node["amounts"], order)], ("MirrorPad", {"mode": 0})
+        )
+    if not node["value"]:  # which for a quantized tensor is its zero point
+        return _anyhow(model, node, "PAD", lambda order: [_in_order(node["amounts"], order)])
+    fill = model.ordered(ops.cast(node["value"], node.dtype))
+    return _anyhow(model, node, "PADV2", lambda order: [_in_order(node["amounts"], order), fill])
+
+
+def _concat(model: Model, node: Node) -> Held:
+    _require_axes(node)
+    axis = model.shared_order(node).index(node["axis"])
+    return _anyhow(model, node, "CONCATENATION", options=("Concatenation", {"axis": axis}))
+
+
+def _expand(model: Model, node: Node) -> Held:
+    repeats = [size // own for size, own in zip(node.shape, node.inputs[0].shape, strict=True)]
+    return _anyhow(model, node, "TILE", lambda order: [_in_order(repeats, order)])
+
+
+def _take(model: Model, node: Node) -> Held:
+    operands = list(map(model.ordered, node.inputs))
+    return _plain(model, node, model.add("GATHER", operands, node.shape, options=("Gather", {"axis": node["axis"]})))
+
+
+# Elementwise
+
+
+def _elementwise(kind: str, options: Any, model: Model, node: Node) -> Held | Node:
+    if len(node.inputs) > 1 and node.rank > 4:
+        return expansions.fewer_axes(node, 4)
+    return _anyhow(model, node, kind, options=options)
+
+
+def _of_floats(kind: str, model: Model, node: Node) -> Held:
+    if not node.dtype.is_floating_point:
+        raise Limit("integers")
+    return _anyhow(model, node, kind)
+
+
+def _cast(model: Model, node: Node) -> Held:
+    held = model[node.inputs[0]]
+    return held if held.operand.dtype == model.dtype(node.dtype) else _anyhow(model, node, "CAST")
+
+
+def _clip(model: Model, node: Node) -> Held:
+    kind = {(0, 6): "RELU6", (-1, 1): "RELU_N1_TO_1"}.get((node["low"], node["high"]))
+    if kind is None:
+        raise Limit("these bounds")
+    return _anyhow(model, node, kind)
+
+
+def _quantize(model: Model, node: Node) -> Held:
+    held = _anyhow(model, node, "QUANTIZE")
+    held.operand.quantizer = node["scale"], node["zero_point"]
+    return held
+
+
+def _int_repr(model: Model, node: Node) -> Held:
+    """An output keeps its scale and zero point. Whatever else reads it gets plain integers."""
+    return model[node.inputs[0]] if node in model.only_returned else _anyhow(model, node, "CAST")
+
+
+# Along axes
+
+
+def _reduce(kind: str, model: Model, node: Node) -> Held:
+    options = ("Reducer", {"keepDims": True})
+    return _anyhow(model, node, kind, lambda order: [sorted(order.index(axis) for axis in node["axes"])], options)
+
+
+def _softmax(model: Model, node: Node) -> Held:
+    order = (*(axis for axis in model.shared_order(node) if axis != node["axis"]), node["axis"])
+    x = model.ordered(node.inputs[0], order)
+    return Held(model.add("SOFTMAX", [x], x.shape, options=("Softmax", {"beta": 1.0})), order)
+
+
+# Layers
+
+
+def _linear(model: Model, node: Node) -> Held:
+    x = model.ordered(node.inputs[0])
+    inputs = [x, model.constant(node["weight"]), model.constant(node["bias"])]
+    options = ("FullyConnected", {"keepNumDims": x.shape[:-1] != (1,) * (len(x.shape) - 1) and len(x.shape) > 2})
+    shape = node.shape if options[1]["keepNumDims"] else (math.prod(node.shape[:-1]), node.shape[-1])
+    return _plain(model, node, model.add("FULLY_CONNECTED", inputs, shape, options=options))
+
+
+def _matmul(model: Model, node: Node) -> Held | Node:
+    if not node.dtype.is_floating_point:
+        raise Limit("integers")
+    if node.rank > 4:
+        return ops.reshape(ops.matmul(*(ops.reshape(x, (-1, *x.shape[-2:])) for x in node.inputs)), node.shape)
+    operands = list(map(model.ordered, node.inputs))
+    return _plain(model, node, model.add("BATCH_MATMUL", operands, node.shape, options=("BatchMatMul", {})))
+
+
+def _image(model: Model, node: Node, kind: str, inputs: Sequence[Any], options: tuple[str, dict[str, Any]]) -> Held:
+    return Held(model.add(kind, inputs, _in_order(node.shape, _NHWC), torch.float32, options), _NHWC)
+
+
+def _padded(model: Model, node: Node, reach: Sequence[int], fill: float) -> tuple[Operand, dict[str, Any]]:
+    """The input and the options of a sliding window, whose own padding can only be SAME or VALID."""
+    _require_image(node)
+    (x,), (height, width) = node.inputs, node["stride"]
+    axes = zip(x.shape[2:], reach, node["stride"], strict=True)
+    totals = [max((-(-size // step) - 1) * step + window - size, 0) for size, window, step in axes]
+    is_same = any(totals) and node["padding"] == tuple((total // 2, total - total // 2) for total in totals)
+    operand = model.ordered(x, _NHWC)
+    if not is_same and any(map(any, node["padding"])):
+        amounts = [(0, 0), *node["padding"], (0, 0)]
+        shape = [size + sum(pair) for size, pair in zip(operand.shape, amounts, strict=True)]
+        fills = [model.constant(torch.tensor(fill))] if fill else []
+        operand = model.add("PADV2" if fill else "PAD", [operand, amounts, *fills], shape)
+    return operand, {"padding": _SAME if is_same else _VALID, "strideH": height, "strideW": width}
+
+
+def _require_image(node: Node) -> None:
+    if node.rank != 4:
+        raise Limit(f"{node.rank - 2} spatial axes")
+
+
+def _conv(model: Model, node: Node) -> Held:
+    weight, channels = node["weight"], node.inputs[0].shape[1]
+    reach = [gap * (taps - 1) + 1 for gap, taps in zip(node["dilation"], weight.shape[2:], strict=True)]
+    x, options = _padded(model, node, reach, 0)
+    options |= dict(zip(("dilationHFactor", "dilationWFactor"), node["dilation"], strict=True))
+    if node["groups"] == channels > 1:
+        inputs = [x, model.constant(weight.permute(1, 2, 3, 0)), model.constant(node["bias"])]
+        options["depthMultiplier"] = len(weight) // channels
+        return _image(model, node, "DEPTHWISE_CONV_2D", inputs, ("DepthwiseConv2D", options))
+    inputs = [x, model.constant(weight.permute(_NHWC)), model.constant(node["bias"])]
+    return _image(model, node, "CONV_2D", inputs, ("Conv2D", options))
+
+
+def _conv_transpose(model: Model, node: Node) -> Held:
+    weight, (*_, height, width) = node["weight"], (1, *node["stride"])
+    if (
+        node.rank != 4
+        or node["groups"] > 1
+        or max(node["dilation"]) > 1
+        or height > weight.shape[2]
+        or width > weight.shape[3]
+    ):
+        raise Limit("this case")
+    x, shape = model.ordered(node.inputs[0], _NHWC), _in_order(node.shape, _NHWC)
+    inputs = [shape, model.constant(weight.permute(_NHWC)), x, model.constant(node["bias"])]
+    options = {"padding": _VALID, "strideH": height, "strideW": width}
+    return _image(model, node, "TRANSPOSE_CONV", inputs, ("TransposeConv", options))
+
+
+def _pool(kind: str, model: Model, node: Node) -> Held:
+    x, options = _padded(model, node, node["kernel"], -math.inf)
+    options |= dict(zip(("filterHeight", "filterWidth"), node["kernel"], strict=True))
+    return _image(model, node, kind, [x], ("Pool2D", options))
+
+
+def _resize(model: Model, node: Node) -> Held:
+    inputs = [model.ordered(node.inputs[0], _NHWC), node.shape[2:]]
+    if node["mode"] == "nearest":
+        return _image(model, node, "RESIZE_NEAREST_NEIGHBOR", inputs, ("ResizeNearestNeighbor", {}))
+    options = {"alignCorners": node["align_corners"], "halfPixelCenters": not node["align_corners"]}
+    return _image(model, node, "RESIZE_BILINEAR", inputs, ("ResizeBilinear", options))
+
+
+_SAME_NAME = ("neg", "floor", "ceil", "round", "sqrt", "exp", "log", "sin", "cos", "tanh", "pow", "maximum", "minimum")
+_RENAMED = {"sigmoid": "LOGISTIC", "hardswish": "HARD_SWISH", "floor_divide": "FLOOR_DIV", "where": "SELECT_V2"}
+_RENAMED |= {"eq": "EQUAL", "ne": "NOT_EQUAL", "lt": "LESS", "le": "LESS_EQUAL", "gt": "GREATER", "ge": "GREATER_EQUAL"}
+_REDUCTIONS = {"sum": "SUM", "mean": "MEAN", "prod": "REDUCE_PROD", "amax": "REDUCE_MAX", "amin": "REDUCE_MIN"}
+
+TABLE: dict[str, Callable[[Model, Node], Held | Node]] = {
+    "input": lambda model, node: _plain(model, node, Operand(node.shape, model.dtype(node.dtype))),
+    "constant": lambda model, node: _plain(model, node, model.ordered(node)),
+    "reshape": _reshape,
+    "transpose": _transpose,
+    "slice": _slice,
+    "pad": _pad,
+    "concat": _concat,
+    "expand": _expand,
+    "take": _take,
+    "cast": _cast,
+    "quantize": _quantize,
+    "dequantize": partial(_elementwise, "DEQUANTIZE", None),
+    "int_repr": _int_repr,
+    **{op: partial(_elementwise, op.upper(), None) for op in _SAME_NAME},
+    **{op: partial(_elementwise, kind, None) for op, kind in _RENAMED.items()},
+    **{op: partial(_elementwise, op.upper(), (op.capitalize(), {})) for op in ("add", "sub", "mul", "div")},
+    **{op: partial(_of_floats, op.upper()) for op in ("abs", "relu")},
+    "clip": _clip,
+    "leaky_relu": lambda model, node: _anyhow(
+        model, node, "LEAKY_RELU", options=("LeakyRelu", {"alpha": node["slope"]})
+    ),
+    "gelu": partial(_elementwise, "GELU", ("Gelu", {"approximate": False})),
+    **{op: partial(_reduce, kind) for op, kind in _REDUCTIONS.items()},
+    "softmax": _softmax,
+    "linear": _linear,
+    "matmul": _matmul,
+    "conv": _conv,
+    "conv_transpose": _conv_transpose,
+    "max_pool": partial(_pool, "MAX_POOL_2D"),
+    "avg_pool": partial(_pool, "AVERAGE_POOL_2D"),
+    "resize": _resize,
+}

@@ -1,0 +1,35 @@
+"""MNN, through its native converter. It is given ONNX that holds only the cases that it gets right."""
+
+from pathlib import Path
+
+from converter.targets.interface import RuntimeFailure, Target, Written
+from converter.targets.job import Job
+from converter.targets.lowering.writer import held_as
+from converter.targets.mnn.table import Onnx, held_dtype
+from converter.targets.running.runtime import ChildRuntime, last_words
+
+RUNTIME = ChildRuntime("MNN", "mnn", Path(__file__).with_name("start.py"), "run_mnn.py")
+
+
+def write(job: Job, folder: Path) -> Written:
+    graph, source, result = job.graph, folder / "model.onnx", folder / "model.mnn"
+    source.write_bytes(Onnx().model(graph, job.input_names, job.output_names).SerializeToString())
+    options = ["--fp16"] if job.precision == "fp16" else []
+    printed = RUNTIME.call(
+        Path(__file__).with_name("convert.py"), "--modelFile", source, "--MNNModel", result, *options
+    )
+    if not result.exists():  # the converter reports success regardless
+        raise RuntimeFailure(f"MNN's converter failed: {last_words(printed)}")
+    source.unlink()
+    inputs, outputs = (
+        [held_as(port, node.shape or [1], held_dtype(node.dtype)) for port, node in zip(ports, nodes, strict=True)]
+        for ports, nodes in zip(job.ports(), (graph.inputs, graph.outputs), strict=True)
+    )
+    for index, node in enumerate(graph.outputs):
+        if node.op == "pad_by":
+            port = outputs[index]
+            port.example, port.shape = list(node.shape), [f"{port.name}_{axis}" for axis in range(node.rank)]
+    return Written(inputs, outputs)
+
+
+TARGET = Target(write, RUNTIME)

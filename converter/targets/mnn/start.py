@@ -1,0 +1,30 @@
+"""Run model.mnn in MNN.
+
+Its tensors are in the NCHW format, batch axis included. MNN holds integers and truth values as int32.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import MNN
+import numpy as np
+
+WINOGRAD_LEVEL = 3  # the hint's number. The default level costs two digits of accuracy.
+
+
+def start(folder: Path, inputs: list[Any], outputs: list[Any], threads: int) -> Callable[..., list[np.ndarray]]:
+    manager = MNN.nn.create_runtime_manager(({"backend": "CPU", "precision": "high", "numThread": threads},))
+    manager.set_hint(WINOGRAD_LEVEL, 0)
+    names = [port["name"] for port in inputs], [port["name"] for port in outputs]
+    module = MNN.nn.load_module_from_file(str(folder / "model.mnn"), *names, runtime_manager=manager)
+    types = {"float32": MNN.expr.float, "int32": MNN.expr.int}
+
+    def run(arrays: list[np.ndarray]) -> list[np.ndarray]:
+        given = [MNN.expr.const(array, array.shape, MNN.expr.NCHW, types[array.dtype.name]) for array in arrays]
+        results = [MNN.expr.convert(result, MNN.expr.NCHW) for result in module.forward(given)]
+        if len(results) != len(outputs):
+            raise RuntimeError("MNN cannot run the model")
+        return [np.array(result.read()) for result in results]  # copies, since the next call reuses the memory
+
+    return run

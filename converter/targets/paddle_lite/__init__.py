@@ -1,0 +1,51 @@
+"""Paddle-Lite. Its package needs Python 3.10 and numpy 1, so it lives in an interpreter of its own."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import torch
+
+from converter.errors import InputError
+from converter.targets.interface import Target, Written
+from converter.targets.job import Job
+from converter.targets.lowering.writer import float_integer_notes, held_as
+from converter.targets.paddle_lite.program import Program
+from converter.targets.paddle_lite.table import TABLE
+from converter.targets.running.runtime import ChildRuntime
+
+SETTING = "UNJIT_PADDLE_PYTHON"
+
+
+class PaddleRuntime(ChildRuntime):
+    def python(self) -> str:
+        """The one that the setting names, or else the one that `make paddle` puts beside unjit's own environment."""
+        wanted = os.environ.get(SETTING) or str(Path(sys.prefix).with_name(".venv-paddle") / "bin" / "python")
+        if found := shutil.which(wanted):
+            return found
+        raise InputError(
+            f"Paddle-Lite's interpreter, {wanted}, is missing",
+            "In unjit's folder, run: make paddle",
+            f"Or set {SETTING} to a Python 3.10 after: pip install paddlelite==2.13rc0 'numpy<2'",
+        )
+
+
+RUNTIME = PaddleRuntime("paddlelite", "", Path(__file__).with_name("start.py"), "run_paddle_lite.py")
+
+
+def write(job: Job, folder: Path) -> Written:
+    graph, program = job.graph, Program(TABLE, half=job.precision == "fp16")
+    program.save(graph, job.input_names, job.output_names, folder / "model.pdmodel", folder / "model.pdiparams")
+    RUNTIME.call(Path(__file__).with_name("optimize.py"), folder)
+    inputs, outputs = (
+        [held_as(port, node.shape or [1], torch.float32) for port, node in zip(ports, nodes, strict=True)]
+        for ports, nodes in zip(job.ports(), (graph.inputs, graph.outputs), strict=True)
+    )
+    notes = ["model.nb is for x86. For ARM, run Paddle-Lite's opt on model.pdmodel; that build is not verified"]
+    if job.precision == "fp16":
+        notes.append("the weights are rounded to float16 but stored as float32: Paddle-Lite has float16 only on ARM")
+    return Written(inputs, outputs, notes + float_integer_notes(graph))
+
+
+TARGET = Target(write, RUNTIME)

@@ -1,0 +1,124 @@
+"""A Paddle program and its weights. The field numbers are those of Paddle's framework.proto."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from converter.targets.lowering.graph import Graph, Node
+from converter.targets.lowering.writer import Writer
+
+BOOL, INT32, FLOAT32 = 0, 2, 5
+_TENSOR, _FEED, _FETCH = 7, 9, 10
+_ATTRIBUTES = {int: (0, 3), float: (1, 4), str: (2, 5), list: (3, 6), bool: (6, 10)}  # each kind's number and field
+
+
+class Program(Writer[str]):
+    """A tensor is the name of its variable. It is float32, and has at least one axis."""
+
+    def __init__(self, table: Mapping[str, Callable[[Program, Node], str | Node]], *, half: bool) -> None:
+        super().__init__("Paddle-Lite", table)
+        self._half = half
+        self._variables = [
+            _variable("feed", _message((1, _FEED)), True),
+            _variable("fetch", _message((1, _FETCH)), True),
+        ]
+        self._ops: list[bytes] = []
+        self._weights: dict[str, bytes] = {}
+        self._input_names: dict[Node, str] = {}
+
+    def add(
+        self,
+        kind: str,
+        inputs: Mapping[str, str | Node | Tensor | Sequence[Node]],
+        shape: Sequence[int],
+        attributes: Mapping[str, Any] | None = None,
+        *,
+        slots: Sequence[str] = ("Out",),
+        dtype: int = FLOAT32,
+    ) -> str:
+        """Returns the first of the op's outputs. It has one for each slot."""
+        given = {slot: self._names(value) for slot, value in inputs.items()}
+        outputs = {slot: [self._declare(f"{kind}.{len(self._variables)}", shape, dtype)] for slot in slots}
+        self._ops.append(_op(kind, given, outputs, attributes or {}))
+        return outputs[slots[0]][0]
+
+    def feed(self, node: Node) -> str:
+        name = self._declare(self._input_names.get(node, "refused"), node.shape, FLOAT32)
+        self._ops.append(_op("feed", {"X": ["feed"]}, {"Out": [name]}, {"col": len(self._ops)}))
+        return name
+
+    def constant(self, data: Tensor) -> str:
+        name = self._declare(f"weight.{len(self._variables)}", data.shape, FLOAT32, is_weight=True)
+        if self._half and data.is_floating_point() and data.dim() > 1 and data.half().isfinite().all():
+            data = data.half()
+        header = _tensor(data.shape, FLOAT32)
+        self._weights[name] = (
+            struct.pack("<IQIi", 0, 0, 0, len(header)) + header + data.float().contiguous().numpy().tobytes()
+        )
+        return name
+
+    def save(self, graph: Graph, inputs: Sequence[str], outputs: Sequence[str], program: Path, weights: Path) -> None:
+        self._input_names = dict(zip(graph.inputs, inputs, strict=True))
+        for column, (result, node, name) in enumerate(zip(self.write(graph), graph.outputs, outputs, strict=True)):
+            self._ops.append(_op("assign", {"X": [result]}, {"Out": [self._declare(name, node.shape, FLOAT32)]}, {}))
+            self._ops.append(_op("fetch", {"X": [name]}, {"Out": ["fetch"]}, {"col": column}))
+        block = _message((1, 0), (2, -1), (3, self._variables), (4, self._ops))
+        program.write_bytes(_message((1, block)))
+        with weights.open("wb") as file:
+            file.writelines(self._weights[name] for name in sorted(self._weights))
+
+    def _names(self, value: str | Node | Tensor | Sequence[Node]) -> list[str]:
+        if isinstance(value, str | Tensor):
+            return [value if isinstance(value, str) else self.constant(value)]
+        return [self[node] for node in ([value] if isinstance(value, Node) else value)]
+
+    def _declare(self, name: str, shape: Sequence[int], dtype: int, *, is_weight: bool = False) -> str:
+        self._variables.append(
+            _variable(name, _message((1, _TENSOR), (3, _message((1, _tensor(shape, dtype))))), is_weight)
+        )
+        return name
+
+
+def _tensor(shape: Sequence[int], dtype: int) -> bytes:
+    return _message((1, dtype), (2, list(shape) or [1]))
+
+
+def _variable(name: str, kind: bytes, persists: bool) -> bytes:
+    return _message((1, name), (2, kind), (3, persists))
+
+
+def _op(kind: str, inputs: dict[str, list[str]], outputs: dict[str, list[str]], attributes: Mapping[str, Any]) -> bytes:
+    given, made = ([_message((1, slot), (2, names)) for slot, names in slots.items()] for slots in (inputs, outputs))
+    return _message((1, given), (2, made), (3, kind), (4, [_attribute(*item) for item in attributes.items()]))
+
+
+def _attribute(name: str, value: Any) -> bytes:
+    value = list(value) if isinstance(value, tuple | range) else value
+    kind, field = _ATTRIBUTES[type(value)]
+    return _message((1, name), (2, kind), (field, value))
+
+
+def _message(*fields: tuple[int, Any]) -> bytes:
+    """Protobuf's wire format. A list is a repeated field."""
+    parts = []
+    for number, values in fields:
+        for value in values if isinstance(values, list) else [values]:
+            if isinstance(value, int):
+                parts += [_varint(number << 3), _varint(value)]
+            elif isinstance(value, float):
+                parts += [_varint(number << 3 | 5), struct.pack("<f", value)]
+            else:
+                data = value.encode() if isinstance(value, str) else value
+                parts += [_varint(number << 3 | 2), _varint(len(data)), data]
+    return b"".join(parts)
+
+
+def _varint(number: int) -> bytes:
+    number %= 1 << 64
+    digits = [number >> shift & 0x7F for shift in range(0, max(number.bit_length(), 1), 7)]
+    return bytes([digit | 0x80 for digit in digits[:-1]] + digits[-1:])

@@ -1,0 +1,223 @@
+"""The small op set as the Paddle ops that Paddle-Lite has x86 kernels for."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from converter.targets.lowering import expansions, ops
+from converter.targets.lowering.graph import Limit, Node
+from converter.targets.paddle_lite.program import BOOL, FLOAT32, INT32, Program
+
+_MOST_AXES = 5
+
+
+def _plain(kind: str, attributes: dict[str, Any], program: Program, node: Node) -> str:
+    return program.add(kind, {"X": node.inputs}, node.shape, attributes)
+
+
+def _require_axes(node: Node) -> None:
+    if node.rank > _MOST_AXES:
+        raise Limit(f"more than {_MOST_AXES} axes")
+
+
+def _converted(program: Program, x: str | Node, node: Node, source: int, target: int) -> str:
+    return program.add("cast", {"X": x}, node.shape, {"in_dtype": source, "out_dtype": target}, dtype=target)
+
+
+# Layout
+
+
+def _reshape(program: Program, node: Node) -> str:
+    return program.add(
+        "reshape2", {"X": node.inputs}, node.shape, {"shape": node.shape or [1]}, slots=("Out", "XShape")
+    )
+
+
+def _transpose(program: Program, node: Node) -> str:
+    _require_axes(node)
+    return program.add("transpose2", {"X": node.inputs}, node.shape, {"axis": node["order"]}, slots=("Out", "XShape"))
+
+
+def _slice(program: Program, node: Node) -> str:
+    _require_axes(node)
+    starts, stops, steps = zip(*((kept.start, kept.stop, kept.step) for kept in node["ranges"]), strict=True)
+    if max(steps) > 1:
+        raise Limit("a step")
+    attributes = {"axes": range(node.rank), "starts": starts, "ends": stops, "decrease_axis": []}
+    return program.add("slice", {"Input": node.inputs}, node.shape, attributes)
+
+
+def _pad(program: Program, node: Node) -> str | Node:
+    """pad3d fills with garbage in place of a constant, and pad has no other mode."""
+    _require_axes(node)
+    (x,), amounts = node.inputs, node["amounts"]
+    if node["mode"] == "constant":
+        return _plain(
+            "pad", {"paddings": [*itertools.chain(*amounts)], "pad_value": float(node["value"])}, program, node
+        )
+    if any(map(any, amounts[:-3])):
+        raise Limit(f"a {node['mode']} pad of a leading axis")
+    if node.rank < _MOST_AXES:
+        volume = ops.reshape(x, (1,) * (_MOST_AXES - x.rank) + x.shape)
+        return ops.reshape(ops.pad(volume, amounts, node["mode"]), node.shape)
+    attributes = {
+        "paddings": [*itertools.chain(*amounts[:1:-1])],
+        "mode": node["mode"],
+        "value": 0.0,
+        "data_format": "NCDHW",
+    }
+    return _plain("pad3d", attributes, program, node)
+
+
+def _take(program: Program, node: Node) -> str:
+    x, indices = node.inputs
+    inputs: dict[str, Any] = {"X": x, "Index": _converted(program, indices, indices, FLOAT32, INT32)}
+    return program.add("gather", inputs, node.shape, {"axis": node["axis"]})
+
+
+# Elementwise
+
+
+def _cast(program: Program, node: Node) -> str | Node:
+    (x,) = node.inputs
+    if node.dtype.is_floating_point or not x.dtype.is_floating_point:
+        return program[x]
+    return ops.add(ops.unary("floor", ops.unary("relu", x)), ops.unary("ceil", ops.binary("minimum", x, 0)))
+
+
+def _binary(kind: str, program: Program, node: Node) -> str | Node:
+    if node.rank > _MOST_AXES:
+        return expansions.fewer_axes(node, _MOST_AXES)
+    return program.add(f"elementwise_{kind}", {"X": node.inputs[0], "Y": node.inputs[1]}, node.shape, {"axis": -1})
+
+
+def _compare(program: Program, node: Node) -> str | Node:
+    """Its tests for equality allow a difference, so all are made of `less_than`."""
+    first, second = (ops.expand(ops.cast(x, torch.float32), node.shape) for x in node.inputs)
+    if node.op == "lt":
+        attributes = {"axis": -1, "force_cpu": False}
+        less = program.add("less_than", {"X": first, "Y": second}, node.shape, attributes, dtype=BOOL)
+        return _converted(program, less, node, BOOL, FLOAT32)
+    if node.inputs[0] is node.inputs[1]:
+        raise Limit("a test for NaN")
+    below, above = (ops.cast(ops.binary("lt", *pair), torch.float32) for pair in ((first, second), (second, first)))
+    unequal = ops.add(below, above)
+    return {"gt": above, "ge": ops.sub(1, below), "le": ops.sub(1, above), "ne": unequal, "eq": ops.sub(1, unequal)}[
+        node.op
+    ]
+
+
+# Along axes
+
+
+def _reduce(kind: str, program: Program, node: Node) -> str | Node:
+    (x,), axes = node.inputs, node["axes"]
+    if kind == "mean" and x.rank == 4 and axes == (2, 3):
+        return _plain("pool2d", {**_POOL, "pooling_type": "avg", "global_pooling": True}, program, node)
+    if x.rank != 3 or axes != (1,):
+        return expansions.reduce_in_turn(node)
+    return _plain(f"reduce_{kind}", {"dim": axes, "keep_dim": True, "reduce_all": False}, program, node)
+
+
+def _normalize(program: Program, node: Node) -> str | Node:
+    (x,), width = node.inputs, node.shape[-1]
+    if x.rank != 2:
+        return ops.reshape(ops.normalize(ops.reshape(x, (-1, width)), node["epsilon"]), node.shape)
+    inputs: dict[str, Any] = {"X": x, "Scale": torch.ones(width), "Bias": torch.zeros(width)}
+    attributes = {"begin_norm_axis": 1, "epsilon": float(node["epsilon"])}
+    return program.add("layer_norm", inputs, node.shape, attributes, slots=("Y", "Mean", "Variance"))
+
+
+# Layers
+
+
+def _linear(program: Program, node: Node) -> str | Node:
+    (x,), weight, bias = node.inputs, node["weight"], node["bias"]
+    if x.rank != 2:
+        return ops.reshape(ops.linear(ops.reshape(x, (-1, x.shape[-1])), weight, bias), node.shape)
+    return program.add("fc", {"Input": x, "W": weight.T, "Bias": bias}, node.shape, {"in_num_col_dims": 1})
+
+
+def _matmul(program: Program, node: Node) -> str | Node:
+    if node.rank != 3:
+        return ops.reshape(ops.matmul(*(ops.reshape(x, (-1, *x.shape[-2:])) for x in node.inputs)), node.shape)
+    attributes = {"transpose_X": False, "transpose_Y": False, "alpha": 1.0}
+    return program.add("matmul", {"X": node.inputs[0], "Y": node.inputs[1]}, node.shape, attributes)
+
+
+def _image(node: Node) -> Node:
+    if node.rank != 4:
+        raise Limit(f"{node.rank - 2} spatial axes")
+    return node.inputs[0]
+
+
+def _conv(program: Program, node: Node) -> str:
+    x, weight, kind, amounts = _image(node), node["weight"], "conv2d", node.attrs.get("padding", [(0, 0)] * 2)
+    if node.op == "conv_transpose":
+        if node["groups"] > 1:
+            raise Limit("groups")
+        weight, kind = weight.transpose(0, 1), "conv2d_transpose"
+    attributes = {"strides": node["stride"], "dilations": node["dilation"], "groups": node["groups"]}
+    attributes["paddings"] = [*itertools.chain(*amounts)]
+    inputs = {"Input": x, "Filter": weight, "Bias": node["bias"]}
+    return program.add(kind, inputs, node.shape, attributes, slots=("Output",))
+
+
+_POOL = {"ksize": (1, 1), "strides": (1, 1), "paddings": (0, 0), "global_pooling": False}
+
+
+def _pool(kind: str, program: Program, node: Node) -> str | Node:
+    x = _image(node)
+    if any(map(any, node["padding"])):
+        return ops.pool(node.op, ops.pad(x, node["padding"], value=-math.inf), node["kernel"], node["stride"])
+    return _plain(
+        "pool2d", {**_POOL, "pooling_type": kind, "ksize": node["kernel"], "strides": node["stride"]}, program, node
+    )
+
+
+def _resize(program: Program, node: Node) -> str:
+    size = {"out_h": node.shape[2], "out_w": node.shape[3]}
+    how = {"interp_method": node["mode"], "align_corners": bool(node["align_corners"]), "align_mode": 0}
+    return _plain(f"{node['mode']}_interp", size | how, program, node)
+
+
+# Not abs, which the optimizer fuses into kernels that lack it.
+_SAME_NAME = ("floor", "sqrt", "exp", "log", "erf", "sin", "cos", "relu", "sigmoid", "tanh")
+_BINARY = {"add": "add", "sub": "sub", "mul": "mul", "div": "div", "pow": "pow", "maximum": "max", "minimum": "min"}
+
+TABLE: dict[str, Callable[[Program, Node], str | Node]] = {
+    "input": Program.feed,
+    "constant": lambda program, node: program.constant(node["data"]),
+    "reshape": _reshape,
+    "transpose": _transpose,
+    "slice": _slice,
+    "pad": _pad,
+    "concat": lambda program, node: _plain("concat", {"axis": node["axis"]}, program, node),
+    "take": _take,
+    "cast": _cast,
+    **{op: partial(_plain, op, {}) for op in _SAME_NAME},
+    "leaky_relu": lambda program, node: _plain("leaky_relu", {"alpha": float(node["slope"])}, program, node),
+    "clip": lambda program, node: _plain(
+        "clip", {"min": float(node["low"]), "max": float(node["high"])}, program, node
+    ),
+    "hardswish": partial(_plain, "hard_swish", {"threshold": 6.0, "scale": 6.0, "offset": 3.0}),
+    **{op: partial(_binary, kind) for op, kind in _BINARY.items()},
+    "floor_divide": lambda program, node: expansions.floor_divide_as_floats(node),
+    **dict.fromkeys(ops.COMPARISONS, _compare),
+    "where": lambda program, node: expansions.where_as_floats(node),
+    **{op: partial(_reduce, op.removeprefix("a")) for op in ops.REDUCTIONS},
+    "softmax": lambda program, node: _plain("softmax", {"axis": node["axis"]}, program, node),
+    "normalize": _normalize,
+    "linear": _linear,
+    "matmul": _matmul,
+    **dict.fromkeys(("conv", "conv_transpose"), _conv),
+    "max_pool": partial(_pool, "max"),
+    "avg_pool": partial(_pool, "avg"),
+    "resize": _resize,
+}
