@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import shlex
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -34,10 +35,11 @@ def inspect(
     libraries: Sequence[str] = (),
     progress: Progress = silent,
 ) -> Inspection:
-    """Describe a TorchScript file. None of its code runs, unless `inputs` are given: those add shapes and FLOPs."""
+    """Describe a model file. None of its code runs, unless `inputs` are given: those add shapes and FLOPs."""
     path = Path(model)
     progress(f"Reading {path}")
-    identify(path)
+    if identify(path) == "onnx":
+        return _inspect_onnx(path, inputs, progress)
     with working_conditions():
         archive = Archive.open(path)
         recorded = recorded_inputs(archive)
@@ -53,16 +55,41 @@ def inspect(
         if archive.runs_code_when_loaded and not inputs:
             found.notes.append("Loading this file runs code of its own (__setstate__), so only its text was read.")
         else:
-            try:
+            with _noting_obstacles(found):
                 _examine(open_source(path, libraries), inputs, found, progress)
-            except UnsupportedError as error:
-                found.obstacles = [error.message, *error.details]
-    if not inputs and not found.obstacles:
-        args = recorded.get("forward", ())
+    if not inputs:
+        _suggest_run(found, recorded.get("forward", ()))
+    return found
+
+
+def _inspect_onnx(path: Path, inputs: Sequence[Any], progress: Progress) -> Inspection:
+    from converter.tracer.onnx.source import OnnxSource  # only now: it imports onnx
+
+    with working_conditions():
+        source = OnnxSource(path)
+        declared = {"forward": source.declared_inputs}
+        found = Inspection(path, f"ONNX, opset {source.opset}", path.stat().st_size, [], declared, extra_files=[])
+        with _noting_obstacles(found):
+            _examine(source, inputs, found, progress)
+    found.ops = dict(source.ops.most_common())
+    if not inputs:
+        _suggest_run(found, source.recorded_inputs.get("forward", ()))
+    return found
+
+
+@contextmanager
+def _noting_obstacles(found: Inspection) -> Iterator[None]:
+    try:
+        yield
+    except UnsupportedError as error:
+        found.obstacles = [error.message, *error.details]
+
+
+def _suggest_run(found: Inspection, args: Sequence[Any]) -> None:
+    if not found.obstacles:
         specs = list(map(str, args)) if args and all(isinstance(arg, TensorSpec) for arg in args) else ["SPEC"]
         flags = [word for spec in specs for word in ("--input", spec)]
-        found.notes.append(f"Run it for shapes and FLOPs: {shlex.join(['unjit', 'inspect', str(path), *flags])}")
-    return found
+        found.notes.append(f"Run it for shapes and FLOPs: {shlex.join(['unjit', 'inspect', str(found.path), *flags])}")
 
 
 def _examine(source: Source, inputs: Sequence[Any], found: Inspection, progress: Progress) -> None:

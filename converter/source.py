@@ -44,8 +44,11 @@ class Source(Protocol):
     methods: dict[str, Signature]  # the public ones, the main one first
     recorded_inputs: dict[str, tuple[Any, ...]]  # by method, with a `TensorSpec` for each tensor
     libraries: list[str]  # that were loaded for its custom ops
-    executors: Sequence[str]  # the ways to run it; agreement with one is enough
     shares_kernels: bool  # it runs torch's own kernels, so that bits can be compared
+
+    @property
+    def executors(self) -> Sequence[str]:
+        """The ways to run it. Agreement with one is enough."""
 
     def program(self) -> Program:
         """The model as it was saved, in the IR."""
@@ -64,7 +67,11 @@ class Source(Protocol):
 
 
 def open_source(path: Path, libraries: Sequence[str] = ()) -> Source:
-    identify(path)
-    from converter.tracer.torchscript import TorchScriptSource  # after the quick refusals: it imports torch
+    """A reader is imported after the quick refusals, since that imports torch, and perhaps onnx."""
+    if identify(path) == "onnx":
+        from converter.tracer.onnx.source import OnnxSource
+
+        return OnnxSource(path)
+    from converter.tracer.torchscript import TorchScriptSource
 
     return TorchScriptSource(path, libraries)

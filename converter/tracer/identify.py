@@ -13,11 +13,13 @@ from typing import Literal
 from converter.errors import InputError
 from converter.wording import listed
 
-Kind = Literal["torchscript"]
+Kind = Literal["torchscript", "onnx"]
 
 _MAKE_ONE = "Load it into the model's own class, and save that with torch.jit.trace(model, example).save(...)."
 _AGAIN = "Download or copy it again."
 _UNPACK = "Unpack it, and convert the model inside."
+_FORMATS = "unjit reads TorchScript and ONNX."
+_ONNX = rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]"  # the IR version, and the next field's number
 _PICKLE_BYTES = 4_000_000  # what a pickle holds shows long before this
 
 # What the first bytes match, what such a file is, and what to do with it.
@@ -37,13 +39,12 @@ _SIGNATURES: tuple[tuple[bytes, str, str], ...] = (
         "Convert the file that it was made from, or save it without _use_flatbuffer.",
     ),
     (rb".{4}ET\d\d", "an ExecuTorch program", "Convert the TorchScript file of the same model."),
-    (rb".{4}TFL3", "a LiteRT (TensorFlow Lite) model", "unjit reads TorchScript."),
-    (rb"GGUF", "a GGUF file, which holds weights and no code", "unjit reads TorchScript."),
-    (rb"\x89HDF", "an HDF5 file, as Keras writes", "unjit reads TorchScript."),
+    (rb".{4}TFL3", "a LiteRT (TensorFlow Lite) model", _FORMATS),
+    (rb"GGUF", "a GGUF file, which holds weights and no code", _FORMATS),
+    (rb"\x89HDF", "an HDF5 file, as Keras writes", _FORMATS),
     (rb"\x93NUMPY", "a NumPy array, not a model", "To use it as an input, pass it with --input."),
     (rb"7767517\s", "an ncnn or pnnx graph", "Convert the TorchScript file that it was made from."),
     (rb"\x1f\x8b|BZh\d|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!|.{257}ustar", "a compressed file or archive", _UNPACK),
-    (rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]", "an ONNX model", "unjit reads TorchScript."),
     (rb"\0{64}", "damaged: it starts with nothing but zeros, as an incomplete download does", _AGAIN),
     (rb"\s*[\[{]\s*[\"{]", "JSON text, not a model", "If it is a server's answer, the download failed."),
     (rb"[\t\n\r -~]+\Z", "a text file, not a model", "Give the file that torch.jit.save wrote."),
@@ -60,8 +61,10 @@ def identify(path: Path) -> Kind:
     for pattern, what, advice in _SIGNATURES:
         if re.match(pattern, head, re.DOTALL):
             raise InputError(f"{path} is {what}", advice)
+    if re.match(_ONNX, head):
+        return "onnx"
     raise InputError(
-        f"{path} is not a TorchScript file, nor anything else that unjit knows",
+        f"{path} is not a TorchScript file, nor ONNX, nor anything else that unjit knows",
         f"It starts with the bytes {head[:8].hex(' ')}. A file from torch.jit.save is a zip archive.",
     )
 

@@ -6,6 +6,7 @@ import ast
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -57,9 +58,20 @@ class Coverage:
         return {line: not self._lines.isdisjoint(span) for line, span in sorted(spans.items())}
 
 
+def _is_ours(function: ast.FunctionDef) -> bool:
+    """Whether it is one of unjit's support functions, whose branches say nothing about the model."""
+    return ast.dump(function) in _support_functions()
+
+
+@cache
+def _support_functions() -> set[str]:
+    files = (Path(__file__).parents[1] / "emitter" / "support").glob("*.py")
+    return {ast.dump(node) for file in files for node in ast.parse(file.read_bytes()).body}
+
+
 def _running_functions(tree: ast.Module) -> Iterator[ast.FunctionDef]:
-    """All methods but constructors, and the functions that those name, directly or not."""
-    free = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
+    """All methods but constructors, and the source's functions that those name, directly or not."""
+    free = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef) and not _is_ours(node)}
     members = (node for owner in tree.body if isinstance(owner, ast.ClassDef) for node in owner.body)
     pending = [node for node in members if isinstance(node, ast.FunctionDef) and node.name != "__init__"]
     while pending:

@@ -1,7 +1,7 @@
 """Check that model.py, beside this file, is the model that it was converted from.
 
     python check.py           against the results recorded in reference.pt, within a tolerance
-    python check.py SOURCE    against the TorchScript file itself, on fresh inputs
+    python check.py SOURCE    against the TorchScript or ONNX file itself, on fresh inputs
 
 Both sides make the same calls in a row, in eval mode, from equal state and seeds. They must agree in
 what they return or raise, in what they write to their inputs, and in the state that they keep.
@@ -9,6 +9,7 @@ The exit status is 0 if they do, 1 if they differ, and 2 if the check could not 
 """
 
 # unjit copies this file into every output folder, so it may import only torch and the standard library.
+# ONNX's packages are imported when the source is an ONNX file.
 
 from __future__ import annotations
 
@@ -253,15 +254,17 @@ class Observation:
     result: Any = None
     raised: str | None = None  # the exception's class and message
     written: dict[int, Any] = field(default_factory=dict)  # the arguments that the call changed, by position
-    views: list[bool] = field(default_factory=list)  # for each tensor of the result, whether it is part of an input
+    # For each tensor of the result, whether it is part of an input. None where the model's format has no views.
+    views: list[bool] | None = field(default_factory=list)
     state: dict[str, Any] = field(default_factory=dict)  # the attributes that have changed since loading, by path
 
 
 class Subject:
     """A freshly loaded model, whose calls are observed."""
 
-    def __init__(self, model: nn.Module, context: Context = nullcontext) -> None:
+    def __init__(self, model: nn.Module, context: Context = nullcontext, *, has_views: bool = True) -> None:
         self.model = model.eval()
+        self.has_views = has_views
         self.context = context
         self.error: Exception | None = None  # of the last call
         self._count = 0
@@ -288,7 +291,7 @@ class Subject:
                 self._count += 1
                 seen.result = plain(result)
                 inputs = set(map(_storage, tensors(args))) - {None}
-                seen.views = [_storage(tensor) in inputs for tensor in tensors(result)]
+                seen.views = [_storage(tensor) in inputs for tensor in tensors(result)] if self.has_views else None
             after, before = plain(args), plain(call.args)
             seen.written = {index: arg for index, arg in enumerate(after) if not identical(arg, before[index])}
             for path, read in self._slots.items():
@@ -425,7 +428,7 @@ def judge(subject: Subject, recording: Recording, tolerance: Tolerance | None) -
         got = subject.run(call)
         if got.raised is None and expected.raised is None:
             comparison.compare(got.result, expected.result, "result")
-            if not comparison.differences and got.views != expected.views:
+            if not comparison.differences and expected.views not in (None, got.views):
                 comparison.differences.append("the result shares memory with an input on one side only")
         elif not (got.raised and expected.raised and got.raised.endswith(expected.raised.partition(": ")[2])):
             ours, theirs = (f"raises {seen.raised}" if seen.raised else "returns" for seen in (got, expected))
@@ -541,6 +544,74 @@ def _moved_to_cpu(path: Path, scratch: Path) -> Path:
     return scratch
 
 
+class OnnxModel(nn.Module):
+    """An ONNX file that takes and gives torch's tensors.
+
+    onnxruntime runs it, with its own rewrites switched off. Where that lacks the opset, a kernel or a way to
+    take the types, ONNX's reference evaluator does.
+    """
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        import onnx
+        import onnxruntime
+
+        graph = onnx.load(path, format="protobuf", load_external_data=False).graph
+        stored = {tensor.name for tensor in graph.initializer}
+        self.inputs = {info.name: copy.deepcopy(info.type) for info in graph.input if info.name not in stored}
+        self.numpy_type = onnx.helper.tensor_dtype_to_np_dtype
+        elements = {info.type.tensor_type.elem_type for info in (*graph.input, *graph.output)} - {0}
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.log_severity_level = 4  # its errors arrive as exceptions
+        self.executor = "onnxruntime"
+        try:
+            self.session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"], enable_fallback=False)
+        except Exception:  # it has no one class for its refusals
+            self.session = None
+        if self.session is None or any(self.numpy_type(element).isbuiltin != 1 for element in elements):
+            from onnx.reference import ReferenceEvaluator
+
+            self.executor, self.session = "onnx.reference", ReferenceEvaluator(onnx.load(path, format="protobuf"))
+
+    def forward(self, *args: Any) -> Any:
+        named = zip(self.inputs.items(), args, strict=True)
+        results = self.session.run(None, {name: self._to_numpy(arg, type, name) for (name, type), arg in named})
+        return self._from_numpy(results[0]) if len(results) == 1 else tuple(map(self._from_numpy, results))
+
+    def _to_numpy(self, value: Any, type: Any, name: str) -> Any:
+        if type.HasField("optional_type"):
+            return None if value is None else self._to_numpy(value, type.optional_type.elem_type, name)
+        if type.HasField("sequence_type"):
+            return [self._to_numpy(item, type.sequence_type.elem_type, name) for item in value]
+        wanted = self.numpy_type(type.tensor_type.elem_type)
+        dtype = self._torch_type(wanted)
+        if not isinstance(value, Tensor) or value.dtype != dtype:
+            raise TypeError(f"{name} is {_kind(value)}, and the model takes a {dtype_name(dtype)} tensor")
+        sizes = [dim.dim_value if dim.HasField("dim_value") else -1 for dim in type.tensor_type.shape.dim]
+        fits = len(sizes) == value.dim() and all(s < 0 or s == own for s, own in zip(sizes, value.shape, strict=True))
+        if type.tensor_type.HasField("shape") and not fits:
+            shape = "x".join("?" if size < 0 else str(size) for size in sizes) or "scalar"
+            raise ValueError(f"{name} is {describe(value)}, and the model takes {shape}")
+        return (value if wanted.isbuiltin == 1 else value.float()).numpy().astype(wanted, order="C")
+
+    def _from_numpy(self, value: Any) -> Any:
+        if value is None or isinstance(value, list):
+            return value and list(map(self._from_numpy, value))
+        array = value.__array__()
+        return torch.from_numpy(array.copy() if array.dtype.isbuiltin == 1 else array.astype("float32")).to(
+            self._torch_type(array.dtype)
+        )
+
+    @staticmethod
+    def _torch_type(dtype: Any) -> torch.dtype:
+        """Numbers of less than a byte take one each."""
+        return getattr(torch, re.sub(r"int[24]$", "int8", dtype.name).replace("float4_e2m1fn", "float8_e4m3fn"))
+
+    def subject(self) -> Subject:
+        return Subject(self, has_views=False)
+
+
 @dataclass
 class Reference:
     """The contents of reference.pt."""
@@ -589,12 +660,16 @@ def _check(folder: Path, source: Path | None, tolerance: Tolerance) -> tuple[Com
         return judge_folder(folder, reference.recording, tolerance), "the recorded results"
     for library in reference.libraries:
         load_library(library)
-    recording = reference.record_afresh(lambda: Script(source).subject("plain"))
+    with source.open("rb") as file:
+        is_onnx = file.read(1) == b"\x08"  # the number of its first field; TorchScript is a zip archive
+    recording = reference.record_afresh(
+        lambda: OnnxModel(source).subject() if is_onnx else Script(source).subject("plain")
+    )
     if not recording:
         raise ValueError(f"{source} rejects all the recorded calls")
     allowed = reference.allowance(tolerance)
     comparison = judge_folder(folder, recording, allowed)
-    if comparison.differences:
+    if comparison.differences and not is_onnx:
         recording = replay(Script(source).subject("optimising"), recording)
         if not (second := judge_folder(folder, recording, allowed)).differences:
             return second, f"{source} under TorchScript's optimising executor"
@@ -603,7 +678,7 @@ def _check(folder: Path, source: Path | None, tolerance: Tolerance) -> tuple[Com
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("source", nargs="?", type=Path, help="the TorchScript file")
+    parser.add_argument("source", nargs="?", type=Path, help="the TorchScript or ONNX file")
     parser.add_argument("--rtol", type=float, help="relative tolerance (default: by dtype)")
     parser.add_argument("--atol", type=float, help="absolute tolerance (default: rtol times the largest magnitude)")
     args = parser.parse_args(argv)

@@ -1,0 +1,78 @@
+"""Casts and quantization."""
+
+from __future__ import annotations
+
+import torch
+from onnx import TensorProto
+
+from converter.emitter.support.onnx_numbers import (
+    dequantize,
+    quantize,
+    to_float4,
+    to_float8,
+    to_narrow_integer,
+    to_power_of_two,
+)
+from converter.tracer.onnx.builder import Builder, Rule, require
+from converter.tracer.onnx.terms import NARROW_INTEGERS, Node
+from passes.ir import Arg
+
+
+def _cast(b: Builder, n: Node) -> Arg:
+    x, element, dtype = n.x, n.result.element, n.result.dtype
+    if element == x.element:
+        return x
+    if element in NARROW_INTEGERS:
+        return b.call(to_narrow_integer, x, *NARROW_INTEGERS[element])
+    if element == TensorProto.FLOAT4E2M1:
+        return b.call(to_float4, x)
+    if element == TensorProto.FLOAT8E8M0:
+        require(n.get("saturate") and n.get("round_mode") == "up", "to float8e8m0, other than up and saturating")
+        return b.call(to_power_of_two, x)
+    if dtype.is_floating_point and dtype.itemsize == 1:
+        return b.call(to_float8, x, dtype, saturate=bool(n.get("saturate")))
+    return b.cast(x, dtype)
+
+
+def _layout(n: Node) -> dict[str, int]:
+    """Along which axis the scales change, and how many elements share one."""
+    if n[1].numel == 1 and not n.get("block_size"):
+        return {}
+    return {"axis": n.get("axis", 1), "block": n.get("block_size", 0)}
+
+
+def _quantize(b: Builder, n: Node) -> Arg:
+    dtype = n.result.dtype
+    require(n.get("precision", 0) in (0, n[1].element), "with a precision of its own")
+    require(n.get("saturate", 1) or not dtype.is_floating_point, "that does not saturate")
+    if n.result.element == TensorProto.FLOAT4E2M1:
+        return b.call(to_float4, b.call(quantize, n.x, n[1], n.optional(2), torch.float32, (-6, 6), **_layout(n)))
+    info = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    bounds = NARROW_INTEGERS.get(n.result.element, (info.min, info.max))
+    return b.call(quantize, n.x, n[1], n.optional(2), dtype, bounds, **_layout(n))
+
+
+def _dequantize(b: Builder, n: Node) -> Arg:
+    result = b.call(dequantize, n.x, n[1], n.optional(2), **_layout(n))
+    return result if n.result.dtype == torch.float32 else b.cast(result, n.result.dtype)
+
+
+def _matmul_integer(b: Builder, n: Node) -> Arg:
+    """In float64, which holds every such sum exactly and has fast kernels."""
+    factors = []
+    for index in range(2):
+        factor, zero = b.cast(n[index], torch.float64), n.optional(index + 2)
+        is_per_row = index == 0 and zero and zero.numel != 1 and zero.rank == 1
+        factors.append(
+            b.op("sub.Tensor", factor, b.op("unsqueeze", zero, 1) if is_per_row else zero) if zero else factor
+        )
+    return b.cast(b.op("matmul", *factors), torch.int32)
+
+
+RULES: dict[str, Rule] = {
+    "Cast": _cast,
+    "CastLike": _cast,
+    "DequantizeLinear": _dequantize,
+    "MatMulInteger": _matmul_integer,
+    "QuantizeLinear": _quantize,
+}

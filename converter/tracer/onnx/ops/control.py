@@ -1,0 +1,86 @@
+"""If and Loop."""
+
+from __future__ import annotations
+
+import torch
+from onnx import TypeProto
+
+from converter.emitter.support.onnx_movement import stack_steps
+from converter.tracer.onnx.builder import Builder, Rule, require
+from converter.tracer.onnx.sizes import whole_numbers
+from converter.tracer.onnx.terms import Node, Term, innermost, ir_type, reshaped, shape_of
+from passes.ir import Arg, Op, Value
+from passes.types import INT, TENSOR, list_of
+
+_ENDLESS = 2**63 - 1  # the trips of a `while`
+
+
+def _either(first: TypeProto, second: TypeProto) -> TypeProto:
+    """What holds for a value that has one of the two types."""
+    ours, theirs = shape_of(innermost(first)), shape_of(innermost(second))
+    if ours is None or theirs is None or len(ours) != len(theirs):
+        return reshaped(first, None)
+    return reshaped(first, [size if size == other else None for size, other in zip(ours, theirs, strict=True)])
+
+
+def _if(b: Builder, n: Node) -> list[Term]:
+    condition, branches = b.number(n.x), [n.get("then_branch"), n.get("else_branch")]
+    if not isinstance(condition, Value):
+        return branches[not condition].run([])
+    op = b.add(Op("prim::If", {"condition": condition}, []))
+    results = []
+    for branch in branches:
+        with b.inside(block := op.add_block()):
+            results.append(branch.run([]))
+            block.results = [b.owned(term) for term in results[-1]]
+    require(len(results[0]) == len(results[1]) == len(n.types), "whose branches give different numbers of results")
+    types = [_either(first.type, second.type) for first, second in zip(*results, strict=True)]
+    op.results = [Value(op, ir_type(type)) for type in types]
+    return list(map(Term, types, op.results))
+
+
+def _loop(b: Builder, n: Node) -> list[Term]:
+    limit, start, initial = n.optional(0), n.optional(1), [n[index] for index in range(2, len(n.inputs))]
+    trips = limit and b.number(limit)
+    args = {
+        "trips": None if trips == _ENDLESS else trips,
+        "condition": b.number(start) if start else True,
+        "carried": tuple(map(b.owned, initial)),
+    }
+    count = len(n.get("body").proto.output) - 1 - len(initial)
+    lists = [b.prim("ListConstruct", [list_of(TENSOR)], items=())[0] for _ in range(count)]
+    op = b.add(Op("prim::Loop", args, []))
+    types = [term.type if term.parts != () else reshaped(term.type, None) for term in initial]
+    while True:  # until nothing is assumed of a carried value that a trip may change
+        results = _body(b, n, op, types, lists)
+        widened = [_either(type, term.type) for type, term in zip(types, results, strict=False)]
+        if widened == types:
+            break
+        types = widened
+        op.blocks.pop().clear()
+    op.results = [Value(op, ir_type(type)) for type in types]
+    stacked = [_stacked(b, steps, step) for steps, step in zip(lists, results[len(types) :], strict=True)]
+    return [*map(Term, types, op.results), *stacked]
+
+
+def _body(b: Builder, n: Node, op: Op, types: list[TypeProto], lists: list[Value]) -> list[Term]:
+    block = op.add_block()
+    b.non_negative.add(index := block.add_param(INT))
+    carried = [Term(type, block.add_param(ir_type(type))) for type in types]
+    with b.inside(block):
+        again, *results = n.get("body").run([whole_numbers((index,), ()), Term.of(torch.tensor(True)), *carried])
+        for steps, step in zip(lists, results[len(types) :], strict=True):
+            b.op("append.t", steps, step, type=steps.type)
+        block.results = [b.number(again), *map(b.owned, results[: len(types)])]
+    return results
+
+
+def _stacked(b: Builder, steps: Value, step: Term) -> Term:
+    shape = step.shape
+    if_none: Arg = (0, *(size if isinstance(size, int) else 0 for size in shape or ()))
+    return Term(
+        reshaped(step.type, None if shape is None else (None, *shape)), b.call(stack_steps, steps, if_none, step.dtype)
+    )
+
+
+RULES: dict[str, Rule] = {"If": _if, "Loop": _loop}
