@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import copy
 import inspect
 from collections.abc import Callable
 from functools import cache
@@ -13,10 +12,11 @@ import torch
 import torch.nn.functional as F
 
 from converter.emitter import syntax
-from converter.emitter.spellings import BUILTINS, IGNORED, METHODS, SPELLINGS, Spelling
-from passes.ir import Arg, Op, identity, is_literal
-from passes.schemas import arguments_of, defaults_of
-from passes.types import FLOAT, INT
+from converter.emitter.builtin_spellings import BUILTINS
+from converter.emitter.spellings import IGNORED, METHODS, SPELLINGS, Spelling
+from passes.ir import Arg, Method, Op, identity, is_literal
+from passes.schemas import arguments_of, defaults_of, schema_of
+from passes.traits import base_of, is_dispatched
 
 Express = Callable[[Arg], ast.expr]
 
@@ -29,18 +29,58 @@ _IMPLIED = {"layout": (torch.strided, None), "pin_memory": (False, None), "memor
 def spell(op: Op, express: Express) -> ast.expr | ast.stmt:
     """`express` gives the Python for a value, an attribute or a literal."""
     speller = _Speller(op, express)
-    for spelling in SPELLINGS.get(op.kind, ()):
-        if speller.meets(spelling):
-            return speller.special() or speller.fill(spelling.code)
-    if is_builtin(op):
-        return speller.special() or speller.fill(BUILTINS[op.kind.partition(".")[0]])
-    return speller.special() or speller.by_schema() or speller.by_dispatcher()
+    if spelling := spelling_of(op):
+        return speller.fill(spelling.code)
+    return speller.by_schema() or speller.by_dispatcher()
+
+
+def spelling_of(op: Op) -> Spelling | None:
+    """The first row that applies."""
+    rows = BUILTINS.get(op.kind, BUILTINS.get(base_of(op.kind), [])) if is_builtin(op) else SPELLINGS.get(op.kind, [])
+    return next((row for row in rows if _meets(op, row) and len(row.gives or op.results) == len(op.results)), None)
+
+
+def drop_unspelled_results(method: Method) -> None:
+    """Drop the results that nothing reads, where a public function gives only the others."""
+    for op in method.walk():
+        read = {index for index, result in enumerate(op.results) if result.users}
+        for row in SPELLINGS.get(op.kind, ()):
+            if row.gives and read.issubset(row.gives) and _meets(op, row):
+                op.results = [op.results[index] for index in row.gives]
+                break
 
 
 def is_builtin(op: Op) -> bool:
     """Whether the op is one of Python's own, and not a function of tensors that has the same name."""
     arguments = arguments_of(op.kind)
-    return op.kind.partition(".")[0] in BUILTINS and not (arguments and str(arguments[0].type) == "Tensor")
+    takes_tensor = bool(arguments) and str(arguments[0].type) == "Tensor"
+    is_own = op.kind.startswith(("aten::", "prim::")) and op.kind not in SPELLINGS
+    return is_own and schema_of(op.kind) is not None and not takes_tensor and not is_dispatched(op.kind)
+
+
+def _names(op: Op) -> dict[str, str]:
+    """The arguments by what a row may call them. A built-in's names would clash with Python's."""
+    by_position = {f"_{index}": name for index, name in enumerate(op.args)}
+    return by_position if is_builtin(op) else by_position | {name: name for name in op.args}
+
+
+def _meets(op: Op, row: Spelling) -> bool:
+    names, used = _names(op), _names_in(row.code)
+    if any(name[0] == "_" and name[1:].isdigit() and name not in names for name in used):
+        return False
+    for key, wanted in row.when.items():
+        arg = op.args[names[key]]
+        if not (wanted(arg) if callable(wanted) else identity(arg) == identity(wanted)):
+            return False
+    covered = {names.get(name) for name in (*used, *row.when)}
+    return "...)" in row.code or all(name in covered or _is_implied(op, name) for name in op.args)
+
+
+def _is_implied(op: Op, name: str) -> bool:
+    arg = op.args[name]
+    return (
+        name in IGNORED or arg in _IMPLIED.get(name, ()) or is_default(arg, defaults_of(op.kind).get(name, _NO_DEFAULT))
+    )
 
 
 def is_default(arg: Arg, default: Any) -> bool:
@@ -55,7 +95,7 @@ def is_default(arg: Arg, default: Any) -> bool:
 
 
 def keywords_for(function: Callable[..., Any], args: dict[str, Arg]) -> tuple[list[Arg], dict[str, Arg]]:
-    """How a person calls the function: required arguments by position, the others by name unless they are the default."""
+    """How a person calls the function: required arguments by position, others by name unless at their default."""
     parameters = inspect.signature(function).parameters
     positional: list[Arg] = []
     keywords: dict[str, Arg] = {}
@@ -74,9 +114,8 @@ def keywords_for(function: Callable[..., Any], args: dict[str, Arg]) -> tuple[li
 
 
 @cache
-def _parsed(code: str) -> tuple[ast.stmt, frozenset[str]]:
-    (statement,) = ast.parse(code).body
-    return statement, frozenset(node.id for node in syntax.names_in(statement))
+def _names_in(code: str) -> frozenset[str]:
+    return frozenset(node.id for node in syntax.names_in(ast.parse(code)))
 
 
 @cache
@@ -95,22 +134,7 @@ class _Speller(ast.NodeTransformer):
         self.express = express
         self.defaults = defaults_of(op.kind)
         self.formal = {argument.name: argument for argument in arguments_of(op.kind)}
-        self.names = {name: name for name in op.args} | {f"_{index}": name for index, name in enumerate(op.args)}
-
-    def is_implied(self, name: str) -> bool:
-        arg = self.op.args[name]
-        if name == "value" and self.op.kind == "aten::pad" and is_default(arg, 0):
-            return True
-        return name in IGNORED or is_default(arg, self.defaults.get(name, _NO_DEFAULT)) or arg in _IMPLIED.get(name, ())
-
-    def meets(self, spelling: Spelling) -> bool:
-        shown = {self.names.get(name) for name in _parsed(spelling.code)[1]}
-        return all(
-            identity(arg) == identity(spelling.when[name])
-            if name in spelling.when
-            else name in shown or self.is_implied(name)
-            for name, arg in self.op.args.items()
-        )
+        self.names = _names(op)
 
     def argument(self, name: str) -> ast.expr:
         """Lists of sizes become tuples, or one number where the schema takes that for all axes."""
@@ -119,19 +143,25 @@ class _Speller(ast.NodeTransformer):
             return self.express(arg)
         if "tensor" in self.op.kind and name in ("data", "t"):
             return self.express(arg)
-        if arg and len(arg) == formal.N and len(set(map(identity, arg))) == 1 and (is_literal(arg) or len(arg) == 1):
+        axes = formal.N  # type: ignore[attr-defined]
+        if arg and len(arg) == axes and len(set(map(identity, arg))) == 1 and (is_literal(arg) or len(arg) == 1):
             return self.express(arg[0])
         return syntax.tuple_of(map(self.express, arg))
 
     # By a row
 
     def fill(self, code: str) -> ast.expr | ast.stmt:
-        statement: ast.stmt = self.visit(copy.deepcopy(_parsed(code)[0]))
+        if self.op.kind == "aten::format":
+            return self.formatted(*self.op.args.values())
+        if self.op.kind == "aten::percentFormat" and len(items := self.op.args["rest"]) == 1:  # it may be a tuple
+            return ast.BinOp(self.express(self.op.args["self"]), ast.Mod(), self.express(items[0]))
+        if self.op.kind == "aten::__not__":
+            return syntax.negated(self.express(self.op.args["self"]))
+        statement: ast.stmt = self.visit(ast.parse(code).body[0])
         return statement.value if isinstance(statement, ast.Expr) else statement
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
-        is_argument = node.id in self.names and (node.id[0] == "_" or not is_builtin(self.op))
-        return self.argument(self.names[node.id]) if is_argument else node
+        return self.argument(self.names[node.id]) if node.id in self.names else node
 
     def visit_Starred(self, node: ast.Starred) -> Any:
         assert isinstance(node.value, ast.Name)
@@ -142,6 +172,8 @@ class _Speller(ast.NodeTransformer):
         return self.argument(name) if is_sizes else ast.Starred(self.express(arg), ast.Load())
 
     def visit_Slice(self, node: ast.Slice) -> ast.Slice:
+        if node.lower is None:
+            return node
         _, start, end, step = self.op.args.values()
         bounds = (None if bound is None else self.express(bound) for bound in (start, end, None if step == 1 else step))
         return ast.Slice(*bounds)
@@ -150,10 +182,11 @@ class _Speller(ast.NodeTransformer):
         defaults = _python_defaults(ast.unparse(node.func))
         node.keywords = [keyword for keyword in node.keywords if not self.can_omit(keyword, defaults)]
         if node.args and isinstance(last := node.args[-1], ast.Constant) and last.value is ...:
-            further = list(self.op.args)[1:]
-            while further and self.is_implied(further[-1]):
+            first = int(any(name.id == "_0" for name in syntax.names_in(node)))
+            further = list(self.op.args)[first:]
+            while further and _is_implied(self.op, further[-1]):
                 further.pop()
-            node.args[-1:] = [ast.Name(f"_{index + 1}") for index in range(len(further))]
+            node.args[-1:] = [ast.Name(f"_{first + index}") for index in range(len(further))]
         return self.generic_visit(node)
 
     def can_omit(self, keyword: ast.keyword, defaults: dict[str, Any]) -> bool:
@@ -162,28 +195,9 @@ class _Speller(ast.NodeTransformer):
         if not isinstance(keyword.value, ast.Name):
             return False
         name = self.names[keyword.value.id]
-        if keyword.arg in defaults and name != "value":
+        if keyword.arg in defaults:
             return is_default(self.op.args[name], defaults[keyword.arg])
-        return self.is_implied(name)
-
-    def special(self) -> ast.expr | None:
-        """Where TorchScript's types and Python's part."""
-        op, args = self.op, list(self.op.args.values())
-        if op.kind == "aten::pow.int":  # a float, in TorchScript
-            return ast.BinOp(syntax.call("float", self.express(args[0])), ast.Pow(), self.express(args[1]))
-        if op.kind == "prim::NumToTensor.Scalar" and not _has_type(args[0], INT, int):
-            if _has_type(args[0], FLOAT, float):
-                return syntax.call("torch.tensor", self.express(args[0]), dtype=syntax.literal(torch.float64))
-            return self.by_dispatcher()
-        if op.kind == "aten::format":
-            return self.formatted(*args)
-        if op.kind in ("aten::__and__.bool", "aten::__or__.bool"):
-            return ast.BinOp(
-                self.express(args[0]), ast.BitAnd() if "and" in op.kind else ast.BitOr(), self.express(args[1])
-            )
-        if op.kind == "aten::__not__":
-            return syntax.negated(self.express(args[0]))
-        return None
+        return _is_implied(self.op, name)
 
     def formatted(self, pattern: Arg, items: tuple[Arg, ...]) -> ast.expr:
         """TorchScript knows only `{}`: other braces are text."""
@@ -203,8 +217,10 @@ class _Speller(ast.NodeTransformer):
     def by_schema(self) -> ast.expr | None:
         namespace, _, name = self.op.kind.partition(".")[0].partition("::")
         outputs = [key for key, formal in self.formal.items() if formal.is_out]
-        if namespace != "aten" or "rest" in self.op.args or outputs not in ([], ["out"]):
+        if namespace != "aten" or is_builtin(self.op) or "rest" in self.op.args or outputs not in ([], ["out"]):
             return None
+        if len(self.op.results) > 1 and any(result.type.name == "list" for result in self.op.results):
+            return None  # the public function gives a tuple in its place
         names = list(self.op.args)
         has_self = "self" in self.formal and str(self.formal["self"].type) == "Tensor" and not outputs
         is_method = has_self and inspect.ismethoddescriptor(getattr(torch.Tensor, name, None))
@@ -214,26 +230,29 @@ class _Speller(ast.NodeTransformer):
             return self.call(syntax.attribute(self.argument("self"), name), names)
         return self.call(syntax.name(function), names) if function else None
 
-    def call(self, function: ast.expr, names: list[str]) -> ast.expr:
+    def call(self, function: ast.expr, names: list[str]) -> ast.expr | None:
         node = syntax.call(function)
         for name in names:
             formal, arg = self.formal[name], self.op.args[name]
-            if formal.kwarg_only or name in self.defaults:
-                if not self.is_implied(name) and not (arg is None and name in ("dtype", "device", "generator")):
-                    node.keywords.append(ast.keyword(name, self.argument(name)))
-            elif node.keywords or (
-                isinstance(arg, bool) and str(formal.type) == "bool" and len(node.args) < 3 and name == names[-1]
-            ):
+            is_optional = formal.kwarg_only or name in self.defaults
+            is_unset = arg is None and name in ("dtype", "device", "generator")
+            # The schemas' default for `reduction` is "mean", but that of their Python functions is "none".
+            if is_optional and name != "reduction" and (is_unset or _is_implied(self.op, name)):
+                continue
+            is_flag = isinstance(arg, bool) and str(formal.type) == "bool" and len(node.args) < 3 and name == names[-1]
+            if is_optional or is_flag or node.keywords:
                 node.keywords.append(ast.keyword(name, self.argument(name)))
             else:
                 node.args.append(self.argument(name))
-        return node
+        return node if all(syntax.is_identifier(keyword.arg or "") for keyword in node.keywords) else None
 
     def by_dispatcher(self) -> ast.expr:
         name, _, overload = self.op.kind.partition(".")
         function = syntax.name("torch.ops")
         namespace, _, base = name.partition("::")
-        for part in (namespace, base, *([overload] if overload else [])):
+        if not overload and len(torch._C._jit_get_schemas_for_operator(name)) > 1:
+            overload = "default"  # or torch would choose one by the arguments
+        for part in filter(None, (namespace, base, overload)):
             function = syntax.attribute(function, part)
         node = syntax.call(function)
         names = list(self.op.args)
@@ -248,10 +267,6 @@ class _Speller(ast.NodeTransformer):
             elif not is_default(arg, self.defaults.get(key, _NO_DEFAULT)):
                 node.keywords.append(ast.keyword(syntax.to_identifier(key), self.express(arg)))
         return node
-
-
-def _has_type(arg: Arg, type: Any, python_type: type) -> bool:
-    return bool(arg.type == type) if hasattr(arg, "type") else isinstance(arg, python_type)
 
 
 @cache

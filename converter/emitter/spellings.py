@@ -2,38 +2,76 @@
 
 A row is Python in which the op's arguments stand by name, or by position as `_0`, `_1`. A keyword
 is left out where it has its default. A row applies only if every argument that it does not show
-has the value in `when`, or else its default; otherwise the next row does, and then the schema.
+has its default, and if those in `when` have the value given there or pass the test given there.
+Otherwise the next row does, and then the schema.
 """
 
 from __future__ import annotations
 
+import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import product
+from typing import Any, TypeAlias
 
 import torch
 
-from passes.standard_layers import UPSAMPLE_MODES
+from passes.layer_table import BAG_MODES, REDUCTIONS, UPSAMPLE_MODES
 
 
 @dataclass(frozen=True)
 class Spelling:
     code: str
     when: dict[str, Any] = field(default_factory=dict)
+    gives: tuple[int, ...] | None = None  # which of the op's results, if not all
+
+
+# The op, and the fields of a `Spelling`.
+Row: TypeAlias = tuple[str, str] | tuple[str, str, dict[str, Any]] | tuple[str, str, dict[str, Any], tuple[int, ...]]
+
+
+def table(namespace: str, rows: list[Row]) -> dict[str, list[Spelling]]:
+    spellings: dict[str, list[Spelling]] = {}
+    for row in rows:
+        spellings.setdefault(f"{namespace}::{row[0]}", []).append(Spelling(*row[1:]))
+    return spellings
+
+
+def _survives_float32(arg: Any) -> bool:
+    return isinstance(arg, float) and torch.tensor(arg, dtype=torch.float32).item() == arg
+
+
+def _is_list_of(item: str) -> Callable[[Any], bool]:
+    def test(arg: Any) -> bool:
+        if type(arg) is tuple:
+            return bool(arg) and all(map(test, arg))
+        return re.fullmatch(rf"(list\[)+{item}\]+", str(getattr(arg, "type", ""))) is not None
+
+    return test
+
+
+def _has_type(python_type: type) -> Callable[[Any], bool]:
+    return lambda arg: type(arg) is python_type or str(getattr(arg, "type", "")) == python_type.__name__
 
 
 # Arguments that change no result.
 IGNORED = {"cudnn_enable", "cudnn_enabled", "implicit"}
 
 # Ops that read better as `x.op(...)` than as `torch.op(x, ...)`.
-METHODS = set(
-    """abs all amax amin any argmax argmin argsort ceil chunk clamp clone contiguous cos cumsum detach dequantize exp expand
-    expand_as flatten flip floor gather index_select int_repr is_floating_point log log_softmax masked_fill max mean min movedim narrow neg
-    nonzero numel permute prod reciprocal repeat repeat_interleave reshape reshape_as round rsqrt scatter sin softmax sort
-    sqrt squeeze std sum t topk transpose tril triu type_as unbind unflatten unfold unsqueeze var view view_as""".split()
-)
+METHODS = {
+    "abs", "all", "amax", "amin", "any", "argmax", "argmin", "argsort", "ceil", "chunk", "clamp", "clamp_max",
+    "clamp_min", "clone", "contiguous", "cos", "cumsum", "dequantize", "detach", "exp", "expand", "expand_as",
+    "flatten", "flip", "floor", "gather", "index_select", "int_repr", "is_floating_point", "log", "log_softmax",
+    "masked_fill", "max", "mean", "min", "movedim", "narrow", "neg", "nonzero", "numel", "permute", "prod",
+    "reciprocal", "repeat", "repeat_interleave", "reshape", "reshape_as", "round", "rsqrt", "scatter", "sin", "softmax",
+    "sort", "sqrt", "squeeze", "std", "sum", "t", "topk", "transpose", "tril", "triu", "type_as", "unbind", "unflatten",
+    "unfold", "unsqueeze", "var", "view", "view_as",
+}  # fmt: skip
 
-_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "remainder": "%", "__and__": "&", "__or__": "|", "__xor__": "^",
-              "__lshift__": "<<", "__rshift__": ">>", "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}  # fmt: skip
+OPERATORS = {
+    "add": "+", "sub": "-", "mul": "*", "div": "/", "remainder": "%", "__and__": "&", "__or__": "|", "__xor__": "^",
+    "__lshift__": "<<", "__rshift__": ">>", "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=",
+}  # fmt: skip
 _RANKS = (1, 2, 3)
 _CONV = "input, weight, bias=bias, stride=stride, padding=padding"
 _POOL = "self, kernel_size, stride=stride, padding=padding"
@@ -41,8 +79,36 @@ _AFFINE = "weight=weight, bias=bias, eps=eps"
 _COPY = "non_blocking=non_blocking, copy=copy, memory_format=memory_format"
 _CASTS = ("float", "double", "half", "bfloat16", "long", "int", "bool")
 
-_TENSOR_ROWS: list[tuple[str, str] | tuple[str, str, dict[str, Any]]] = [
-    *((f"{op}.{overload}", f"self {sign} other") for op, sign in _OPERATORS.items() for overload in ("Tensor", "Scalar")),
+_STFT = "self, n_fft, hop_length=hop_length, win_length=win_length, window=window"
+_SPECTRUM = "normalized=normalized, onesided=onesided, return_complex=return_complex"
+_BAG = "scale_grad_by_freq=scale_grad_by_freq, sparse=sparse, per_sample_weights=per_sample_weights"
+_PLACED = "device=device, requires_grad=requires_grad"
+_LOSSES = [
+    ("mse_loss", "mse_loss(self, target"),
+    ("l1_loss", "l1_loss(self, target"),
+    ("smooth_l1_loss", "smooth_l1_loss(self, target, beta=beta"),
+    ("huber_loss", "huber_loss(self, target, delta=delta"),
+    ("soft_margin_loss", "soft_margin_loss(self, target"),
+    ("multilabel_margin_loss", "multilabel_margin_loss(self, target"),
+    ("multi_margin_loss", "multi_margin_loss(self, target, p=p, margin=margin, weight=weight"),
+    ("binary_cross_entropy", "binary_cross_entropy(self, target, weight=weight"),
+    ("binary_cross_entropy_with_logits",
+     "binary_cross_entropy_with_logits(self, target, weight=weight, pos_weight=pos_weight"),
+    ("nll_loss_nd", "nll_loss(self, target, weight=weight, ignore_index=ignore_index"),
+    ("cross_entropy_loss",
+     "cross_entropy(self, target, weight=weight, ignore_index=ignore_index, label_smoothing=label_smoothing"),
+    ("kl_div", "kl_div(self, target, log_target=log_target"),
+    ("poisson_nll_loss", "poisson_nll_loss(input, target, log_input=log_input, full=full, eps=eps"),
+    ("hinge_embedding_loss", "hinge_embedding_loss(self, target, margin=margin"),
+    ("cosine_embedding_loss", "cosine_embedding_loss(input1, input2, target, margin=margin"),
+    ("margin_ranking_loss", "margin_ranking_loss(input1, input2, target, margin=margin"),
+    ("triplet_margin_loss", "triplet_margin_loss(anchor, positive, negative, margin=margin, p=p, eps=eps, swap=swap"),
+    *((f"ctc_loss.{overload}", "ctc_loss(_0, _1, _2, _3, blank=blank, zero_infinity=zero_infinity")
+      for overload in ("IntList", "Tensor")),
+]  # fmt: skip
+
+_TENSOR_ROWS: list[Row] = [
+    *((f"{op}.{other}", f"self {sign} other") for op, sign in OPERATORS.items() for other in ("Tensor", "Scalar")),
     ("rsub.Scalar", "other - self"),
     ("floor_divide", "self // other"),
     ("floor_divide.Scalar", "self // other"),
@@ -54,11 +120,10 @@ _TENSOR_ROWS: list[tuple[str, str] | tuple[str, str, dict[str, Any]]] = [
     ("pow.Scalar", "torch.pow(self, exponent)"),
     ("size.int", "self.size(dim)"),
     ("size", "self.shape"),
-    ("dict", "{}"),
     ("len.Tensor", "len(t)"),
     ("numpy_T", "self.T"),
     ("numpy_T.a", "self.T"),
-    *((f"{name}{overload}", f"self.{name}") for name in ("mT", "mH", "real", "imag") for overload in ("", ".a")),
+    *((kind, f"self.{kind.removesuffix('.a')}") for kind in ("mT", "mT.a", "mH", "mH.a", "real", "imag")),
     ("matrix_H", "self.H"),
     ("matrix_H.a", "self.H"),
     ("alias", "self[...]"),
@@ -95,48 +160,86 @@ _TENSOR_ROWS: list[tuple[str, str] | tuple[str, str, dict[str, Any]]] = [
     ("cdist", "torch.cdist(x1, x2, p=p)"),
     ("cdist", 'torch.cdist(x1, x2, p=p, compute_mode="use_mm_for_euclid_dist")', {"compute_mode": 1}),
     ("cdist", 'torch.cdist(x1, x2, p=p, compute_mode="donot_use_mm_for_euclid_dist")', {"compute_mode": 2}),
-    (
-        "stft",
-        "torch.stft(self, n_fft, hop_length=hop_length, win_length=win_length, window=window, center=False, "
-        "normalized=normalized, onesided=onesided, return_complex=return_complex, align_to_window=align_to_window)",
+    ("stft", f"torch.stft({_STFT}, center=False, {_SPECTRUM}, align_to_window=align_to_window)"),
+    ("stft.center", f"torch.stft({_STFT}, center=center, pad_mode=pad_mode, {_SPECTRUM})"),
+    ("istft", f"torch.istft({_STFT}, center=center, {_SPECTRUM}, length=length)"),
+    ("min.other", "torch.minimum(self, other)"),
+    ("max.other", "torch.maximum(self, other)"),
+    ("norm.Scalar", "self.norm(p)"),
+    ("norm.ScalarOpt_dtype", "self.norm(p, dtype=dtype)"),
+    ("norm.ScalarOpt_dim", "self.norm(p, dim=dim, keepdim=keepdim)"),
+    ("norm.ScalarOpt_dim_dtype", "self.norm(p, dim=dim, keepdim=keepdim, dtype=dtype)"),
+    ("frobenius_norm.dim", "self.norm(2, dim=dim, keepdim=keepdim)"),
+    ("nonzero_numpy", "self.nonzero(as_tuple=True)"),
+    ("uniform_", "self.uniform_()"),
+    ("uniform_", "self.uniform_(_1, _2)"),
+    ("_shape_as_tensor", "torch.tensor(self.shape, dtype=torch.int64)"),
+    ("_sparse_mm", "torch.sparse.mm(sparse, dense)"),
+    ("_sparse_mm.reduce", "torch.sparse.mm(sparse, dense, reduce)"),
+    ("sparse_sampled_addmm", "torch.sparse.sampled_addmm(self, mat1, mat2, beta=beta, alpha=alpha)"),
+    *(
+        (op, f"torch.{call}, return_inverse=return_inverse, return_counts=return_counts)",
+         {"return_inverse": inverse, "return_counts": counts}, (0, *[1] * inverse, *[2] * counts))
+        for op, call in [
+            ("_unique2", "unique(self, sorted=sorted"),
+            ("unique_dim", "unique(self, dim=dim, sorted=sorted"),
+            ("unique_consecutive", "unique_consecutive(self, dim=dim"),
+        ]
+        for inverse, counts in product((False, True), repeat=2)
     ),
-    (
-        "istft",
-        "torch.istft(self, n_fft, hop_length=hop_length, win_length=win_length, window=window, center=center, "
-        "normalized=normalized, onesided=onesided, length=length, return_complex=return_complex)",
+]  # fmt: skip
+
+_FUNCTIONAL_ROWS: list[Row] = [
+    *(
+        (f"conv{n}d{overload}", f"F.conv{n}d({_CONV}, dilation=dilation, groups=groups)")
+        for n, overload in product(_RANKS, ("", ".padding"))
     ),
-    *((f"conv{n}d{mode}", f"F.conv{n}d({_CONV}, dilation=dilation, groups=groups)") for n in _RANKS for mode in ("", ".padding")),
     *(
         (f"conv_transpose{n}d{'' if n == 1 else '.input'}",
          f"F.conv_transpose{n}d({_CONV}, output_padding=output_padding, groups=groups, dilation=dilation)")
         for n in _RANKS
     ),
-    ("min.other", "torch.minimum(self, other)"),
-    ("max.other", "torch.maximum(self, other)"),
     ("linear", "F.linear(input, weight)"),
     ("linear", "F.linear(input, weight, bias)"),
     ("embedding", "F.embedding(indices, weight, scale_grad_by_freq=scale_grad_by_freq, sparse=sparse)"),
     ("embedding", "F.embedding(indices, weight, padding_idx, scale_grad_by_freq=scale_grad_by_freq, sparse=sparse)"),
+    *(
+        (f"embedding_bag{overload}",
+         f'F.embedding_bag(indices, weight, offsets, mode="{mode}", {_BAG}, '
+         f"include_last_offset=include_last_offset{padding})", {"mode": number}, (0,))
+        for overload, padding in [("", ""), (".padding_idx", ", padding_idx=padding_idx")]
+        for number, mode in enumerate(BAG_MODES)
+    ),
+    ("pad", "F.pad(self, pad, mode=mode)", {"value": 0.0}),
     ("pad", "F.pad(self, pad, mode=mode, value=value)"),
     *((f"max_pool{n}d", f"F.max_pool{n}d({_POOL}, dilation=dilation, ceil_mode=ceil_mode)") for n in _RANKS),
     *(
-        (f"max_pool{n}d_with_indices", f"F.max_pool{n}d({_POOL}, dilation=dilation, ceil_mode=ceil_mode, return_indices=True)")
+        (f"max_pool{n}d_with_indices",
+         f"F.max_pool{n}d({_POOL}, dilation=dilation, ceil_mode=ceil_mode, return_indices=True)")
         for n in _RANKS
     ),
     *((f"adaptive_avg_pool{n}d", f"F.adaptive_avg_pool{n}d(self, output_size)") for n in _RANKS),
+    *((f"adaptive_max_pool{n}d", f"F.adaptive_max_pool{n}d(self, output_size)", {}, (0,)) for n in _RANKS),
     *((f"adaptive_max_pool{n}d", f"F.adaptive_max_pool{n}d(self, output_size, return_indices=True)") for n in _RANKS),
+    *(
+        (f"fractional_max_pool{n}d",
+         f"F.fractional_max_pool{n}d(self, kernel_size, output_size, return_indices=True, _random_samples=_3)")
+        for n in (2, 3)
+    ),
     *(
         (op, f'F.interpolate(input, size=output_size, scale_factor=scale_factors, mode="{mode}"{corners})')
         for op, mode in UPSAMPLE_MODES.items()
         for corners in ["" if "nearest" in mode else ", align_corners=align_corners"]
     ),
     *(
-        (f"_upsample_{mode}2d_aa.vec", f'F.interpolate(input, size=output_size, scale_factor=scale_factors, mode="{mode}", '
+        (f"_upsample_{mode}2d_aa.vec",
+         f'F.interpolate(input, size=output_size, scale_factor=scale_factors, mode="{mode}", '
          "align_corners=align_corners, antialias=True)")
         for mode in ("bilinear", "bicubic")
     ),
     *(
-        ("grid_sampler", f'F.grid_sample(input, grid, mode="{mode}", padding_mode="{border}", align_corners=align_corners)',
+        ("grid_sampler",
+         f'F.grid_sample(input, grid, mode="{mode}", padding_mode="{border}", align_corners=align_corners)',
          {"interpolation_mode": mode_number, "padding_mode": border_number})
         for mode_number, mode in enumerate(("bilinear", "nearest", "bicubic"))
         for border_number, border in enumerate(("zeros", "border", "reflection"))
@@ -155,6 +258,8 @@ _TENSOR_ROWS: list[tuple[str, str] | tuple[str, str, dict[str, Any]]] = [
     ("rms_norm", "F.rms_norm(input, normalized_shape, weight=weight, eps=eps)"),
     ("dropout", "F.dropout(input, p, training=train)"),
     ("dropout_", "F.dropout(self, p, training=train, inplace=True)"),
+    *((name, f"F.{name}(input, p, training=train)") for name in ("alpha_dropout", "feature_alpha_dropout")),
+    ("rrelu", "F.rrelu(self, lower=lower, upper=upper, training=training)"),
     ("log_sigmoid", "F.logsigmoid(self)"),
     ("sigmoid", "torch.sigmoid(self)"),
     ("tanh", "torch.tanh(self)"),
@@ -169,22 +274,14 @@ _TENSOR_ROWS: list[tuple[str, str] | tuple[str, str, dict[str, Any]]] = [
     ),
     ("glu", "F.glu(self, dim=dim)"),
     *(
-        (op, f'F.{name}(self, target{options}, reduction="{reduction}")', {"reduction": number})
-        for op, name, options in [
-            ("mse_loss", "mse_loss", ""),
-            ("l1_loss", "l1_loss", ""),
-            ("smooth_l1_loss", "smooth_l1_loss", ", beta=beta"),
-            ("huber_loss", "huber_loss", ", delta=delta"),
-            ("soft_margin_loss", "soft_margin_loss", ""),
-            ("multilabel_margin_loss", "multilabel_margin_loss", ""),
-            ("multi_margin_loss", "multi_margin_loss", ", p=p, margin=margin, weight=weight"),
-            ("binary_cross_entropy", "binary_cross_entropy", ", weight=weight"),
-            ("binary_cross_entropy_with_logits", "binary_cross_entropy_with_logits", ", weight=weight, pos_weight=pos_weight"),
-            ("nll_loss_nd", "nll_loss", ", weight=weight, ignore_index=ignore_index"),
-            ("cross_entropy_loss", "cross_entropy", ", weight=weight, ignore_index=ignore_index, label_smoothing=label_smoothing"),
-        ]
-        for number, reduction in enumerate(("none", "mean", "sum"))
+        (op, f'F.{call}, reduction="{reduction}")', {"reduction": number})
+        for op, call in _LOSSES
+        for number, reduction in enumerate(REDUCTIONS)
     ),
+]  # fmt: skip
+
+# Between tensors and Python's numbers.
+_NUMBER_ROWS: list[Row] = [
     ("Int.Tensor", "int(a)"),
     ("IntImplicit", "int(a)"),
     ("Float.Tensor", "float(a)"),
@@ -193,80 +290,34 @@ _TENSOR_ROWS: list[tuple[str, str] | tuple[str, str, dict[str, Any]]] = [
     ("Complex.Tensor_Tensor", "complex(a, b)"),
     ("ComplexImplicit", "complex(a)"),
     ("ScalarImplicit", "a.item()"),
+    # TorchScript rounds a lone float to float32, whatever dtype is asked for.
     *(
-        (f"{maker}{overload}", f"torch.{maker}(_0, dtype=dtype, device=device{more})")
-        for maker, more in [("tensor", ", requires_grad=requires_grad"), ("as_tensor", "")]
-        for overload in ("", ".int", ".float", ".bool", ".complex", ".list")
+        ("tensor.float", f"torch.tensor(t, dtype=dtype, {_PLACED})", when)
+        for when in ({"dtype": None}, {"dtype": torch.float32}, {"t": _survives_float32})
     ),
-]  # fmt: skip
+    ("tensor.float", "torch.tensor(t, device=device).to(dtype=dtype)"),
+    # And it knows the dtype of an empty list.
+    *(
+        ("tensor", f"torch.tensor(data, dtype=torch.{dtype}, {_PLACED})", {"data": _is_list_of(item)})
+        for item, dtype in [("int", "int64"), ("bool", "bool")]
+    ),
+    *((f"tensor{overload}", f"torch.tensor(_0, dtype=dtype, {_PLACED})") for overload in ("", ".int", ".bool")),
+    *(
+        (f"as_tensor{overload}", "torch.as_tensor(_0, dtype=dtype, device=device)")
+        for overload in ("", ".int", ".float", ".bool", ".list")
+    ),
+]
 
-_PRIM_ROWS: list[tuple[str, str]] = [
-    *(
-        (name, f"a.{name}")
-        for name in ("device", "dtype", "layout", "shape", "data", "grad", "requires_grad", "is_cuda", "is_cpu", "is_meta",
-                     "is_sparse", "is_quantized", "is_nested", "is_mkldnn", "is_mps", "is_xpu", "itemsize", "nbytes")
-    ),
+_PROPERTIES = (
+    "device", "dtype", "layout", "data", "grad", "requires_grad", "itemsize", "nbytes", "is_cpu", "is_cuda", "is_meta",
+    "is_mps", "is_xla", "is_xpu", "is_mkldnn", "is_nested", "is_quantized", "is_sparse", "is_sparse_csr",
+)  # fmt: skip
+_PRIM_ROWS: list[Row] = [
+    *((name, f"a.{name}") for name in _PROPERTIES),
+    ("abs", "abs(_0)"),
     ("NumToTensor.bool", "torch.tensor(a)"),
-    ("NumToTensor.Scalar", "torch.tensor(a)"),
-]  # fmt: skip
+    ("NumToTensor.Scalar", "torch.tensor(a)", {"a": _has_type(int)}),
+    ("NumToTensor.Scalar", "torch.tensor(a, dtype=torch.float64)", {"a": _has_type(float)}),
+]
 
-SPELLINGS: dict[str, list[Spelling]] = {}
-for _namespace, _rows in (("aten", _TENSOR_ROWS), ("prim", _PRIM_ROWS)):
-    for _op, *_spelling in _rows:
-        SPELLINGS.setdefault(f"{_namespace}::{_op}", []).append(Spelling(*_spelling))  # type: ignore[arg-type]
-
-_MATH = """acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh degrees erf erfc exp expm1 fabs factorial floor fmod
-    frexp gamma isfinite isinf isnan ldexp lgamma log log10 log1p modf radians sin sinh sqrt tan tanh""".split()
-_METHODS_OF_BUILTINS = """append capitalize center clear copy count endswith expandtabs extend find get index insert isalnum
-    isalpha isdecimal isdigit isidentifier islower isnumeric isprintable isspace istitle isupper join ljust lower lstrip
-    partition pop popitem remove replace reverse rfind rindex rjust rpartition rsplit rstrip setdefault split splitlines
-    startswith strip swapcase title update upper zfill""".split()
-
-# Python's own operations on numbers, strings, lists and dicts, by name without the overload.
-# `...` stands for the further arguments, up to the last that differs from its default.
-BUILTINS: dict[str, str] = {
-    **{f"aten::{op}": f"_0 {sign} _1" for op, sign in _OPERATORS.items()},
-    **{f"aten::{name}": f"math.{name}(_0, ...)" for name in _MATH},
-    **{f"aten::{name}": f"_0.{name}(...)" for name in _METHODS_OF_BUILTINS},
-    **{f"aten::{name}": f"list(_0.{name}())" for name in ("keys", "values", "items")},
-    **{
-        f"aten::{name}": f"{name}(_0, ...)"
-        for name in "all any bin chr dict divmod hash hex len list oct ord sorted str sum".split()
-    },
-    **{f"prim::{name}": f"{name}(_0, ...)" for name in ("abs", "id", "max", "min")},
-    "aten::Int": "int(_0)",
-    "aten::Float": "float(_0)",
-    "aten::Bool": "bool(_0)",
-    "aten::Complex": "complex(_0, ...)",
-    "aten::floordiv": "_0 // _1",
-    "aten::neg": "-_0",
-    "aten::pow": "_0 ** _1",
-    "aten::round": "float(round(_0))",
-    "aten::__not__": "not _0",
-    "aten::__is__": "_0 is _1",
-    "aten::__isnot__": "_0 is not _1",
-    "aten::__contains__": "_1 in _0",
-    "aten::__getitem__": "_0[_1]",
-    "aten::_set_item": "_0[_1] = _2",
-    "aten::Delete": "del _0[_1]",
-    "aten::add_": "_0.extend(_1)",
-    "aten::sort": "_0.sort(reverse=_1)",
-    "aten::slice": "_0[_1:_2:_3]",
-    "aten::__range_length": "len(range(_0, _1, _2))",
-    "aten::__derive_index": "_1 + _0 * _2",
-    "aten::_unwrap_optional": "_0",
-    "aten::device": "torch.device(_0, ...)",
-    "aten::warn": "warnings.warn(_0, stacklevel=2)",
-    "aten::percentFormat": "_0 % (*_1,)",
-    "aten::is_grad_enabled": "torch.is_grad_enabled()",
-    "aten::set_grad_enabled": "torch.set_grad_enabled(_0)",
-    "aten::is_autocast_enabled": "torch.is_autocast_enabled()",
-    "aten::is_autocast_cpu_enabled": 'torch.is_autocast_enabled("cpu")',
-    "aten::manual_seed": "torch.manual_seed(_0)",
-    "prim::TupleIndex": "_0[_1]",
-    "prim::EnumName": "_0.name",
-    "prim::EnumValue": "_0.value",
-    "prim::Print": "print(*_0)",
-    "prim::type": "_0.type",
-    "prim::index": "_0.index",
-}
+SPELLINGS = table("aten", [*_TENSOR_ROWS, *_FUNCTIONAL_ROWS, *_NUMBER_ROWS]) | table("prim", _PRIM_ROWS)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TypeAlias
 
 from passes.ir import Arg
+from passes.layer_table import UPSAMPLE_MODES
 from passes.schemas import bind
 
 Args: TypeAlias = dict[str, Arg]
@@ -35,7 +36,7 @@ def _convolution_mode(a: Args) -> Form | None:
 
 def _constant_pad(a: Args) -> Form | None:
     fill = a["value"]
-    if not isinstance(fill, (int, float)) or (fill == fill and float(fill) != fill):  # noqa: PLR0124
+    if not isinstance(fill, (int, float)) or (isinstance(fill, int) and float(fill) != fill):
         return None  # `pad` takes a float, which must hold the fill exactly
     return "aten::pad", {"self": a["self"], "pad": a["pad"], "value": float(fill)}
 
@@ -57,6 +58,19 @@ def _reshape_like(kind: str, a: Args) -> Form:
     return kind, dict(zip(("self", "size"), a.values(), strict=True))
 
 
+def _upsample(kind: str, a: Args) -> Form | None:
+    """Saving forgets the overload, and loading takes this one wherever a size was given."""
+    if any(arg is not None for name, arg in a.items() if name.startswith("scales")):
+        return None
+    corners = {"align_corners": a["align_corners"]} if "align_corners" in a else {}
+    return f"{kind}.vec", {"input": a["self"], "output_size": a["output_size"], "scale_factors": None} | corners
+
+
+_UPSAMPLES = (
+    *(f"aten::{op.removesuffix('.vec')}" for op in UPSAMPLE_MODES),
+    "aten::_upsample_bilinear2d_aa",
+    "aten::_upsample_bicubic2d_aa",
+)
 _FORMS: dict[str, Callable[[Args], Form | None]] = {
     "aten::_convolution": _convolution,
     "aten::_convolution.deprecated": _convolution,
@@ -65,6 +79,7 @@ _FORMS: dict[str, Callable[[Args], Form | None]] = {
     **{f"aten::reflection_pad{rank}d": partial(_border_pad, "reflect") for rank in (1, 2, 3)},
     **{f"aten::replication_pad{rank}d": partial(_border_pad, "replicate") for rank in (1, 2, 3)},
     **{kind: partial(_slice, kind) for kind in ("aten::slice.Tensor", "aten::slice.t", "aten::slice.str")},
+    **{kind: partial(_upsample, kind) for kind in _UPSAMPLES},
     "aten::_unsafe_view": partial(_reshape_like, "aten::view"),
 }
 

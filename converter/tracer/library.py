@@ -1,6 +1,6 @@
 """Calls into torch's own layers and functions, whose code a file carries along but no reader wants to see.
 
-Such code is first run as far as its arguments allow. If a straight line of ops remains, that is
+Such code is first run as far as its arguments allow. If a short line of ops remains, that is
 what the caller gets. Otherwise the call goes to today's layer or function of the same name.
 """
 
@@ -8,27 +8,30 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
 
 from converter.tracer.graphs import GraphReader, ObstacleError, kind_of, known_items
 from converter.tracer.quantized import become_quantized_layer, is_quantized_layer
+from converter.tracer.recipes import recipe_of, runs_as_today
 from converter.tracer.tree import Placed, attribute_within
-from passes.ir import Arg, Attribute, Block, Method, Module, Value, is_literal, leaves, map_leaves
+from passes.ir import Arg, Attribute, Block, Method, Module, Op, Value, is_literal, map_leaves
 from passes.schemas import kernel_of, schema_of
-from passes.standard_layers import describe, fits, layer_class
+from passes.standard_layers import Recipe, describe, layer_class
+from passes.types import NONE, TENSOR
+
+if TYPE_CHECKING:
+    from converter.tracer.calls import Linker
 
 _FOLDED = {
     f"aten::{name}"
-    for name in ("eq", "ne", "lt", "le", "gt", "ge", "add", "sub", "mul", "neg", "floordiv", "remainder", "Float", "Int",
-                 "Bool", "__not__", "__and__", "__or__", "__contains__")
+    for name in ("eq", "ne", "lt", "le", "gt", "ge", "add", "sub", "mul", "neg", "floordiv", "remainder", "Float",
+                 "Int", "Bool", "__not__", "__and__", "__or__", "__contains__")
 }  # fmt: skip
-_NAMESPACES = {"torch.nn.functional": F, "torch.functional": torch}
-
-# Constructor arguments that a layer does not keep under their own name.
-_HAS_TENSOR = {"bias": ("bias", "in_proj_bias"), "add_bias_kv": ("bias_k",)}
+_NAMESPACES = {"torch.nn.functional": F, "torch.functional": torch, "torch.nn.utils.rnn": torch.nn.utils.rnn}
+_MOST_OPS = 2  # a function that runs more reads better by its name
 
 
 class _NotStraightError(Exception):
@@ -62,13 +65,13 @@ class _Specialiser(GraphReader):
     def translate(self, kind: str, node: Any, args: list[Arg]) -> Sequence[Arg]:
         items = known_items(args[0]) if args else None
         if kind in ("aten::__is__", "aten::__isnot__") and args[1] is None and _is_settled(args[0]):
-            return [(args[0] is None) == (kind == "aten::__is__")]
+            return [(args[0] is None or getattr(args[0], "type", None) == NONE) == (kind == "aten::__is__")]
         if kind == "aten::len" and items is not None:
             return [len(items)]
         if kind in ("aten::__getitem__", "prim::TupleIndex") and items is not None and isinstance(args[1], int):
             return [items[args[1]]]
         if kind in _FOLDED and all(map(is_literal, args)):
-            return [kernel_of(kind_of(node.schema()))(*args)]
+            return [kernel_of(kind_of(node.schema()) or kind)(*args)]
         if kind == "aten::warn":
             return []
         if kind in ("prim::Loop", "prim::RaiseException", "prim::SetAttr") or (type(items) is tuple and _writes(node)):
@@ -126,7 +129,8 @@ def _straight_line(reader: GraphReader, how: type[_Specialiser], graph: Any, arg
         block.clear()
         return None
     for op in reversed(block.ops):  # what only the decided branches and the checks needed
-        if not any(result.users for result in op.results) and not any(r.type.name == "Tensor" for r in op.results):
+        may_compute = op.kind != "prim::Uninitialized" and any(result.type == TENSOR for result in op.results)
+        if not may_compute and not any(result.users for result in op.results):
             op.erase()
     return block
 
@@ -169,8 +173,7 @@ def call_quantized_layer(reader: GraphReader, layer: Placed, node: Any, args: li
         block = _straight_line(reader, _LayerSpecialiser, layer.script._get_method(name).graph, [layer, *args])
         if block is None:
             return None
-        ops = block.ops
-        ops = [op for op in ops if op.kind != "prim::dtype"]
+        ops = [op for op in block.ops if op.kind != "prim::dtype"]
         if ops and ops[-1].kind == "aten::to.dtype" and "dynamic" in ops[0].kind:
             ops.pop()  # to the input's dtype, as the layer does itself
         is_known = len(ops) == 1 and become_quantized_layer(module, ops[0])
@@ -183,55 +186,56 @@ def call_quantized_layer(reader: GraphReader, layer: Placed, node: Any, args: li
 def call_layer(reader: GraphReader, layer: Placed, node: Any, args: list[Arg]) -> tuple[Arg] | None:
     """Call today's layer, built from the constants that a scripted one keeps."""
     name = node.s("name")
-    if name.partition("__")[0] != "forward" or not (recipe := layer.module.recipe or recipe_of(layer)):
+    if name.partition("__")[0] != "forward":
         return None
-    keywords = [argument.name for argument in layer.script._get_method(name).schema.arguments[1:]]
-    if keywords != list(inspect.signature(recipe[0].forward).parameters)[1 : len(keywords) + 1]:  # type: ignore[attr-defined]
+    recipe = layer.module.recipe or recipe_of(layer, reader.linker.definitions.unit)
+    if recipe is None or (keywords := _keywords(layer, name, recipe)) is None:
         return None
     layer.module.recipe = recipe
     named = dict(zip(keywords, args, strict=True))
     return (reader.add("prim::CallLayer", named, reader.types(node), layer=layer.module)[0],)
 
 
-def recipe_of(layer: Placed) -> tuple[type, dict[str, Any]] | None:
-    cls = layer_class(layer.module)
-    if cls is None or not any(layer.script.hasattr(name) for name in getattr(cls, "__constants__", ("embed_dim",))):
-        return None
-    is_recurrent = issubclass(cls, torch.nn.RNNBase)
-    arguments = {}
-    for name, parameter in inspect.signature(torch.nn.RNNBase if is_recurrent else cls).parameters.items():
-        if name in ("device", "dtype", "mode" if is_recurrent else "") or name.startswith("_"):
-            continue
-        if layer.script.hasattr(name) and not isinstance(
-            value := layer.script.getattr(name), (torch.Tensor, type(None))
-        ):
-            arguments[name] = tuple(value) if isinstance(value, list) else value
-        elif name in _HAS_TENSOR:
-            arguments[name] = any(tensor in layer.module.attributes for tensor in _HAS_TENSOR[name])
-        elif layer.script.hasattr(name) and value is None:
-            arguments[name] = None
-        elif parameter.kind is not parameter.VAR_KEYWORD:
-            return None
-    if is_recurrent and cls is not torch.nn.LSTM:
-        del arguments["proj_size"]
-    if cls is torch.nn.RNN:
-        arguments["nonlinearity"] = layer.script.getattr("mode").removeprefix("RNN_").lower()
-    plain = all(isinstance(leaf, (int, float, str, type(None))) for leaf in leaves(tuple(arguments.values())))
-    return (cls, arguments) if plain and fits(layer.module, cls, arguments) else None
+def read_root_layer(linker: Linker, root: Placed) -> bool:
+    """If the whole model is one scripted layer, give it methods that only call that layer."""
+    names = [name for name in root.script._method_names() if name.partition("__")[0] == "forward"]
+    recipe = recipe_of(root, linker.definitions.unit) if names else None
+    if recipe is None or not all(_keywords(root, name, recipe) for name in names):
+        return False
+    root.module.recipe = recipe
+    for name in names:
+        method = root.module.methods[name] = Method(name, root.module)
+        function = root.script._get_method(name)
+        params = linker._declare(method, function, function.schema.arguments[1:])
+        args = dict(zip(method.keywords, params, strict=True))
+        method.body.results = method.body.append(
+            Op("prim::CallLayer", args, method.result_types, layer=root.module)
+        ).results
+    return True
+
+
+def _keywords(layer: Placed, method: str, recipe: Recipe) -> list[str] | None:
+    """The method's parameters, if today's `forward` begins with the same."""
+    keywords = [argument.name for argument in layer.script._get_method(method).schema.arguments[1:]]
+    todays = list(inspect.signature(recipe[0].forward).parameters)  # type: ignore[attr-defined]
+    return keywords if keywords == todays[1 : len(keywords) + 1] else None
 
 
 def call_function(reader: GraphReader, function: Any, name: str, node: Any, args: list[Arg]) -> tuple[Arg] | None:
     """`name` is unmangled: `torch.nn.functional.interpolate`."""
-    if block := _straight_line(reader, _Specialiser, function.graph, args):
-        return _splice(block, reader)
+    block = _straight_line(reader, _Specialiser, function.graph, args)
+    named = dict(zip((argument.name for argument in function.schema.arguments), args, strict=True))
+    today = _todays_function(name, named)
+    is_short = block is not None and len(block.ops) <= _MOST_OPS
+    if is_short or today is None or not runs_as_today(name, function.graph, named, reader.linker.definitions.unit):
+        return _splice(block, reader) if block else None
+    if block:
+        block.clear()
+    return (reader.add("prim::CallPython", named, reader.types(node), callee=today)[0],)
+
+
+def _todays_function(name: str, args: dict[str, Arg]) -> Any:
     package, _, short = name.rpartition(".")
     today = getattr(_NAMESPACES.get(package), short, None)
-    keywords = [argument.name for argument in function.schema.arguments]
-    if (
-        short.startswith("_")
-        or not inspect.isfunction(today)
-        or set(keywords) - set(inspect.signature(today).parameters)
-    ):
-        return None
-    named = dict(zip(keywords, args, strict=True))
-    return (reader.add("prim::CallPython", named, reader.types(node), callee=today)[0],)
+    is_public = inspect.isfunction(today) and not short.startswith("_")
+    return today if is_public and set(args) <= set(inspect.signature(today).parameters) else None  # type: ignore[arg-type]

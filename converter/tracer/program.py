@@ -13,6 +13,8 @@ from converter.tracer.calls import Linker
 from converter.tracer.definitions import Definitions
 from converter.tracer.enums import restore_enums
 from converter.tracer.frozen import restore_frozen_layers
+from converter.tracer.library import read_root_layer
+from converter.tracer.text import unlike_python
 from converter.tracer.tree import Placed, read_tree, walk
 from converter.tracer.unit import Unit
 from passes.ir import Attribute, Module, Op, Program
@@ -39,23 +41,28 @@ def read_program(script: Any, unit: Unit) -> Program:
     """Runs none of the model's code, and shares its tensors. Raises `UnsupportedError` with every obstacle."""
     root = Placed(script._c, read_tree(script._c))
     linker = Linker(root, Definitions(unit))
-    for placed in walk(root):
+    for placed in () if read_root_layer(linker, root) else walk(root):
         for name in _public_methods(placed):
             linker.public_method(placed, name)
     if root.script._get_forward_hooks() or root.script._get_forward_pre_hooks():
         linker.obstacles.append(("a forward hook", root.module))
-    if linker.obstacles:
-        raise UnsupportedError.listing([(construct, _where(module)) for construct, module in linker.obstacles])
+    _refuse(linker.obstacles)
     program = Program(root.module, list(linker.functions.values()), list(linker.definitions.classes.values()))
     program.traced = not program.functions and not any(
         _is_scripted(op) for method in program.methods() for op in method.walk()
     )
     if not program.traced:
         restore_enums(program)
+    _refuse(list(unlike_python(program)))
     if not root.script.hasattr("training"):
         restore_frozen_layers(root.module)
     _keep_plain_data(root, unit)
     return program
+
+
+def _refuse(obstacles: list[tuple[str, Module | None]]) -> None:
+    if obstacles:
+        raise UnsupportedError.listing([(construct, _where(module)) for construct, module in obstacles])
 
 
 def _is_scripted(op: Op) -> bool:
