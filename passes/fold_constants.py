@@ -15,7 +15,9 @@ _NUMBERS = ("int", "float", "bool", "number")
 
 def fold_constants(method: Method, context: Context) -> int:
     folded = 0
-    for op in method.walk():
+    for op in list(method.walk()):  # listed first, to reach the ops that leave a branch
+        if op.block is None:
+            continue
         if op.kind == "prim::If" and isinstance(op.args["condition"], bool):
             folded += _take_branch(op)
         elif op.kind == "prim::Unpack" and (items := _items_of(op.args["self"], context)) is not None:

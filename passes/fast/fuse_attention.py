@@ -11,7 +11,9 @@ zeros, where the source gives NaN.
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
@@ -25,7 +27,6 @@ from passes.shapes import Observation
 from passes.traits import names
 from passes.types import INT
 
-_PRODUCTS = ("matmul", "bmm")
 _MOST_STEPS = 6
 _HIDES = -1e4  # a score this low gets no weight beside any real one
 _ABSORBS = -1e30  # and a real score added to this one is lost in rounding, as if it had been overwritten
@@ -33,13 +34,22 @@ _ABSORBS = -1e30  # and a real score added to this one is lost in rounding, as i
 _Maskings = list[tuple[Op, Arg]]  # ops on the scores, each with its mask or its new sizes
 
 
+class _Scores(NamedTuple):
+    op: Op
+    matrices: tuple[Arg, Arg, bool]
+    scale: float
+    computed: Op | None  # a further scaling, by a number that is known only at run time
+
+
 def fuse_attention(method: Method, context: Context) -> int:
-    return sum(_fuse(op, context) for op in method.walk("aten::matmul", "aten::bmm"))
+    return sum(_fuse(op, context) for op in method.walk("aten::matmul", "aten::bmm", "aten::einsum"))
 
 
 def _fuse(last: Op, context: Context) -> bool:
     match = Match(last, context)
-    weights, value = last.args.values()
+    weights, value, is_transposed = _matrices(last) or (None, None, True)
+    if is_transposed:
+        return False
     softmax = match.take(weights, "softmax")
     seen = context.shapes.observed(weights) if softmax else None
     if softmax is None or seen is None or len(seen.sizes) < 3 or softmax.args["dtype"] not in (None, seen.dtype):
@@ -47,21 +57,21 @@ def _fuse(last: Op, context: Context) -> bool:
     if softmax.args["dim"] != -1 and softmax.args["dim"] != (context.shapes.rank(weights) or 0) - 1:
         return False
     scores, maskings = _before_masking(match, softmax.args["self"])
-    scale, (scores, *others) = match.product(scores)
-    product = match.take(scores, *_PRODUCTS)
-    if product is None or others or context.shapes.observed(scores) != seen:
+    found = _scaled_product(match, scores)
+    if found is None or (shown := context.shapes.observed(found.op.result)) is None or shown.sizes != seen.sizes:
         return False
-    query, keys = product.args.values()
+    query, keys, has_key_rows = found.matrices
     query_scale, query = _unscaled(match, query)
     key_scale, keys = _unscaled(match, keys)
     if not all(is_floating(x, context) and _rank(x, context) >= 2 for x in (query, keys, value)):
         return False
     transpose = keys.op if isinstance(keys, Value) and keys.only_user and _swaps_last_axes(keys.op, context) else None
-    if transpose and transpose.block is last.block:
+    if transpose and transpose.block is last.block and not has_key_rows:
         match.ops[transpose] = None
     if not _are_usable(maskings, query, seen, context):
         return False
-    if not match.is_closed([query, keys, value, *(mask for _, mask in maskings)]):
+    factor = found.computed.args["other"] if found.computed else None
+    if not match.is_closed([query, keys, value, factor, *(mask for _, mask in maskings)]):
         return False
 
     new: list[Op] = []
@@ -70,13 +80,45 @@ def _fuse(last: Op, context: Context) -> bool:
         new.append(make_op(kind, *args, **keywords))
         return new[-1].result
 
-    key = transpose.args["self"] if transpose and transpose in match.ops else add("aten::transpose.int", keys, -2, -1)
+    key = transpose.args["self"] if transpose and transpose in match.ops else keys
+    if key is keys and not has_key_rows:
+        key = add("aten::transpose.int", keys, -2, -1)
     mask = _one_mask(maskings, query, key, len(seen.sizes), add)
-    fused = add("aten::scaled_dot_product_attention", query, key, value, mask, scale=scale * query_scale * key_scale)
+    if found.computed:
+        query = add(found.computed.kind.replace("_.", "."), query, factor)
+    scale = found.scale * query_scale * key_scale
+    fused = add("aten::scaled_dot_product_attention", query, key, value, mask, scale=scale)
     if _may_be_viewed(last.result):
         add("aten::contiguous", fused)
     match.replace(*new)
     return True
+
+
+def _matrices(product: Op) -> tuple[Arg, Arg, bool] | None:
+    """The two sides of a batched product of matrices, and whether the second is to be transposed."""
+    first, second = list(product.args.values())[:2]
+    if product.kind != "aten::einsum":
+        return first, second, False
+    if not isinstance(first, str) or type(second) is not tuple or len(second) != 2:
+        return None
+    found = re.fullmatch(r"(\w*|\.{3})(\w)(\w),\1(?:\3(\w)|(\w)\3)->\1\2(?:\4|\5)", first.replace(" ", ""))
+    letters = "".join(filter(None, found.groups())).lstrip(".") if found else ""
+    return (second[0], second[1], found[5] is not None) if found and len(set(letters)) == len(letters) else None
+
+
+def _scaled_product(match: Match, scores: Arg) -> _Scores | None:
+    computed = match.peek(scores, "mul", "div")
+    factor = computed.args["other"] if computed else None
+    seen = match.context.shapes.observed(factor) if isinstance(factor, Value) else None
+    if computed and isinstance(factor, Value) and (not is_tensor(factor) or (seen and not seen.sizes)):
+        match.take(scores, "mul", "div")
+        scores = computed.args["self"]
+    else:
+        computed = None
+    scale, (scores, *others) = match.product(scores)
+    product = match.take(scores, "matmul", "bmm", "einsum")
+    matrices = _matrices(product) if product and not others else None
+    return _Scores(product, matrices, scale, computed) if product and matrices else None
 
 
 def _before_masking(match: Match, scores: Arg) -> tuple[Arg, _Maskings]:
@@ -93,8 +135,7 @@ def _before_masking(match: Match, scores: Arg) -> tuple[Arg, _Maskings]:
 
 def _additions(match: Match, scores: Arg, depth: int) -> _Maskings | None:
     """The sums and reshapes on the way from a scaled product of matrices. None if there is no such way."""
-    trial = Match(match.last, match.context)
-    if trial.peek(trial.product(scores)[1][0], *_PRODUCTS):
+    if _scaled_product(Match(match.last, match.context), scores):
         return []
     op = match.peek(scores, "add", "view", "reshape") if depth else None
     if op is None or op.kind == "aten::view.dtype":

@@ -42,7 +42,7 @@ def _fuse(last: Op, context: Context) -> bool:
     factor = (
         parts[1] if order == _CHANNEL_ORDER else parts[2] if order == _PIXEL_ORDER and parts[2] == parts[3] else None
     )
-    if type(factor) is not int or factor < 2 or context.shapes.rank(x) != 4:
+    if type(factor) is not int or factor < 2 or not (context.shapes.rank(x) == 4 or _unpacked_axis(parts[0], x) == 0):
         return False
     growth = 1 if order == _CHANNEL_ORDER else factor
     sizes = [
@@ -68,4 +68,14 @@ def _is_size(size: Arg, x: Arg, axis: int, times: int, context: Context) -> bool
     if times > 1:
         factors = list(size.op.args.values()) if size.comes_from("aten::mul.int") else []
         return times in factors and any(_is_size(factor, x, axis, 1, context) for factor in factors if factor != times)
-    return size.comes_from("aten::size.int") and size.op.args["self"] is x and size.op.args["dim"] in (axis, axis - 4)
+    if size.comes_from("aten::size.int"):
+        return size.op.args["self"] is x and size.op.args["dim"] in (axis, axis - 4)
+    return _unpacked_axis(size, x) == axis
+
+
+def _unpacked_axis(size: Arg, x: Arg) -> int | None:
+    """Which of `n, c, h, w = x.shape` the number is."""
+    unpack = size.op if isinstance(size, Value) and size.comes_from("prim::Unpack") else None
+    shape: Arg = unpack.args["self"] if unpack and len(unpack.results) == 4 else None
+    is_shape = isinstance(shape, Value) and shape.only_user and shape.comes_from("aten::size", "prim::shape")
+    return unpack.results.index(size) if unpack and is_shape and shape.op.operands == [x] else None

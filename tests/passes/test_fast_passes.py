@@ -212,6 +212,7 @@ class TestFuseAttention:
                 .view(x.size(0), 3, x.size(2), -1)
                 .softmax(-1)
             ),
+            lambda x: (torch.einsum("bhid,bhjd->bhij", x, x.cos()) / x.size(-1) ** 0.5).softmax(-1),
             lambda x: (x @ x.mT.cos()).masked_fill(causal(x), -math.inf).softmax(-1),
             lambda x: (x @ x.mT).masked_fill(x[..., :1] > 0, -1e9).softmax(-1),
         ],
@@ -225,6 +226,7 @@ class TestFuseAttention:
         "function",
         [
             lambda x: (x @ x.mT).softmax(-2) @ x,
+            lambda x: torch.einsum("bhid,bhjd->bhji", x, x.cos()).softmax(-1) @ x,
             lambda x: ((weights := (x @ x.mT).softmax(-1)) @ x, weights),
             lambda x: (x @ x.mT).masked_fill(causal(x), -1.0).softmax(-1) @ x,
             lambda x: (x @ x.mT + causal(x)).softmax(-1) @ x,
@@ -232,7 +234,16 @@ class TestFuseAttention:
             lambda x: (x[:1] @ x[:1].mT + x[..., :1]).softmax(-1) @ x,
             lambda x: (x @ x.mT).softmax(-1) @ x.add_(1),
         ],
-        ids=["other axis", "weights read", "mild fill", "bool added", "multiplied", "mask is larger", "written"],
+        ids=[
+            "other axis",
+            "other einsum",
+            "weights read",
+            "mild fill",
+            "bool added",
+            "multiplied",
+            "mask is larger",
+            "written",
+        ],
     )
     def test_keeps(self, fast, function):
         assert not fast(fuse_attention, function).changed
@@ -247,6 +258,14 @@ class TestFuseShuffles:
             return x.view(n, 2, c // 2, h, w).transpose(1, 2).contiguous().view(n, -1, h, w)
 
         assert fast(fuse_shuffles, function, *self.SIZES).ops == ["channel_shuffle", "contiguous"]
+
+    def test_fuses_a_scripted_one(self, fast):
+        class Scripted(nn.Module):
+            def forward(self, x):
+                n, c, h, w = x.size()
+                return x.view(n, 2, c // 2, h, w).transpose(1, 2).reshape(n, c, h, w)
+
+        assert fast(fuse_shuffles, torch.jit.script(Scripted()), *self.SIZES).ops == ["channel_shuffle", "contiguous"]
 
     def test_fuses_a_pixel_shuffle(self, fast):
         def function(x):
