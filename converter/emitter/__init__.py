@@ -22,6 +22,7 @@ from converter.emitter.printer import print_module
 from converter.emitter.rolling import roll_loops
 from converter.emitter.safetensors_file import write_safetensors
 from converter.emitter.signatures import tidy_signatures
+from converter.emitter.spell import drop_unspelled_results
 from converter.emitter.tidy import drop_unused, merge_equal_methods, tidy_constants
 from converter.emitter.weights import Weights
 from passes.effects import Effects
@@ -75,6 +76,7 @@ def _restructure(program: Program) -> set[Op]:
         restore_idioms(method)
         restore_jumps(method, effectful)
         restore_iterables(method, effects)
+        drop_unspelled_results(method)
         drop_unused(method.body, effectful)
     tidy_signatures(program)
     tidy_constants(program)

@@ -158,7 +158,7 @@ def _layer(module: Module) -> Build:
     arguments = []
     for name, parameter in formal.items():
         if parameter.default is not parameter.empty:
-            default = Const.of(parameter.default)
+            default = NOTHING if callable(parameter.default) else Const.of(parameter.default)
             is_default = name not in settings or _is_same(settings[name], parameter.default)
             arguments.append(Argument(name, default if is_default else node(settings[name]), default=default))
         elif name in settings:
