@@ -69,7 +69,7 @@ def _export(
     result: TargetResult, target: Target, get_job: Callable[[], Job], verify: bool, folder: Path, progress: Progress
 ) -> TargetResult:
     with tempfile.TemporaryDirectory(dir=folder) as place:
-        scratch = Path(place)
+        scratch = Path(place).absolute()
         try:
             if verify:
                 target.runtime.require()

@@ -163,11 +163,9 @@ def _softmax(model: Model, node: Node) -> Held:
 
 
 def _linear(model: Model, node: Node) -> Held:
-    x = model.ordered(node.inputs[0])
-    inputs = [x, model.constant(node["weight"]), model.constant(node["bias"])]
-    options = ("FullyConnected", {"keepNumDims": x.shape[:-1] != (1,) * (len(x.shape) - 1) and len(x.shape) > 2})
-    shape = node.shape if options[1]["keepNumDims"] else (math.prod(node.shape[:-1]), node.shape[-1])
-    return _plain(model, node, model.add("FULLY_CONNECTED", inputs, shape, options=options))
+    inputs = [model.ordered(node.inputs[0]), model.constant(node["weight"]), model.constant(node["bias"])]
+    rows = (math.prod(node.shape[:-1]), node.shape[-1])
+    return _plain(model, node, model.add("FULLY_CONNECTED", inputs, rows, options=("FullyConnected", {})))
 
 
 def _matmul(model: Model, node: Node) -> Held | Node:

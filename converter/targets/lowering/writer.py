@@ -60,6 +60,8 @@ class Writer(Generic[T]):
             raise Limit("an empty tensor")
         if node.dtype.is_complex or node.dtype == torch.float64:
             raise Limit(dtype_name(node.dtype))
+        if node.dtype in (torch.quint8, torch.qint8, torch.qint32) and "quantize" not in self._table:
+            raise Limit("a quantized tensor")
         if node.dtype in _NARROW_INTEGERS and node.op in _MAY_WRAP:
             raise Limit(f"arithmetic on {dtype_name(node.dtype)}")
         try:

@@ -1,7 +1,9 @@
 """Paddle-Lite. Its package needs Python 3.10 and numpy 1, so it lives in an interpreter of its own."""
 
+import functools
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -22,13 +24,20 @@ class PaddleRuntime(ChildRuntime):
     def python(self) -> str:
         """The one that the setting names, or else the one that `make paddle` puts beside unjit's own environment."""
         wanted = os.environ.get(SETTING) or str(Path(sys.prefix).with_name(".venv-paddle") / "bin" / "python")
-        if found := shutil.which(wanted):
-            return found
+        if (found := shutil.which(wanted)) and _has_paddle_lite(found):
+            return os.path.abspath(found)
         raise InputError(
-            f"Paddle-Lite's interpreter, {wanted}, is missing",
+            f"there is no Python with paddlelite at {wanted}",
             "In unjit's folder, run: make paddle",
             f"Or set {SETTING} to a Python 3.10 after: pip install paddlelite==2.13rc0 'numpy<2'",
         )
+
+
+@functools.cache
+def _has_paddle_lite(python: str) -> bool:
+    return (
+        subprocess.run([python, "-c", "import paddlelite"], input=b"", capture_output=True, check=False).returncode == 0
+    )
 
 
 RUNTIME = PaddleRuntime("paddlelite", "", Path(__file__).with_name("start.py"), "run_paddle_lite.py")

@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 
 import numpy as np
 import torch
@@ -52,11 +53,10 @@ class ChildRuntime:
             return Ran(outputs, json.loads((scratch / "seconds.json").read_text()))
 
     def call(self, program: Path, *arguments: object) -> str:
-        """Run a program under the runtime's interpreter, and return what it printed."""
+        """Run a program under the runtime's interpreter, and return what it printed. Paths must be absolute."""
         command = [self.python(), "-B", str(program), *map(str, arguments)]
-        child = subprocess.run(
-            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False
-        )
+        with tempfile.TemporaryDirectory() as elsewhere:  # for what a runtime leaves in its working directory
+            child = subprocess.run(command, cwd=elsewhere, input=b"", stdout=PIPE, stderr=STDOUT, check=False)
         printed = child.stdout.decode(errors="replace")
         if child.returncode:
             ending = "failed" if child.returncode > 0 else f"crashed ({signal.strsignal(-child.returncode)})"

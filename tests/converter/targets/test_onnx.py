@@ -1,0 +1,50 @@
+import runpy
+
+import numpy as np
+import onnx
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import unjit
+from converter.targets.onnx import writer
+
+
+class PadToEven(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 32, 2, 2)
+
+    def forward(self, image):
+        return self.conv(F.pad(image, (0, image.size(3) % 2, 0, image.size(2) % 2))).flatten(2)
+
+
+def test_names_and_free_sizes_are_kept(converted):
+    model = PadToEven()
+    conversion = converted(model, torch.rand(1, 3, 6, 8), to=["onnx"])
+    (given,) = onnx.load(conversion.folder / "model.onnx").graph.input
+    sizes = [size.dim_param or size.dim_value for size in given.type.tensor_type.shape.dim]
+    assert (given.name, sizes) == ("image", ["image_0", 3, "image_2", "image_3"])
+    assert b"model.py" not in (conversion.folder / "model.onnx").read_bytes()
+    run = runpy.run_path(conversion.folder / "run_onnx.py")["load"]()
+    for x in torch.rand(5, 3, 11, 4), torch.rand(1, 3, 2, 3):
+        np.testing.assert_allclose(run(x)[0], model(x).detach(), atol=1e-5)
+
+
+def test_static_fixes_the_sizes_and_large_weights_get_a_file(converted, monkeypatch):
+    monkeypatch.setattr(writer, "EMBEDDED_BYTES", 1000)
+    (result,) = converted(PadToEven(), torch.rand(1, 3, 6, 8), to=["onnx"], static=True).targets
+    assert (result.status, result.inputs[0].shape) == ("verified", [1, 3, 6, 8])
+    assert result.files == ["model.onnx", "model.onnx.data", "run_onnx.py"]
+
+
+class Special(nn.Module):
+    def forward(self, x):
+        return torch.special.bessel_j0(x)
+
+
+def test_a_missing_op_is_named_with_its_module(converted):
+    with pytest.raises(unjit.TargetError, match=r"in 1: .*bessel_j0") as caught:
+        converted(nn.Sequential(nn.ReLU(), Special()), torch.rand(3), to=["onnx"], static=True)
+    assert caught.value.exit_status == 3
