@@ -85,9 +85,9 @@ def rivals_of(case: Case, folder: Path) -> dict[str, nn.Module]:
         "frozen": torch.jit.freeze(torch.jit.load(source).eval()),
         "pnnx": from_pnnx(source, args),
     }
-    for name, level, flat in (("exact", "exact", False), ("flat", "fast", True), ("fast", "fast", False)):
-        conversion = unjit.convert(source, folder / name, examples=[args], optimize=level, flat=flat)
-        rivals[name] = import_file(conversion.folder / "model.py").load()
+    for level in ("exact", "fast"):
+        conversion = unjit.convert(source, folder / level, examples=[args], optimize=level)
+        rivals[level] = import_file(conversion.folder / "model.py").load()
     return rivals
 
 
@@ -106,8 +106,8 @@ def main() -> None:
     parser.add_argument("--keep", type=Path, help="keep the sources and the generated modules here")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
-    print("| model | source, ms | frozen | pnnx | exact | fast and flat | fast | fast / frozen | error of fast |")
-    print("|---|--:|--:|--:|--:|--:|--:|--:|--:|")
+    print("| model | source, ms | frozen | pnnx | exact | fast | fast / frozen | error of fast |")
+    print("|---|--:|--:|--:|--:|--:|--:|--:|")
     rows = []
     for name in filter(re.compile(options.match).search, CASES):
         torch.manual_seed(0)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from passes import traits
+from passes import standard_layers, traits
 from passes.effects import GUARD, LAYOUT, Effects
 from passes.ir import Arg, Attribute, Block, Method, Module, Op, Value, is_literal
 from passes.schemas import arguments_of, encode_enum, kernel_of
@@ -181,8 +181,7 @@ class Interpreter:
 
     def build(self, layer: Module) -> torch.nn.Module:
         assert layer.recipe is not None
-        with torch.device("meta"):
-            built: torch.nn.Module = layer.recipe[0](**layer.recipe[1])
+        built = standard_layers.build(layer.recipe)
         state = {
             attribute.path.removeprefix(f"{layer.path}."): self.read(attribute, {})
             for module in layer.walk()

@@ -47,9 +47,9 @@ def fuse_attention(method: Method, context: Context) -> int:
 
 def _fuse(last: Op, context: Context) -> bool:
     match = Match(last, context)
-    weights, value, is_transposed = _matrices(last) or (None, None, True)
-    if is_transposed:
+    if (matrices := _matrices(last)) is None or matrices[2]:
         return False
+    weights, value, _ = matrices
     softmax = match.take(weights, "softmax")
     seen = context.shapes.observed(weights) if softmax else None
     if softmax is None or seen is None or len(seen.sizes) < 3 or softmax.args["dtype"] not in (None, seen.dtype):
