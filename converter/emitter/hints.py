@@ -44,14 +44,10 @@ def name_by_use(value: Value) -> str | None:
     """From the parameter that the value is passed as."""
     for user in value.users:
         if isinstance(user, Op) and user.kind == "prim::Call" and value.type.name != "Tensor":
-            return next(
-                (
-                    param.name
-                    for param, arg in zip(user.callee.body.params, user.args.values(), strict=True)
-                    if arg is value
-                ),
-                None,
+            param = (
+                user.callee.body.params[list(user.args.values()).index(value)] if value in user.args.values() else value
             )
+            return param.name if len(param.name or "") > 2 else None
         if isinstance(user, Op) and not user.blocks and user.kind.startswith("aten::"):
             for name, arg in user.args.items():
                 if arg is value and name in _TELLING_ARGUMENTS and (name != "value" or "query" in user.args):

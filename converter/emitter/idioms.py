@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import torch
 
+from converter.emitter.spell import is_builtin
 from passes.effects import Effects
 from passes.ir import Arg, Attribute, Method, Op, Program, Value
 from passes.schemas import bind, make_op
 from passes.traits import written_arguments
+from passes.types import INT
 
 _FROM_NUMBER = ("aten::tensor.int", "aten::tensor.float", "aten::tensor.bool")
 
@@ -33,6 +35,8 @@ def copy_changed_arguments(program: Program, effects: Effects) -> None:
 
 
 def restore_idioms(method: Method) -> None:
+    for op in method.walk("prim::Unpack"):
+        _restore_tuple_as_list(op)
     for op in method.walk("aten::index_put_", "aten::copy_", "aten::mul.Scalar"):
         if op.kind == "aten::mul.Scalar":
             _restore_division(op)
@@ -42,6 +46,18 @@ def restore_idioms(method: Method) -> None:
             op.become("aten::fill_.Scalar", bind("aten::fill_.Scalar", op.args["self"], number))
         elif op.args["accumulate"] is False:
             op.set("values", number)
+
+
+def _restore_tuple_as_list(op: Op) -> None:
+    """A tuple that is passed as a list is taken apart and put together again."""
+    items, reader = tuple(op.results), op.results[0].only_user if op.results else None
+    if reader is None or op.args["self"].type.name != "tuple" or not all(item.only_user is reader for item in items):
+        return
+    name = next((name for name, arg in reader.args.items() if arg == items), None)
+    if name and reader.kind == "prim::ListConstruct":
+        reader.become("aten::list.t", bind("aten::list.t", op.args["self"]))
+    elif name and reader.kind.startswith("aten::") and not is_builtin(reader) and items[0].type == INT:
+        reader.set(name, op.args["self"])
 
 
 def _restore_division(op: Op) -> None:

@@ -138,6 +138,8 @@ class _Inliner:
         is_trivial = isinstance(value, (ast.Name, ast.Attribute))
         if name and not is_trivial and name not in successors:
             return False
+        if isinstance(value, ast.JoinedStr) or isinstance(slot.parent, ast.FormattedValue):
+            return source.depth == 0  # a message is long anyway
         is_deep = self.is_tensor(slot.name) and source.depth + line.own_depth > _DEEPEST
         return not is_deep and line.width + source.width - self.name_width(slot.name) <= _WIDEST
 

@@ -2,8 +2,8 @@
 
 A `prim::Loop` may gain two arguments here. `range` is (start, stop, step), and the index is then
 the number in that range. `over` lists what is iterated in step; its block then takes one further
-parameter per list. A container of modules in `over` has none: the body names its child number
-`start`, from which on the loop runs.
+parameter per list. Containers of modules in `over` have none, or one for the child's name:
+the body names their child number `start`, from which on the loop runs.
 """
 
 from __future__ import annotations
@@ -50,7 +50,7 @@ def _is_positive_test(condition: Arg, trips: Arg) -> bool:
 
 
 def restore_iterables(method: Method, effects: Effects) -> None:
-    for loop in method.walk("prim::Loop"):
+    for loop in reversed(list(method.walk("prim::Loop"))):  # inner ones first: the effects do not know a new parameter
         if length := _made_by(loop.args["trips"], "aten::__range_length"):
             _restore_range(loop, *length.args.values())
         elif isinstance(loop.args["trips"], int) and (derived := loop.blocks[0].params[0].only_user):

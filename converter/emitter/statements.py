@@ -10,6 +10,7 @@ from converter.emitter import syntax
 from converter.emitter.control import BREAK, CONTINUE, RETURN, ends, jumps_of
 from converter.emitter.draft import Draft, Purity
 from converter.emitter.expressions import Expressions, constructor_call
+from converter.emitter.fingerprint import is_numbered
 from converter.emitter.hints import item_name
 from converter.emitter.indexing import find_indexes, tensor_index
 from converter.emitter.namespace import Namespace
@@ -229,19 +230,34 @@ class _Writer(Expressions):
             return counter, syntax.call("range", self.express(op.args["trips"]))
         if "over" not in op.args:
             return (counter, syntax.call("itertools.count")) if index.users else None
-        sources = [self.express(source) for source in op.args["over"]]
-        if start := op.args.get("start", 0):
-            sources = [syntax.subscript(source, ast.Slice(syntax.literal(start))) for source in sources]
-        targets: list[ast.expr] = [self.variable(item) for item in items]
-        for container in () if items else op.args["over"]:
-            self.loop_modules[container.children[str(start)]] = identifier = self.new_variable(
-                ANY, item_name(container.name)
-            )
-            targets.append(ast.Name(identifier))
-        source = sources[0] if len(sources) == 1 else syntax.call("zip", *sources, strict=syntax.literal(not items))
+        over = op.args["over"]
+        if isinstance(over[0], Module):
+            targets, sources = self.children(over, op.args["start"], items)
+        else:
+            targets, sources = [self.variable(item) for item in items], [self.express(source) for source in over]
+        strict = syntax.literal(isinstance(over[0], Module))
+        source = sources[0] if len(sources) == 1 else syntax.call("zip", *sources, strict=strict)
         if index.users:
             return syntax.tuple_of([counter, syntax.one_or_tuple(targets)]), syntax.call("enumerate", source)
         return syntax.one_or_tuple(targets), source
+
+    def children(
+        self, containers: Sequence[Module], start: int, names: list[Value]
+    ) -> tuple[list[ast.expr], list[ast.expr]]:
+        """The targets and the iterables of a loop over containers. `names` has the variable for a child's name, if any."""
+        targets: list[ast.expr] = [self.variable(name) for name in names]
+        sources = []
+        for container in containers:
+            source = self.module(container)
+            if names or not is_numbered(container) or container.class_name.endswith(".ModuleDict"):
+                source = syntax.call(syntax.attribute(source, "named_children" if names else "children"))
+                source = syntax.call("list", source) if start else source
+            sources.append(syntax.subscript(source, ast.Slice(syntax.literal(start))) if start else source)
+        for container in containers:
+            child = list(container.children.values())[start]
+            self.loop_modules[child] = self.new_variable(ANY, item_name(container.name))
+            targets.append(ast.Name(self.loop_modules[child]))
+        return targets, sources
 
 
 def _reshapes(method: Method, effectful: set[Op]) -> bool:

@@ -193,3 +193,36 @@ def test_layers_that_concatenate_lists_of_different_lengths_are_one_class(write)
 def test_a_cast_that_does_nothing_adds_no_result(write):
     norm = Net(lambda _, x: x.to(torch.float32) * 2)
     assert "tuple[" not in write(Net(lambda m, x: m.norm(x) + x, norm=norm), *ROWS)
+
+
+class Taps(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stages = nn.ModuleDict({name: nn.Linear(4, 4) for name in ("low", "mid", "top")})
+        self.heads = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))
+        self.wanted = ["low", "top"]
+
+    def forward(self, x):
+        taps = {}
+        for name, stage in self.stages.items():
+            x = stage(x)
+            if name in self.wanted:
+                taps[name] = x
+        for i, head in enumerate(self.heads):
+            x = head(x) * i + 1
+        return x, taps
+
+
+def test_a_loop_may_use_the_names_and_positions_of_its_modules(write):
+    written = write(torch.jit.script(Taps()), *ROWS, level="none")
+    assert "for name, stage in self.stages.named_children():" in written
+    assert "for i, head in enumerate(self.heads):" in written
+
+
+def test_other_numbers_that_change_keep_the_turns_apart(write):
+    def body(m, x):
+        for shift, block in zip((0, 1, 3), m.blocks, strict=True):
+            x = block(x).roll(shift, 1)
+        return x
+
+    assert "for block" not in write(Net(body, blocks=nn.ModuleList([nn.Tanh(), nn.ReLU(), nn.SiLU()])), *ROWS)
