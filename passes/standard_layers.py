@@ -127,6 +127,7 @@ def _shortest(name: str, value: Any) -> Any:
     if (
         type(value) is tuple
         and len(set(value)) == 1
+        and value[0] is not None
         and (name in _PER_AXIS or (name == "normalized_shape" and len(value) == 1))
     ):
         return value[0]

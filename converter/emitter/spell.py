@@ -236,6 +236,8 @@ class _Speller(ast.NodeTransformer):
             formal, arg = self.formal[name], self.op.args[name]
             is_optional = formal.kwarg_only or name in self.defaults
             is_unset = arg is None and name in ("dtype", "device", "generator")
+            if is_unset and self.defaults.get(name) is not None:
+                return None  # for `randint` this means the default float, and in Python int64
             # The schemas' default for `reduction` is "mean", but that of their Python functions is "none".
             if is_optional and name != "reduction" and (is_unset or _is_implied(self.op, name)):
                 continue

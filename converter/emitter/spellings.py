@@ -54,6 +54,20 @@ def _has_type(python_type: type) -> Callable[[Any], bool]:
     return lambda arg: type(arg) is python_type or str(getattr(arg, "type", "")) == python_type.__name__
 
 
+def _from_numbers(maker: str) -> list[Row]:
+    """TorchScript rounds a lone float to float32 whatever dtype is asked for, and knows the dtype of an empty list."""
+    code = f"torch.{maker}(_0, dtype=dtype, device=device{', requires_grad=requires_grad' * (maker == 'tensor')})"
+    from_list = "tensor" if maker == "tensor" else "as_tensor.list"
+    is_exact: list[dict[str, Any]] = [{"dtype": None}, {"dtype": torch.float32}, {"t": _survives_float32}]
+    return [
+        *((f"{maker}.float", code, when) for when in is_exact),
+        (f"{maker}.float", f"torch.{maker}(t, device=device).to(dtype=dtype)"),
+        (from_list, code.replace("=dtype", "=torch.int64"), {"data": _is_list_of("int")}),
+        (from_list, code.replace("=dtype", "=torch.bool"), {"data": _is_list_of("bool")}),
+        *((kind, code) for kind in (from_list, f"{maker}.int", f"{maker}.bool")),
+    ]
+
+
 # Arguments that change no result.
 IGNORED = {"cudnn_enable", "cudnn_enabled", "implicit"}
 
@@ -82,7 +96,6 @@ _CASTS = ("float", "double", "half", "bfloat16", "long", "int", "bool")
 _STFT = "self, n_fft, hop_length=hop_length, win_length=win_length, window=window"
 _SPECTRUM = "normalized=normalized, onesided=onesided, return_complex=return_complex"
 _BAG = "scale_grad_by_freq=scale_grad_by_freq, sparse=sparse, per_sample_weights=per_sample_weights"
-_PLACED = "device=device, requires_grad=requires_grad"
 _LOSSES = [
     ("mse_loss", "mse_loss(self, target"),
     ("l1_loss", "l1_loss(self, target"),
@@ -149,6 +162,7 @@ _TENSOR_ROWS: list[Row] = [
     ("to.prim_Device", "self.to(device=device, dtype=dtype, non_blocking=non_blocking, copy=copy)"),
     ("to.prim_dtype", "self.to(dtype=dtype, non_blocking=non_blocking, copy=copy)"),
     ("einsum", "torch.einsum(equation, *tensors)"),
+    ("einsum.sublist", "torch.einsum(a, *rest)"),
     ("meshgrid", 'torch.meshgrid(*tensors, indexing="ij")'),
     ("meshgrid.indexing", "torch.meshgrid(*tensors, indexing=indexing)"),
     ("broadcast_tensors", "torch.broadcast_tensors(*tensors)"),
@@ -170,6 +184,12 @@ _TENSOR_ROWS: list[Row] = [
     ("norm.ScalarOpt_dim", "self.norm(p, dim=dim, keepdim=keepdim)"),
     ("norm.ScalarOpt_dim_dtype", "self.norm(p, dim=dim, keepdim=keepdim, dtype=dtype)"),
     ("frobenius_norm.dim", "self.norm(2, dim=dim, keepdim=keepdim)"),
+    ("arange.start_step", "torch.arange(start, end, step, dtype=dtype, device=device)"),  # a step of 1.0 gives floats
+    ("is_contiguous.memory_format", "self.is_contiguous(memory_format=memory_format)"),
+    ("_no_grad_zero_", "nn.init.zeros_(tensor)"),
+    ("_no_grad_fill_", "nn.init.constant_(tensor, val)"),
+    ("_no_grad_normal_", "nn.init.normal_(tensor, mean, std)"),
+    ("_no_grad_uniform_", "nn.init.uniform_(tensor, a, b)"),
     ("nonzero_numpy", "self.nonzero(as_tuple=True)"),
     ("uniform_", "self.uniform_()"),
     ("uniform_", "self.uniform_(_1, _2)"),
@@ -290,22 +310,8 @@ _NUMBER_ROWS: list[Row] = [
     ("Complex.Tensor_Tensor", "complex(a, b)"),
     ("ComplexImplicit", "complex(a)"),
     ("ScalarImplicit", "a.item()"),
-    # TorchScript rounds a lone float to float32, whatever dtype is asked for.
-    *(
-        ("tensor.float", f"torch.tensor(t, dtype=dtype, {_PLACED})", when)
-        for when in ({"dtype": None}, {"dtype": torch.float32}, {"t": _survives_float32})
-    ),
-    ("tensor.float", "torch.tensor(t, device=device).to(dtype=dtype)"),
-    # And it knows the dtype of an empty list.
-    *(
-        ("tensor", f"torch.tensor(data, dtype=torch.{dtype}, {_PLACED})", {"data": _is_list_of(item)})
-        for item, dtype in [("int", "int64"), ("bool", "bool")]
-    ),
-    *((f"tensor{overload}", f"torch.tensor(_0, dtype=dtype, {_PLACED})") for overload in ("", ".int", ".bool")),
-    *(
-        (f"as_tensor{overload}", "torch.as_tensor(_0, dtype=dtype, device=device)")
-        for overload in ("", ".int", ".float", ".bool", ".list")
-    ),
+    *(row for maker in ("tensor", "as_tensor") for row in _from_numbers(maker)),
+    ("as_tensor", "torch.as_tensor(data, dtype=dtype, device=device)"),
 ]
 
 _PROPERTIES = (

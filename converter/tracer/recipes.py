@@ -13,7 +13,7 @@ from converter.tracer.tree import Placed
 from converter.tracer.unit import Unit
 from passes.ir import Arg, leaves
 from passes.layer_table import Settings
-from passes.standard_layers import Recipe, build, fits, layer_class
+from passes.standard_layers import Recipe, build, fits, layer_class, shortened
 
 _NOT_SETTINGS = ("device", "dtype", "size_average", "reduce")
 # Constructor arguments that a layer does not keep under their own name, and the tensors that show them.
@@ -36,7 +36,7 @@ def recipe_of(layer: Placed, unit: Unit) -> Recipe | None:
             name: v for name, v in settings.items() if name not in ("kdim", "vdim") or v != settings["embed_dim"]
         }
     graph = layer.script._get_method("forward").graph if is_attention or cls is nn.EmbeddingBag else None
-    return (cls, settings) if graph is None or runs_as_today(cls.__name__, graph, settings, unit) else None
+    return (cls, shortened(settings)) if graph is None or runs_as_today(cls.__name__, graph, settings, unit) else None
 
 
 def runs_as_today(name: str, graph: Any, args: Mapping[str, Arg], unit: Unit) -> bool:

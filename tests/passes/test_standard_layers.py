@@ -15,8 +15,9 @@ from tests.op_coverage.trial import trial
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 _RANKS = (1, 2, 3)
-_ACTIVATIONS = """ReLU() ReLU(inplace=True) ReLU6() LeakyReLU(negative_slope=0.2) PReLU(num_parameters=4) RReLU(lower=0.2)
-    ELU(alpha=0.5) CELU(alpha=0.5) SELU() GELU(approximate="tanh") SiLU() Mish() GLU(dim=1) Hardswish() Hardsigmoid()
+_ACTIVATIONS = """ReLU() ReLU(inplace=True) ReLU6() LeakyReLU(negative_slope=0.2) PReLU(num_parameters=4)
+    RReLU(lower=0.2) ELU(alpha=0.5) CELU(alpha=0.5) SELU() GELU(approximate="tanh") SiLU() Mish() GLU(dim=1)
+    Hardswish() Hardsigmoid()
     Hardtanh(min_val=-0.5) Hardshrink(lambd=0.2) Softshrink(lambd=0.2) Softplus(beta=2.0) Sigmoid() LogSigmoid() Tanh()
     Softmax(dim=1) Softmax2d() LogSoftmax(dim=1) Softmin(dim=1) Softsign() Tanhshrink() Dropout(p=0.2) Dropout2d(p=0.2)
     AlphaDropout(p=0.2) FeatureAlphaDropout(p=0.2) Flatten(start_dim=2) PixelShuffle(2) PixelUnshuffle(2)
@@ -182,7 +183,7 @@ def test_a_traced_cell_keeps_the_order_of_its_states():
             self.cell = nn.LSTMCell(4, 4)
 
         def forward(self, x, hidden, cell):
-            return self.cell(x, self.cell(x, (hidden, cell)))[1]
+            return self.cell(x, self.cell(x, (hidden, cell)))[::-1]
 
     args = inputs("3x4 3x4 3x4")
     assert "nn.LSTMCell(4, 4)" in code_of(torch.jit.trace(Step(), args), args)
