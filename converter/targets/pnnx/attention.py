@@ -1,0 +1,61 @@
+"""Find the `nn.MultiheadAttention` node for a traced one.
+
+A trace keeps neither the layer's settings nor which argument was which. The weights give the sizes;
+the rest is found by trying what is possible on the example, until the results are the trace's.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from converter.targets.pnnx.running import built_layer
+from converter.targets.pnnx.symbols import Form, Symbol, sample_of
+from converter.verify.standalone import Comparison, Tolerance
+from passes.ir import Module, leaves
+
+
+def as_attention(
+    module: Module, weights: dict[str, Tensor], inputs: Sequence[Symbol], results: Sequence[Symbol]
+) -> tuple[Form, list[Symbol]] | None:
+    """The node, and the results in its order. None if the layer's ops have to be written out."""
+    if "out_proj.weight" not in weights or not all(symbol.is_tensor for symbol in (*inputs, *results)):
+        return None
+    for settings in _settings(module, weights):
+        layer = built_layer("nn.MultiheadAttention", settings, weights)
+        for data, masks in _arguments(inputs):
+            try:
+                got = layer(*sample_of(data), **sample_of(masks))
+            except (AssertionError, RuntimeError):
+                continue
+            for ordered in itertools.permutations(results):
+                expected = sample_of(ordered)
+                if not Comparison(Tolerance(1e-5)).compare(got[: len(expected)], expected, "").differences:
+                    while len(data) > 1 and data[-1] is data[-2]:  # pnnx gives a repeated input once
+                        data.pop()
+                    return Form("nn.MultiheadAttention", settings | masks, data, weights, module.path), list(ordered)
+    return None
+
+
+def _settings(module: Module, weights: dict[str, Tensor]) -> Iterator[dict[str, Any]]:
+    width = len(weights["out_proj.weight"])
+    sizes = {f"{x}dim": weights[f"{x}_proj_weight"].size(1) if "q_proj_weight" in weights else width for x in "kv"}
+    sizes |= {"embed_dim": width, "bias": "in_proj_bias" in weights, "add_bias_kv": "bias_k" in weights}
+    ops = [op for method in module.methods.values() for op in method.walk()]
+    numbers = {leaf for op in ops for leaf in leaves(tuple(op.args.values())) if type(leaf) is int}
+    numbers |= {int(a.value) for a in module.attributes.values() if a.role == "constant" and not a.value.dim()}
+    pads = any(op.kind == "aten::cat" for op in ops)
+    for heads in sorted((number for number in numbers if number > 0 and width % number == 0), reverse=True):
+        for batch_first, adds_zeros in itertools.product((False, True), (False, True)[: 1 + pads]):
+            yield sizes | {"num_heads": heads, "batch_first": batch_first, "add_zero_attn": adds_zeros}
+
+
+def _arguments(inputs: Sequence[Symbol]) -> Iterator[tuple[list[Symbol], dict[str, Symbol]]]:
+    """Each way to make query, key and value of the inputs, with at most one of them left as the mask."""
+    for data in itertools.product(inputs, repeat=3):
+        others = [symbol for symbol in inputs if symbol not in data]
+        if len(others) <= 1:
+            yield list(data), dict(zip(["attn_mask"], others, strict=False))
