@@ -1,0 +1,1 @@
+"""`unjit pnnx`: pnnx's command line and files, over the ordinary conversion."""

@@ -1,0 +1,94 @@
+"""The pnnx graph, the ncnn files and the ONNX file. One that cannot be made stops nothing else."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from converter.build import Progress
+from converter.pnnx import onnx_file
+from converter.pnnx.inputs import Calls, flattened
+from converter.pnnx.ncnn_file import ncnn_script
+from converter.pnnx.request import Request
+from converter.source import Source
+from converter.targets import ncnn
+from converter.targets.exporting import STATE_FILE, export
+from converter.targets.interface import Target
+from converter.targets.pnnx.target import pnnx_target
+from converter.targets.results import Precision, TargetResult
+from converter.verify.standalone import Recording, describe
+
+# Each target's files, by pnnx's keys for them.
+FILES = {
+    "pnnx": {"pnnxparam": "model.pnnx.param", "pnnxbin": "model.pnnx.bin"},
+    "ncnn": {"ncnnparam": "model.ncnn.param", "ncnnbin": "model.ncnn.bin", "ncnnpy": "model_ncnn.py"},
+    "onnx": {"pnnxonnx": "model.onnx"},
+}
+
+
+class Formats:
+    """`folder` holds the verified model, and receives the files."""
+
+    def __init__(
+        self, request: Request, source: Source, calls: Calls, folder: Path, recording: Recording, progress: Progress
+    ) -> None:
+        self._request, self._source, self._folder, self._progress = request, source, folder, progress
+        self._specs = flattened(calls.specs)
+        sizes = set(map(describe, calls.examples))
+        self._has_two_sizes = len(sizes) > 1
+        # Only the sizes that were asked for: one that verification added would leave axes open.
+        self._recording = [row for row in recording if row[0].method == "forward" and describe(row[0].args) in sizes]
+
+    def write(self) -> Iterator[tuple[TargetResult, dict[Path, Path]]]:
+        """Each wanted target's result, with the staged file for each of its places."""
+        paths = self._request.paths
+        for name, make in (("pnnx", self._pnnx), ("ncnn", self._ncnn), ("onnx", self._onnx)):
+            if places := {file: paths[key] for key, file in FILES[name].items() if key in paths}:
+                result = make()
+                # An ONNX file above 2 GB has its weights in another, whose name it holds.
+                places |= {file: paths["pnnxonnx"].with_name(file) for file in result.files if file.endswith(".data")}
+                yield result, {place: self._folder / file for file, place in places.items() if file in result.files}
+
+    def _pnnx(self) -> TargetResult:
+        return self._export(
+            "pnnx", pnnx_target(self._request.level or "fast", self._request.kept_modules, free_sizes=True)
+        )
+
+    def _ncnn(self) -> TargetResult:
+        result = self._export("ncnn", ncnn.TARGET, "fp16" if self._request.fp16 else "fp32")
+        if result.status == "failed" and self._request.fp16 and (result := self._export("ncnn", ncnn.TARGET)):
+            result.notes.append("float16 weights gave other results, so they are float32")
+        if result and self._has_two_sizes and len(set(result.checked)) < 2:
+            result.notes.append("it is known to hold only at the first sizes given")
+        paths = self._request.paths
+        if result and FILES["ncnn"].keys() <= paths.keys():
+            script = ncnn_script(paths["ncnnpy"], paths["ncnnparam"], paths["ncnnbin"], self._specs, result)
+            result.files.append(FILES["ncnn"]["ncnnpy"])
+            (self._folder / result.files[-1]).write_bytes(script.encode())
+        return result
+
+    def _onnx(self) -> TargetResult:
+        if not self._has_two_sizes and (result := self._export("onnx", onnx_file.QUICK)):
+            return result
+        return self._export("onnx", onnx_file.THOROUGH)
+
+    def _export(self, name: str, target: Target, precision: Precision = "fp32") -> TargetResult:
+        def attempt(verify: bool) -> TargetResult:
+            return export(
+                self._folder,
+                self._recording,
+                [(name, target)],
+                program=self._source.program,
+                precision=precision,
+                verify=verify,
+                progress=self._progress,
+            )[0]
+
+        result = attempt(verify=True)
+        if result.status == "not installed":
+            missing, result = result.problems, attempt(verify=False)
+            result.notes += [f"not verified, since {'. '.join(missing)}"] * bool(result)
+        if STATE_FILE in result.files:
+            problems = ["the model keeps state between calls", f"unjit convert --to {name} hands that to the caller"]
+            return TargetResult(name, "unsupported", precision, problems)
+        return result

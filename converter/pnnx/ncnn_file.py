@@ -1,0 +1,85 @@
+"""`model_ncnn.py`: the inputs of `model_pnnx.py`, run through the ncnn files."""
+
+from __future__ import annotations
+
+import os
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+
+from converter.inputs.specs import TensorSpec
+from converter.pnnx.inputs import drawing_lines
+from converter.pnnx.python_file import formatted
+from converter.targets.results import Port, TargetResult
+
+_TEXT = '''\
+"""Run the ncnn model on seeded random inputs."""
+
+from pathlib import Path
+
+import ncnn
+import numpy as np
+import torch
+
+HERE = Path(__file__).resolve().parent
+
+
+def check(status: int, step: str) -> None:
+    if status != 0:
+        raise RuntimeError(f"ncnn could not {{step}} (status {{status}})")
+
+
+def feed(extractor: ncnn.Extractor, name: str, tensor: torch.Tensor) -> None:
+    array = tensor.contiguous().numpy()  # a Mat only borrows its array, so this one needs a name
+    check(extractor.input(name, ncnn.Mat(array).clone()), f"take {{name}}")
+
+
+def fetch(extractor: ncnn.Extractor, name: str) -> torch.Tensor:
+    status, mat = extractor.extract(name)
+    check(status, f"compute {{name}}")
+    return torch.from_numpy(np.array(mat))
+
+
+def test_inference():
+{drawing}
+
+    with ncnn.Net() as net:
+        # The model was verified with float32 arithmetic. ncnn's default is faster on some processors, and coarser.
+        net.opt.use_fp16_packed = net.opt.use_fp16_storage = net.opt.use_fp16_arithmetic = False
+        net.opt.use_bf16_storage = False
+        check(net.load_param(str(HERE / {param!r})), "load the graph")
+        check(net.load_model(str(HERE / {weights!r})), "load the weights")
+        with net.create_extractor() as extractor:
+{steps}
+    return {results}
+
+
+if __name__ == "__main__":
+    print(test_inference())
+'''
+
+
+def ncnn_script(place: Path, param: Path, weights: Path, specs: Sequence[TensorSpec], result: TargetResult) -> str:
+    """The script for `place`, which finds the two files from there."""
+    steps = [*map(_feeding, result.inputs), *map(_fetching, result.outputs)]
+    return formatted(
+        _TEXT.format(
+            drawing=textwrap.indent("\n".join(drawing_lines(specs)), " " * 4),
+            param=os.path.relpath(param.resolve(), place.resolve().parent),
+            weights=os.path.relpath(weights.resolve(), place.resolve().parent),
+            steps=textwrap.indent("\n".join(steps), " " * 12),
+            results=", ".join(port.name for port in result.outputs),
+        )
+    )
+
+
+def _feeding(port: Port) -> str:
+    reshaped = f".reshape({port.runtime_shape})" * bool(port.runtime_shape)
+    cast = f".to(torch.{port.runtime_dtype})" * bool(port.runtime_dtype)
+    return f"feed(extractor, {port.name!r}, {port.name}{reshaped}{cast})"
+
+
+def _fetching(port: Port) -> str:
+    reshaped = f".reshape({port.example or port.shape})" * bool(port.runtime_shape)
+    cast = f".to(torch.{port.dtype})" * bool(port.runtime_dtype)
+    return f"{port.name} = fetch(extractor, {port.name!r}){reshaped}{cast}"

@@ -1,0 +1,25 @@
+"""Move finished files to the places that were asked for, which may lie on several file systems."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+
+from converter.folder import Destination
+
+
+def place(files: Mapping[Path, Path]) -> list[Path]:
+    """`files` gives the staged file for each place. None is replaced until all have arrived beside their places."""
+    with ExitStack() as stack:
+        arrived = {}
+        for path, staged in files.items():
+            real = Path(os.path.realpath(path))
+            arrived[real] = stack.enter_context(Destination(path).staging()) / "file"
+            shutil.move(staged, arrived[real])
+            real.parent.mkdir(parents=True, exist_ok=True)
+        for real, staged in arrived.items():
+            staged.replace(real)
+    return list(files)
