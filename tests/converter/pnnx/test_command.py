@@ -1,6 +1,7 @@
 """The files of `unjit pnnx`, its keys, and what is left when something fails."""
 
 import runpy
+import sys
 
 import numpy as np
 import onnxruntime
@@ -51,6 +52,16 @@ def test_each_path_key_moves_its_file_and_fp16_can_be_turned_off(model, pnnx, tr
     assert files(tmp_path).keys() == {"model.pt", "a/b/net.safetensors", *places.values()}
     for script in ("a/b/net.py", "e/run.py"):
         assert_close(loaded(script)["test_inference"](), model(*drawn(SHAPES)))
+
+
+def test_without_the_runtimes_their_files_are_written_with_a_warning(model, pnnx, traced, tmp_path, monkeypatch):
+    for package in ("ncnn", "onnxruntime", "onnxscript"):
+        monkeypatch.setitem(sys.modules, package, None)
+    run = pnnx(traced(model, SHAPES), also=EVERYTHING)
+    assert run.status == 0
+    assert "ncnn: not verified, since ncnn is not installed" in run.err
+    assert "onnx: not verified, since onnxruntime is not installed" in run.err
+    assert {"model.ncnn.param", "model_ncnn.py", "model.pnnx.onnx"} < files(tmp_path).keys()
 
 
 def test_the_exports_of_the_python_file(model, pnnx, traced, loaded, tmp_path):

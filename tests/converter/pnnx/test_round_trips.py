@@ -44,7 +44,7 @@ def test_the_python_is_the_model_and_the_graph_verifies(name, pnnx, traced, load
 
 
 def test_draws_each_dtype_as_scripts_do(pnnx, traced, loaded):
-    shapes = "[2,3],[3]f64,[3]f16,[3]bf16,[9]u8,[9]i8,[9]i16,[9]i32,[9]i64,[3]c64,[3]c128,[9]bool,[]"
+    shapes = "[2,3],[3]f64,[3]f16,[3]bf16,[9]u8,[9]i8,[9]i16,[9]i32,[9]i64,[3]c32,[3]c64,[3]c128,[9]bool,[]"
     model = Net(lambda _, *inputs: [x.clone() for x in inputs])
     assert pnnx(traced(model, shapes), f"inputshape={shapes}").status == 0
     for got, expected in zip(loaded()["test_inference"](), drawn(shapes), strict=True):
