@@ -13,6 +13,7 @@ from passes.traits import base_of
 from passes.types import BOOL, INT, Type
 
 _FORMATTERS = ("aten::str", "aten::format", "aten::percentFormat")
+_TESTS = ("aten::gt.int", "aten::eq.int", "aten::ne.int")
 _ANNOUNCERS = ("prim::RaiseException", "prim::Print", "aten::warn")
 
 
@@ -73,11 +74,20 @@ def _successors(text: Value, user: Op | Block) -> list[Value] | None:
         return [value for value in (*user.owner.results, *user.params) if value.type == text.type]
     if isinstance(user.callee, Method):
         return [param for param, arg in zip(user.callee.body.params, user.args.values(), strict=True) if arg is text]
-    if user.kind in ("aten::add.str", *_FORMATTERS):
+    if user.kind in ("aten::add.str", "aten::join", *_FORMATTERS):
         return user.results
     if user.kind == "prim::Loop":
         return _successors(text, user.blocks[0])
-    if user.kind == "aten::len.str":  # `if message:`
-        return [] if all(isinstance(u, Op) and u.kind == "aten::Bool.int" for u in user.result.users) else None
-    is_empty_test = user.kind in ("aten::eq.str", "aten::ne.str") and "" in user.args.values()
-    return [] if is_empty_test or base_of(user.kind) in _ANNOUNCERS else None
+    if user.kind == "aten::append.t":  # complaints that are gathered, and then joined
+        items = user.args["self"]
+        return [items] if isinstance(items, Value) and items.comes_from("prim::ListConstruct") else None
+    return [] if base_of(user.kind) in _ANNOUNCERS or _tests_emptiness(user) else None
+
+
+def _tests_emptiness(op: Op) -> bool:
+    if op.kind in ("aten::len.str", "aten::len.t"):
+        return all(
+            isinstance(test, Op) and (test.kind == "aten::Bool.int" or (test.kind in _TESTS and test.args["b"] == 0))
+            for test in op.result.users
+        )
+    return op.kind in ("aten::eq.str", "aten::ne.str") and "" in op.args.values()

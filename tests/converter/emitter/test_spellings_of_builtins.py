@@ -199,6 +199,21 @@ def complain(fine: bool, message: str) -> None:
         raise ValueError("bad: " + message)
 
 
+def test_but_not_where_only_its_emptiness_counts():
+    def function(x):
+        reason = ""
+        reasons: List[str] = []
+        if x.dtype != torch.float32:
+            reason = f"{x.dtype} is slow"
+            reasons.append(reason)
+        if len(reasons) > 0:
+            print(", ".join(reasons))
+        return x * 2 if len(reason) > 0 else x
+
+    model, _ = convert(torch.jit.script(function), (torch.ones(1),))
+    assert (model(torch.ones(1)).item(), model(torch.ones(1).double()).item()) == (1, 2)
+
+
 def test_but_not_in_a_message():
     def function(x, limit: float):
         complain(bool(x.max() < limit), f"{x.dtype} above {limit}")
