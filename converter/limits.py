@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 import warnings
 from collections.abc import Iterator
@@ -23,8 +24,13 @@ _FRAMES_PER_LEVEL = 25
 
 @contextmanager
 def working_conditions() -> Iterator[None]:
-    """Stack enough for the deepest nesting allowed, and none of torch's warnings that TorchScript is deprecated."""
-    before = sys.getrecursionlimit()
+    """Stack enough for the deepest nesting allowed, and none of torch's warnings that TorchScript is deprecated.
+
+    The cycle collector rests, since its passes over torch's objects are a fifth of a large conversion. Code that
+    lets go of weights collects by hand.
+    """
+    before, collects = sys.getrecursionlimit(), gc.isenabled()
+    gc.disable()
     sys.setrecursionlimit(max(before, NESTING * _FRAMES_PER_LEVEL))
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -33,6 +39,8 @@ def working_conditions() -> Iterator[None]:
         raise UnsupportedError("the model is too large: unjit ran out of memory") from error
     finally:
         sys.setrecursionlimit(before)
+        if collects:
+            gc.enable()
 
 
 def require_memory(size: int, what: str, copies: int = 1) -> None:

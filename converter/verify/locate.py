@@ -159,6 +159,8 @@ class _Search:
             got, expected = ([*args, *kwargs.values()] for args, kwargs in (got, expected))
             if len(got) == len(expected) == 1:
                 got, expected = got[0], expected[0]
+        if event.path and _structure(got) != _structure(expected):
+            return  # passes change the signatures of submodules
         where = f"what it passes to {event.path}: input" if event.entering else "output"
         comparison = Comparison(self._tolerance).compare(got, expected, where)
         if comparison.differences and not self._fault:
@@ -178,6 +180,10 @@ class _Search:
         """Where its forward stands, if that is in model.py: the fault is in there, since its children agreed."""
         code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
         return code.co_firstlineno if code and code.co_filename == self._model.file else None
+
+
+def _structure(value: Any) -> int | None:
+    return len(value) if isinstance(value, tuple | list) else None
 
 
 def _thinned(layers: list[LayerError]) -> list[LayerError]:

@@ -112,8 +112,4 @@ def _weakness(values: list[Tensor]) -> str | None:
         return "all NaN"
     first = filled[0].flatten()[0]
     uniform = all(bool((value == first).all()) for value in filled)
-    return "constant" if uniform or (len(values) > 1 and all(_equal(values[0], v) for v in values[1:])) else None
-
-
-def _equal(first: Tensor, second: Tensor) -> bool:
-    return first.dtype == second.dtype and first.equal(second)
+    return "constant" if uniform or (len(values) > 1 and all(identical(values[0], v) for v in values[1:])) else None

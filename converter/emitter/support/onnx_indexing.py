@@ -31,15 +31,12 @@ def compress(x: Tensor, keep: Tensor, axis: int | None) -> Tensor:
 
 def gather_nd(x: Tensor, index: Tensor, batch_dims: int = 0) -> Tensor:
     """The last axis of `index` holds positions in the axes of `x` that follow those of the batch."""
-    if index.size(-1) == 0:
-        return x[(slice(None),) * batch_dims + (None,) * (index.dim() - 1 - batch_dims)].expand(
-            *index.shape[:-1], *x.shape[batch_dims:]
-        )
-    batch = (
-        torch.arange(x.size(axis), device=x.device).view(-1, *[1] * (index.dim() - 2 - axis))
-        for axis in range(batch_dims)
-    )
-    return x[(*batch, *index.unbind(-1))]
+    batch, depth = x.shape[:batch_dims], index.size(-1)
+    rows = torch.arange(math.prod(batch), device=x.device).view(*batch, *[1] * (index.dim() - 1 - batch_dims), 1)
+    rows = rows[..., 0].expand(index.shape[:-1])
+    for axis, size in enumerate(x.shape[batch_dims : batch_dims + depth]):
+        rows = rows * size + index[..., axis] % size
+    return x[None].flatten(0, batch_dims + depth)[rows]
 
 
 def scatter_nd(x: Tensor, index: Tensor, updates: Tensor, reduce: str | None = None) -> Tensor:

@@ -40,13 +40,14 @@ def resize(
         if scale == 1 and not region:
             continue
         crop = (region[number], region[number + len(axes)]) if region else (0.0, 1.0)
-        points = source_points(coordinates, size, new, scale, crop).to(x.device)
+        # Which pixel is the nearest can hang on the last bit, and runtimes work that out in float32.
+        index = torch.arange(new, dtype=torch.float32 if mode == "nearest" else torch.float64)
+        points = source_points(index, coordinates, size, scale, crop).to(x.device)
         along = (-1, *[1] * (x.dim() - 1 - axis % x.dim()))
         if region:
             beyond = beyond | ((points < 0) | (points > size - 1)).view(along)
         if mode == "nearest":
-            points = (points * 2**20).round() / 2**20  # so that the error of a division decides no tie
-            points += {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(rounding, 0)
+            points = points.double() + {"round_prefer_floor": -0.500001, "round_prefer_ceil": 0.500001}.get(rounding, 0)
             index = points.ceil() if rounding in ("ceil", "round_prefer_floor") else points.floor()
             x = x.index_select(axis, index.long().clamp(0, size - 1))
             continue
@@ -66,9 +67,9 @@ def resize(
     return x.masked_fill(beyond, outside).to(dtype)
 
 
-def source_points(coordinates: str, size: int, new: int, scale: float, crop: tuple[float, float]) -> Tensor:
+def source_points(index: Tensor, coordinates: str, size: int, scale: float, crop: tuple[float, float]) -> Tensor:
     """Where in an axis of the input each element of the result lies."""
-    index = torch.arange(new, dtype=torch.float64)
+    new = len(index)
     if coordinates == "asymmetric":
         return index / scale
     if coordinates == "tf_half_pixel_for_nn":

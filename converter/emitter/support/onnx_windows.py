@@ -30,12 +30,13 @@ def pool_windows(
     beyond: float,
 ) -> Tensor:
     """Each window's elements, in a last axis. The pads hold `fill`, and what a last window overhangs holds `beyond`."""
+    rank, sizes = len(kernel), x.shape[2:]
+    x = F.pad(x, [pads[axis + side] for axis in reversed(range(rank)) for side in (0, rank)], value=fill)
     for axis, (length, stride, dilation) in enumerate(zip(kernel, strides, dilations, strict=True)):
-        size, span, before, after = x.size(axis + 2), (length - 1) * dilation + 1, pads[axis], pads[axis + len(kernel)]
-        count = (size + before + after - span + (stride - 1) * ceil_mode) // stride + 1
-        count -= ceil_mode and (count - 1) * stride >= size + before
-        x = F.pad(x.movedim(axis + 2, -1), (before, after), value=fill)
-        x = F.pad(x, (0, (count - 1) * stride + span - x.size(-1)), value=beyond)
+        span = (length - 1) * dilation + 1
+        count = (x.size(axis + 2) - span + (stride - 1) * ceil_mode) // stride + 1
+        count -= ceil_mode and (count - 1) * stride >= sizes[axis] + pads[axis]
+        x = F.pad(x.movedim(axis + 2, -1), (0, (count - 1) * stride + span - x.size(axis + 2)), value=beyond)
         x = x.movedim(-1, axis + 2).unfold(axis + 2, span, stride)[..., ::dilation]
     return x.flatten(-len(kernel))
 

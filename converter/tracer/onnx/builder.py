@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import inspect
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import torch
-from onnx import TypeProto
 
-from converter.tracer.onnx.terms import Dim, Node, Path, RefusalError, Term, ir_type, reshaped, shape_of, shortest
+from converter.tracer.onnx.symbols import name_of
+from converter.tracer.onnx.terms import Dim, Node, Path, RefusalError, Term, ir_type, shortest
 from passes.effects import declare_pure
 from passes.ir import Arg, Attribute, Block, Module, Op, Value, map_leaves
 from passes.schemas import make_op
@@ -31,7 +30,7 @@ class Builder:
         self.scopes: dict[Op, Path | None] = {}
         self.non_negative: set[Value] = set()
         self.symbols: dict[Value, str] = {}
-        self._serials = itertools.count()
+        self.shapes: dict[Value, tuple[Dim, ...]] = {}
         self._sizes: dict[tuple[Dim, Block, Path | None], Value] = {}
         self._stored: dict[Term, Attribute] = {}
         self._transposed: dict[Term, Term] = {}
@@ -141,22 +140,13 @@ class Builder:
         size = self.op("size.int", x, axis, type=INT)
         self.non_negative.add(size)
         if dim:
-            hint = dim.rpartition("#")[0]
-            size.name = hint if hint.isidentifier() and not hint[-1].isdigit() else None
+            size.name = name_of(dim)
             self._sizes[dim, self.block, self.scope], self.symbols[size] = size, dim
         return size
 
-    def with_symbols(self, type: TypeProto, like: Sequence[Dim] = ()) -> TypeProto:
-        """The type with a new symbol for each unknown size, named after those in `like`.
-
-        Only equal symbols prove equal sizes: nothing holds a caller to the names that a file declares.
-        """
-        shape = shape_of(type)
-        if shape is None or None not in shape:
-            return type
-        hints = [dim.partition("#")[0] if isinstance(dim, str) else "" for dim in like]
-        named = zip(shape, hints if len(hints) == len(shape) else [""] * len(shape), strict=True)
-        return reshaped(type, [f"{hint}#{next(self._serials)}" if dim is None else dim for dim, hint in named])
+    def note_shape(self, term: Term) -> None:
+        if isinstance(term.value, Value) and (shape := term.shape) is not None:
+            self.shapes[term.value], term.value.rank = shape, len(shape)
 
     def dims(self, sizes: Sequence[Arg]) -> list[Dim]:
         """What these sizes, of which a negative one is to be worked out, say of a shape."""

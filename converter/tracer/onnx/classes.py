@@ -62,6 +62,6 @@ def _word(module: Module) -> str:
         named = named.parent
     word = "".join(part[:1].upper() + part[1:] for part in named.name.strip("_0123456789").split("_"))
     if named is module:
-        return word or "Block"
+        return {"": "Block", "Model": "InnerModel"}.get(word, word)
     word = word.removesuffix("s")
     return word if word.endswith(("Layer", "Block", "Stage")) and not named.name[-1].isdigit() else "Block"

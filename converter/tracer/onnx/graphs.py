@@ -15,30 +15,32 @@ from onnx import (
     GraphProto,
     ModelProto,
     NodeProto,
-    TensorProto,
     TypeProto,
-    checker,
     defs,
     helper,
-    numpy_helper,
-    shape_inference,
 )
 
 from converter import limits
 from converter.errors import InputError
 from converter.tracer.onnx.builder import Builder, require
 from converter.tracer.onnx.file import all_nodes
+from converter.tracer.onnx.inference import BROADCASTING, infer
 from converter.tracer.onnx.ops import RANDOM, RULES
 from converter.tracer.onnx.patterns import recognize
 from converter.tracer.onnx.scopes import Scopes
 from converter.tracer.onnx.sizes import compute_with_numbers
-from converter.tracer.onnx.terms import SMALL, Dim, Node, Path, RefusalError, Term, innermost, reshaped, shape_of
+from converter.tracer.onnx.symbols import Symbols
+from converter.tracer.onnx.terms import SMALL, Dim, Node, Path, RefusalError, Term, reshaped, shape_of
 from passes.interpreter import Interpreter
 from passes.ir import Arg, Attribute, Block, Value
 
 _OWN_DOMAIN = ("", "ai.onnx")
 _DEEPEST_CALL = 50
 UNKNOWN = Term(TypeProto())  # what an obstacle gives
+
+
+class _BlockedError(Exception):
+    """A subgraph holds an obstacle, which is on the list already."""
 
 
 @dataclass
@@ -60,11 +62,12 @@ class Subgraph:
 
 
 class Translator:
-    def __init__(self, model: ModelProto, builder: Builder, scopes: Scopes) -> None:
+    def __init__(self, model: ModelProto, builder: Builder, scopes: Scopes, symbols: Symbols) -> None:
         self.b = builder
         self.obstacles: list[tuple[str, Path]] = []
         self._model = model
         self._scopes = scopes
+        self._symbols = symbols
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
 
     def main(self, inputs: Mapping[str, Term]) -> list[Term]:
@@ -96,13 +99,21 @@ class Translator:
             self.b.scope = scope if is_within else around
             wanted = [bool(name and readers[name]) for name in proto.output]
             for name, term in zip(proto.output, self._node(proto, wanted, frame), strict=False):
-                if term.shape is None and name in declared and (shape := shape_of(declared[name])) is not None:
-                    term = replace(term, type=reshaped(term.type, [None] * len(shape))) if term.value else term
-                term.type = self.b.with_symbols(term.type, _broadcast_from(term.origin))
+                self._complete_type(term, shape_of(declared[name]) if name in declared else None)
                 term.readers += readers[name]
                 frame.terms[name] = term
         self.b.scope = around
         return [self._look_up(name, frame) or UNKNOWN for name in outputs]
+
+    def _complete_type(self, term: Term, declared: Sequence[Dim] | None) -> None:
+        """Of the shape that the file declares, only the rank and the symbols count: its sizes may be the example's."""
+        if term.value is None:
+            return
+        if term.shape is None and declared is not None:
+            term.type = reshaped(term.type, [None] * len(declared))
+        like = term.origin.x.shape if term.origin and term.origin.op_type in BROADCASTING else None
+        term.type = self._symbols.complete(term.type, declared, like)
+        self.b.note_shape(term)
 
     def _look_up(self, name: str, frame: _Frame) -> Term | None:
         if name and name not in frame.terms:
@@ -123,14 +134,15 @@ class Translator:
                 return self._call(function, proto, inputs, frame)
             schema = _schema(proto.op_type, frame.opset) if proto.domain in _OWN_DOMAIN else None
             if schema is None or not (proto.op_type in RULES or _is_function(schema)):
-                self._survey(proto)
                 raise RefusalError("")
-            if UNKNOWN in inputs:
-                self._survey(proto)
-                return [UNKNOWN] * len(proto.output)
-            return self._standard(proto, schema, inputs, wanted, frame)
+            if UNKNOWN not in inputs:
+                return self._standard(proto, schema, inputs, wanted, frame)
         except RefusalError as refusal:
-            return [self._refuse(f"{_title(proto)} {refusal}".strip())] * len(proto.output)
+            self._refuse(f"{_title(proto)} {refusal}".strip())
+        except _BlockedError:
+            pass
+        self._survey(proto)
+        return [UNKNOWN] * len(proto.output)
 
     def _survey(self, proto: NodeProto) -> None:
         """Name the unknown ops in the subgraphs of a node that cannot be translated."""
@@ -138,7 +150,7 @@ class Translator:
             schema = _schema(inner.op_type, defs.onnx_opset_version()) if inner.domain in _OWN_DOMAIN else None
             is_known = schema and (inner.op_type in RULES or _is_function(schema))
             if not is_known and (inner.domain, inner.op_type, inner.overload) not in self._functions:
-                self._refuse(_title(inner))
+                self.obstacles.append((_title(inner), self._scopes.of(inner) or self.b.scope or ()))
 
     def _standard(
         self, proto: NodeProto, schema: defs.OpSchema, inputs: list[Term | None], wanted: list[bool], frame: _Frame
@@ -146,7 +158,7 @@ class Translator:
         attributes = _defaults(schema) | {a.name: self._attribute(a, frame) for a in proto.attribute}
         names = [formal.name for formal in schema.inputs]
         n = Node(proto.op_type, schema.since_version, inputs, names, attributes, wanted, self.b.scope)
-        n.types = _infer(schema, proto, inputs, frame)
+        n.types = infer(schema, proto, inputs, frame.opset)
         for term in (*n.operands, *map(Term, n.types)):
             if term.element:
                 term.dtype  # noqa: B018 (it refuses strings)
@@ -181,7 +193,8 @@ class Translator:
                     f"the model is not valid ONNX: a subgraph takes {len(names)} inputs, not {len(inputs)}"
                 )
             results = self._graph(attribute.g, dict(zip(names, inputs, strict=True)), inner)
-            require(UNKNOWN not in results, "that holds such a construct")
+            if UNKNOWN in results:
+                raise _BlockedError
             return results
 
         return Subgraph(attribute.g, run)
@@ -228,11 +241,6 @@ class _Folder(Interpreter):
 
     def read(self, arg: Arg, values: dict[Value, Any]) -> Any:
         return arg.value if isinstance(arg, Attribute) else super().read(arg, values)
-
-
-def _broadcast_from(node: Node | None) -> tuple[Dim, ...]:
-    """The shape after which to name the sizes of a sum or a product."""
-    return node.x.shape or () if node and node.op_type in ("Add", "Sub", "Mul", "Div") else ()
 
 
 def _title(proto: NodeProto) -> str:
@@ -305,54 +313,3 @@ def _function_of(schema: Any, proto: NodeProto, inputs: list[Term | None], opset
         return None
     function = FunctionProto.FromString(body)
     return function if function.node else None
-
-
-def _infer(schema: defs.OpSchema, proto: NodeProto, inputs: list[Term | None], frame: _Frame) -> list[TypeProto]:
-    """The types of the node's outputs, which follow from those of the model's inputs and from its constants."""
-    if proto.op_type in ("If", "Loop", "Constant"):  # their rules know better
-        _check(schema, proto)
-        return [TypeProto() for _ in proto.output]
-    terms = {name: term for name, term in zip(proto.input, inputs, strict=True) if term}
-    node = NodeProto()
-    node.CopyFrom(proto)
-    for index, name in enumerate(proto.input):
-        node.input[index] = name if name in terms else ""
-    types = {name: term.type for name, term in terms.items()} | {"": TypeProto()}
-    data = {name: _as_proto(term) for name, term in terms.items() if _may_give_a_shape(term)}
-    opsets = [helper.make_opsetid("", frame.opset)]
-    try:
-        try:
-            found = shape_inference.infer_node_outputs(schema, node, types, data, opset_imports=opsets)
-        except shape_inference.InferenceError:
-            # A branch that these sizes never take, or a form that runtimes accept and inference does not.
-            types = {name: reshaped(type, None) if name else type for name, type in types.items()}
-            found = shape_inference.infer_node_outputs(schema, node, types, opset_imports=opsets)
-    except (shape_inference.InferenceError, checker.ValidationError) as error:
-        raise _invalid(proto, error) from error
-    # The first opsets have no inference. Their ops keep the type of the first input.
-    usual = reshaped(innermost(inputs[0].type), None) if inputs and inputs[0] else TypeProto()
-    return [found[name] if name in found and Term(found[name]).element else usual for name in proto.output]
-
-
-def _check(schema: defs.OpSchema, proto: NodeProto) -> None:
-    given = {attribute.name for attribute in proto.attribute}
-    missing = [name for name, attribute in schema.attributes.items() if attribute.required and name not in given]
-    if missing or not given or not schema.min_input <= len(proto.input) <= schema.max_input:
-        raise _invalid(proto, "It lacks an input or an attribute.")
-
-
-def _invalid(proto: NodeProto, cause: object) -> InputError:
-    return InputError(
-        f"the model is not valid ONNX, at the node {proto.name or ', '.join(proto.output)} ({proto.op_type})",
-        " ".join(str(cause).split())[:400],
-    )
-
-
-def _may_give_a_shape(term: Term) -> bool:
-    is_plain = term.element in (TensorProto.INT64, TensorProto.INT32, TensorProto.FLOAT)
-    return is_plain and term.const is not None and term.const.numel() <= SMALL
-
-
-def _as_proto(term: Term) -> TensorProto:
-    assert term.const is not None
-    return numpy_helper.from_array(term.const.numpy())

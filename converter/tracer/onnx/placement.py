@@ -12,9 +12,11 @@ from torch import nn
 from converter.tracer.onnx.scopes import Scopes, common_prefix, to_path
 from converter.tracer.onnx.terms import Path
 from passes.ir import Arg, Attribute, Module, Op, identity, is_literal, leaves
-from passes.standard_layers import UPSAMPLE_MODES, describe
+from passes.layer_table import UPSAMPLE_MODES
+from passes.standard_layers import describe
 
 _RANKS = (1, 2, 3)
+_ACTIVATIONS = "ReLU ELU CELU SELU GELU SiLU Mish Hardswish Hardsigmoid Softplus Sigmoid Tanh"
 # By op: the layer, and what to call one that has no name. `{}` is the rank of its input, less two.
 _WITH_WEIGHTS = {
     **{f"conv{n}d": (f"Conv{n}d", "conv") for n in _RANKS},
@@ -36,7 +38,7 @@ _WITHOUT_WEIGHTS = {
     **{f"avg_pool{n}d": f"AvgPool{n}d" for n in _RANKS},
     **{f"adaptive_avg_pool{n}d": f"AdaptiveAvgPool{n}d" for n in _RANKS},
     **dict.fromkeys(UPSAMPLE_MODES, "Upsample"),
-    **{name.lower(): name for name in ["ReLU", "ELU", "CELU", "SELU", "GELU", "SiLU", "Mish", "Hardswish", "Hardsigmoid", "Softplus", "Sigmoid", "Tanh"]},
+    **{name.lower(): name for name in _ACTIVATIONS.split()},
     "hardtanh": "ReLU6",
     "leaky_relu": "LeakyReLU",
     "layer_norm": "LayerNorm",
@@ -44,7 +46,7 @@ _WITHOUT_WEIGHTS = {
     "log_softmax.int": "LogSoftmax",
     "flatten.using_ints": "Flatten",
     "pixel_shuffle": "PixelShuffle",
-}  # fmt: skip
+}
 _ROLES = {"weight": "parameter", "bias": "parameter", "running_mean": "buffer", "running_var": "buffer"}
 
 
@@ -157,6 +159,7 @@ class Placement:
             owner = module_at(self.root, tuple(place) if is_below else scope)
             name = owner.free_name(name)
             tensor = leaf.value.clone() if leaf.role == "constant" and leaf.value.numel() < 1024 else leaf.value
+            tensor.requires_grad_(leaf.role == "parameter")
             self._homes[scope, leaf] = owner.attributes[name] = Attribute(owner, name, tensor, leaf.role)
         return self._homes[scope, leaf]
 

@@ -11,12 +11,14 @@ from converter.errors import UnsupportedError
 from converter.tracer.onnx.builder import Builder
 from converter.tracer.onnx.classes import name_classes
 from converter.tracer.onnx.graphs import UNKNOWN, Translator
-from converter.tracer.onnx.outline import outline
+from converter.tracer.onnx.locality import name_masks, name_projections, repeat_shared_ops
+from converter.tracer.onnx.outline import Outliner
 from converter.tracer.onnx.placement import Placement
 from converter.tracer.onnx.scopes import Scopes, common_prefix
+from converter.tracer.onnx.symbols import Symbols
 from converter.tracer.onnx.terms import DTYPES, Path, Term, innermost, ir_type, reshaped, shape_of
-from passes.ir import Block, Method, Module, Op, Program, Value
-from passes.types import TENSOR, Type
+from passes.ir import Block, Method, Module, Op, Program
+from passes.types import Type
 
 
 def read_program(model: ModelProto) -> Program:
@@ -25,14 +27,16 @@ def read_program(model: ModelProto) -> Program:
     root, scopes = Module("", ""), Scopes(model.graph)
     forward = root.methods["forward"] = Method("forward", root)
     builder = Builder(forward.body, root)
-    translator = Translator(model, builder, scopes)
+    symbols = Symbols(_checked_names(model.graph))
+    translator = Translator(model, builder, scopes, symbols)
     inputs = {}
     for info, name in zip(inputs_of(model.graph), parameter_names(model.graph), strict=True):
         declared = shape_of(innermost(info.type))
         fixed = reshaped(info.type, declared and [size if isinstance(size, int) else None for size in declared])
         inputs[info.name] = Term(
-            builder.with_symbols(fixed, declared or ()), forward.add_param(ir_type(info.type), name)
+            symbols.complete(fixed, declared, declared), forward.add_param(ir_type(info.type), name)
         )
+        builder.note_shape(inputs[info.name])
         if inputs[info.name].element not in DTYPES:
             translator.obstacles.append((f"the type of the input {info.name}", ()))
             inputs[info.name] = UNKNOWN
@@ -42,12 +46,14 @@ def read_program(model: ModelProto) -> Program:
     builder.scope = ()
     _return(builder, forward, outputs, [info.name for info in model.graph.output])
     _drop_unread(forward.body)
-    _pass_on_mask_names(forward)
     is_straight = not any(op.blocks or op.kind == "prim::ToList" for op in forward.walk())
     paths: dict[Op, Path] = {}
     _complete_paths(forward.body, (), builder.scopes, paths)
+    repeat_shared_ops(forward.body, paths)
+    name_masks(forward.body, paths)
     Placement(root, paths, scopes).place()
-    outline(forward.body, root, (), paths, scopes.called)
+    name_projections(forward.body)
+    Outliner(paths, scopes.called, builder.shapes, builder.symbols).outline(forward.body, root, ())
     name_classes(root, scopes.classes)
     return Program(root, source_format="ONNX", traced=is_straight)
 
@@ -74,6 +80,13 @@ def _identifier(name: str) -> str | None:
     if "::" in name or name.startswith("/") or not word.isidentifier() or word == "input":
         return None
     return word + "_" * (keyword.iskeyword(word) or word == "self")
+
+
+def _checked_names(graph: GraphProto) -> list[str]:
+    """The dynamo exporter has checked that the sizes with one name are equal, and reads any of them for all."""
+    if not any(entry.key.startswith("pkg.torch.export") for entry in graph.metadata_props):
+        return []
+    return [size for info in graph.input for size in shape_of(info.type) or () if isinstance(size, str)]
 
 
 def _require_known_opset(model: ModelProto) -> None:
@@ -108,14 +121,6 @@ def _drop_unread(block: Block) -> None:
             op.erase()
         for inner in op.blocks:
             _drop_unread(inner)
-
-
-def _pass_on_mask_names(forward: Method) -> None:
-    """What is computed from a mask alone is still that mask, to the modules that get it."""
-    for op in forward.walk():
-        names = {value.name for value in op.operands if isinstance(value, Value) and value.type == TENSOR}
-        if len(names) == 1 == len(op.results) and "mask" in ((name := names.pop()) or ""):
-            op.result.name = op.result.name or (name if op.result.type == TENSOR else None)
 
 
 def _complete_paths(block: Block, around: Path, known: dict[Op, Path | None], paths: dict[Op, Path]) -> None:

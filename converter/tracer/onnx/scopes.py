@@ -91,7 +91,7 @@ def _from_metadata(node: NodeProto) -> tuple[list[Path], list[str]] | None:
     """The dynamo exporter lists the root, the modules by their full names, and then the op."""
     notes = {entry.key: entry.value for entry in node.metadata_props}
     names, classes = (_strings(notes.get(f"pkg.torch.onnx.{key}")) for key in ("name_scopes", "class_hierarchy"))
-    if len(names) < 2:
+    if len(names) < 2 or names[0] == "_empty_nn_module_stack_from_metadata_hook":
         return None
     calls: list[Path] = [()]
     for path in filter(None, map(to_path, names[:-1])):

@@ -17,7 +17,8 @@ from passes.types import BOOL, FLOAT, INT
 Fold = Callable[[Node], list[Term] | None]
 
 # Ops that only move the elements of their first input, or of all.
-_MOVES = {"Concat", "Expand", "Flatten", "Gather", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"}  # fmt: skip
+_MOVES = ("Concat", "Expand", "Flatten", "Gather", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose",
+          "Unsqueeze")  # fmt: skip
 
 
 def whole_numbers(items: tuple[Arg, ...], shape: tuple[int, ...], dtype: torch.dtype = torch.int64) -> Term:
@@ -32,7 +33,7 @@ def compute_with_numbers(b: Builder, n: Node, fold: Fold) -> list[Term] | None:
         return None
     if n.op_type in _MOVES:
         return _moved(n, fold)
-    if n.op_type == "Cast" and n.x.dtype != torch.bool:
+    if n.op_type == "Cast" and n.version > 1 and n.x.dtype != torch.bool:
         # Sizes fit each of these. As floats they are used as they are, or else made a tensor.
         fits = n.result.dtype in (torch.int64, torch.int32, torch.float32, torch.float64)
         return [Term(n.types[0], items=n.x.items)] if fits else None

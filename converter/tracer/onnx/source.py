@@ -22,7 +22,7 @@ from converter.verify.standalone import OnnxModel, Subject, error_line
 from passes.ir import Program
 
 # What a dynamic axis gets when nobody gives a size.
-_BATCH, _LENGTH, _SIDE = 2, 16, 64
+_BATCH, _LENGTH, _SIDE = 1, 16, 64
 
 
 class OnnxSource:

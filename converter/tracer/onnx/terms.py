@@ -81,7 +81,8 @@ def from_array(array: np.ndarray[Any, Any]) -> Tensor:
 
 def shortest(number: float) -> float:
     """0.1 rather than 0.10000000149011612: the fewest digits that give the same float32."""
-    return float(str(np.float32(number)))
+    short = float(str(np.float32(number)))
+    return short if abs(short) <= torch.finfo(torch.float32).max else number  # torch would see an overflow
 
 
 def tensor_type(element: int, shape: Sequence[Dim] | None) -> TypeProto:
@@ -181,7 +182,8 @@ class Term:
     def is_named(self) -> bool:
         """Whether it is an initializer with a name from the author's `state_dict`, and not one made up on export."""
         is_path = re.fullmatch(r"\w+(\.\w+)*\.[A-Za-z_]\w*|(\w+\.)+\d+", self.name)
-        return bool(is_path or (re.fullmatch(r"(?!.*_\d+$)[A-Za-z]\w*", self.name) and self.shape))
+        is_word = re.fullmatch(r"(?!.*_\d+$)[A-Za-z]\w*", self.name) and not hasattr(Tensor, self.name)  # not an op's
+        return bool(is_path or (is_word and self.shape and self.dtype.is_floating_point))
 
     @property
     def is_weight(self) -> bool:

@@ -19,6 +19,7 @@ from passes.ir import Arg
 
 
 def _cast(b: Builder, n: Node) -> Arg:
+    require(n.version > 1, "of the first opset")
     x, element, dtype = n.x, n.result.element, n.result.dtype
     if element == x.element:
         return x

@@ -50,9 +50,13 @@ def _loop(b: Builder, n: Node) -> list[Term]:
     count = len(n.get("body").proto.output) - 1 - len(initial)
     lists = [b.prim("ListConstruct", [list_of(TENSOR)], items=())[0] for _ in range(count)]
     op = b.add(Op("prim::Loop", args, []))
-    types = [term.type if term.parts != () else reshaped(term.type, None) for term in initial]
+    types = [term.type for term in initial]
+    if any(term.parts == () for term in initial):  # only a trip shows what an empty sequence will hold
+        results = _body(b, n, op, initial, lists)
+        types = [(first if term.parts == () else term).type for term, first in zip(initial, results, strict=False)]
+        op.blocks.pop().clear()
     while True:  # until nothing is assumed of a carried value that a trip may change
-        results = _body(b, n, op, types, lists)
+        results = _body(b, n, op, [Term(type) for type in types], lists)
         widened = [_either(type, term.type) for type, term in zip(types, results, strict=False)]
         if widened == types:
             break
@@ -63,15 +67,16 @@ def _loop(b: Builder, n: Node) -> list[Term]:
     return [*map(Term, types, op.results), *stacked]
 
 
-def _body(b: Builder, n: Node, op: Op, types: list[TypeProto], lists: list[Value]) -> list[Term]:
+def _body(b: Builder, n: Node, op: Op, before: list[Term], lists: list[Value]) -> list[Term]:
     block = op.add_block()
     b.non_negative.add(index := block.add_param(INT))
-    carried = [Term(type, block.add_param(ir_type(type))) for type in types]
+    params = [Term(term.type, block.add_param(ir_type(term.type))) for term in before]
+    carried = [term if term.parts == () else param for term, param in zip(before, params, strict=True)]
     with b.inside(block):
         again, *results = n.get("body").run([whole_numbers((index,), ()), Term.of(torch.tensor(True)), *carried])
-        for steps, step in zip(lists, results[len(types) :], strict=True):
+        for steps, step in zip(lists, results[len(before) :], strict=True):
             b.op("append.t", steps, step, type=steps.type)
-        block.results = [b.number(again), *map(b.owned, results[: len(types)])]
+        block.results = [b.number(again), *map(b.owned, results[: len(before)])]
     return results
 
 

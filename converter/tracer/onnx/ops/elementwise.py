@@ -9,15 +9,13 @@ from functools import partial
 import torch
 
 from converter.emitter.support.onnx_numbers import as_int64, shift
-from converter.tracer.onnx.builder import Builder, Rule, known_number
+from converter.tracer.onnx.builder import Builder, Rule, known_number, require
 from converter.tracer.onnx.terms import ELEMENTS, Node, Term, tensor_type
 from passes.ir import Arg
 
-_UNARY = {
-    **{name: name.lower() for name in ["Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Cos", "Cosh", "Erf", "Exp", "Expm1", "Floor", "HardSwish", "IsNaN", "Log", "Log1p", "Mish", "Neg", "Reciprocal", "Relu", "Round", "Sigmoid", "Sign", "Sin", "Sinh", "Softplus", "Sqrt", "Tan", "Tanh"]},
-    "Not": "bitwise_not",
-    "BitwiseNot": "bitwise_not",
-}  # fmt: skip
+_SAME_NAME = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor HardSwish IsNaN Log Log1p Mish
+    Neg Reciprocal Relu Round Sigmoid Sign Sin Sinh Softplus Sqrt Tan Tanh"""
+_UNARY = {name: name.lower() for name in _SAME_NAME.split()} | {"Not": "bitwise_not", "BitwiseNot": "bitwise_not"}
 # The op, and the one that gives the same with its operands swapped.
 _BINARY = {
     "Add": ("add", "add"),
@@ -69,6 +67,12 @@ def _binary(name: str, swapped: str | None, b: Builder, n: Node, overload: str =
     return b.op(f"{name}.Tensor{overload}", n[0], n[1], **options)
 
 
+def _and(b: Builder, n: Node) -> Arg:
+    """A mask is often built up from `True`."""
+    others = [one for one, other in (n.operands, n.operands[::-1]) if scalar(other, one) is True]
+    return others[0] if others else _binary("__and__", "__and__", b, n)
+
+
 def _div(b: Builder, n: Node) -> Arg:
     if not n.x.dtype.is_floating_point:
         return _binary("div", None, b, n, "_mode", rounding_mode="trunc")
@@ -101,6 +105,13 @@ def _extreme(name: str, bound: str, b: Builder, n: Node) -> Arg:
 
 def _where(b: Builder, n: Node) -> Arg:
     condition, first, second = n.operands
+    numbers = scalar(first, condition), scalar(second, condition)
+    if (
+        None not in numbers
+        and first.dtype in (torch.float32, torch.int64)
+        and first.const is not None is not second.const
+    ):
+        return b.op("where.Scalar", condition, *numbers)
     if (number := scalar(first, second)) is not None:
         return b.op("where.ScalarSelf", condition, number, second)
     if (number := scalar(second, first)) is not None:
@@ -110,7 +121,7 @@ def _where(b: Builder, n: Node) -> Arg:
 
 def _clip(b: Builder, n: Node) -> Arg:
     bounds = [n.given("min"), n.given("max")]
-    numbers = [bound and known_number(bound) for bound in bounds]
+    numbers: list[Arg] = [bound and known_number(bound) for bound in bounds]
     if not any(bounds):
         return n.x
     if any(bound and number is None for bound, number in zip(bounds, numbers, strict=True)):
@@ -143,6 +154,7 @@ def _selu(b: Builder, n: Node) -> Arg:
 
 def _prelu(b: Builder, n: Node) -> Arg:
     x, slope = n.operands
+    require(n.version >= 7, "of an opset before 7")
     if slope.const is not None and x.shape and x.dtype.is_floating_point:
         is_per_channel = slope.dims[::-1][x.rank - 2 : x.rank - 1] == (slope.numel,) and x.rank > 1
         if is_per_channel or slope.numel == 1:
@@ -157,6 +169,7 @@ def _unary(name: str, b: Builder, n: Node) -> Arg:
 _RULES: dict[str, Rule] = {
     **{op: partial(_unary, name) for op, name in _UNARY.items()},
     **{op: partial(_binary, *names) for op, names in _BINARY.items()},
+    "And": _and,
     "Div": _div,
     "Mod": lambda b, n: _binary("fmod" if n.get("fmod") else "remainder", None, b, n),
     "Pow": _pow,

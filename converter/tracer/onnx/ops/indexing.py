@@ -23,6 +23,13 @@ def _gather(b: Builder, n: Node) -> Arg:
     return b.op("index.Tensor", x, (*[None] * (axis if axis >= 0 else axis + x.rank), index))
 
 
+def _gather_nd(b: Builder, n: Node) -> Arg:
+    depth = (n[1].shape or (None,))[-1]
+    if n.get("batch_dims") or not isinstance(depth, int) or not depth:
+        return b.call(support.gather_nd, n.x, n[1], n.get("batch_dims", 0))
+    return b.op("index.Tensor", n.x, tuple(b.op("select.int", n[1], -1, axis) for axis in range(depth)))
+
+
 def _has_negatives(index: Term) -> bool:
     return index.const is not None and bool((index.const < 0).any())
 
@@ -55,6 +62,7 @@ def _non_max_suppression(b: Builder, n: Node) -> Arg:
 
 def _non_zero(b: Builder, n: Node) -> Arg:
     require(n.x.shape != (), "of a scalar")
+    n.refine([len(n.x.shape) if n.x.shape else None, None])
     return b.op("t", b.op("nonzero", n.x))
 
 
@@ -68,7 +76,7 @@ RULES: dict[str, Rule] = {
     "Compress": lambda b, n: b.call(support.compress, n.x, n[1], n.get("axis")),
     "Gather": _gather,
     "GatherElements": lambda b, n: b.op("gather", n.x, n.get("axis"), _positions(b, n)),
-    "GatherND": lambda b, n: b.call(support.gather_nd, n.x, n[1], n.get("batch_dims", 0)),
+    "GatherND": _gather_nd,
     "NonMaxSuppression": _non_max_suppression,
     "NonZero": _non_zero,
     "Scatter": _scatter_elements,

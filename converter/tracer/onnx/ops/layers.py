@@ -7,8 +7,8 @@ import torch
 from converter.emitter.support.onnx_signals import local_response_norm
 from converter.tracer.onnx.builder import Builder, Rule, literals, require
 from converter.tracer.onnx.patterns import linear_weight
-from converter.tracer.onnx.terms import Node, Term
-from passes.ir import Arg, Value
+from converter.tracer.onnx.terms import Node
+from passes.ir import Arg
 
 
 def _matmul(b: Builder, n: Node) -> Arg:
@@ -30,18 +30,11 @@ def _gemm(b: Builder, n: Node) -> Arg:
     return result if n.x.dtype.is_floating_point else b.cast(result, n.x.dtype)
 
 
-def _with_rank(result: Value, x: Term) -> Value:
-    """The rank decides between `BatchNorm1d` and `BatchNorm2d`."""
-    result.rank = len(x.shape) if x.shape else None
-    return result
-
-
 def _batch_norm(b: Builder, n: Node) -> Arg:
     require(n.get("spatial", 1), "with statistics for each position")
     weight, bias, mean, variance = (b.cast(term, n.x.dtype) for term in n.operands[1:])
     if not n.get("training_mode") and len(n.wanted) == 1:
-        result = b.op("batch_norm", n.x, weight, bias, mean, variance, False, 0.1, n.get("epsilon"), True)
-        return _with_rank(result, n.x)
+        return b.op("batch_norm", n.x, weight, bias, mean, variance, False, 0.1, n.get("epsilon"), True)
     require(n.version >= 14, "in training mode")
     axes = (0, *range(2, n.x.rank))
     statistics = b.op("mean.dim", n.x, axes), b.op("var.correction", n.x, axes, correction=0)
@@ -56,7 +49,7 @@ def _instance_norm(b: Builder, n: Node) -> Arg:
     """Exporters give a norm that has no weights ones and zeros."""
     is_plain = all(not term.is_weight and set(literals(term) or ()) == {fill} for term, fill in ((n[1], 1), (n[2], 0)))
     weights = (None, None) if is_plain else (n[1], n[2])
-    return _with_rank(b.op("instance_norm", n.x, *weights, None, None, True, 0.1, n.get("epsilon"), True), n.x)
+    return b.op("instance_norm", n.x, *weights, None, None, True, 0.1, n.get("epsilon"), True)
 
 
 def _normalized_shape(n: Node) -> tuple[int, ...]:

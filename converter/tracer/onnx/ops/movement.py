@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from converter.emitter.support import onnx_movement as support
 from converter.tracer.onnx.builder import Builder, Rule, known_number, literals, require
-from converter.tracer.onnx.terms import Node, Term
+from converter.tracer.onnx.symbols import broadcast, lesser, with_rest
+from converter.tracer.onnx.terms import Dim, Node, Term
 from passes.ir import Arg, Value
 from passes.types import TENSOR, list_of
 
@@ -24,7 +25,7 @@ def _reshape(b: Builder, n: Node) -> Arg:
         return b.op("reshape", n.x, sizes) if n.get("allowzero") else b.call(support.reshape_keeping, n.x, sizes)
     keeps = not n.get("allowzero")
     sizes = tuple(b.size(n.x, axis) if size == 0 and keeps else size for axis, size in enumerate(shape.items))
-    n.refine(b.dims(sizes))
+    n.refine(with_rest(b.dims(sizes), n.x.shape))
     return b.op("reshape", n.x, sizes)
 
 
@@ -81,10 +82,14 @@ def _expand(b: Builder, n: Node) -> Arg:
         return b.call(support.broadcast, n.x, b.listed(n[1]))
     rank = max(len(wanted), len(own))
     pairs = list(zip((1,) * (rank - len(wanted)) + wanted, (1,) * (rank - len(own)) + own, strict=True))
-    n.refine([dim if size == 1 else b.dims([size])[0] if dim == 1 else None for size, dim in pairs])
-    if any(isinstance(size, Value) and dim not in (1, b.symbols.get(size, 1)) for size, dim in pairs):
+    n.refine(broadcast(b.dims(wanted), own))
+    if any(isinstance(size, Value) and dim != 1 and not _is_at_least(b, size, dim) for size, dim in pairs):
         return b.call(support.broadcast, n.x, wanted)
     return b.op("expand", n.x, tuple(-1 if size == 1 and dim != 1 else size for size, dim in pairs))
+
+
+def _is_at_least(b: Builder, size: Value, dim: Dim) -> bool:
+    return size in b.symbols and broadcast([b.symbols[size]], [dim]) == [b.symbols[size]]
 
 
 def _slice(b: Builder, n: Node) -> Arg:
@@ -96,6 +101,9 @@ def _slice(b: Builder, n: Node) -> Arg:
     if n.x.shape is not None:
         cut = range(n.x.rank) if axes is None or count is None else [axis % n.x.rank for axis in axes]
         n.refine([None if axis in cut else size for axis, size in enumerate(n.x.dims)])
+        if axes and (literals(starts), steps) == ((0,), (1,)) and ends.items and isinstance(ends.items[0], Value):
+            length = lesser(b.symbols.get(ends.items[0]), n.x.dims[axes[0]])
+            n.refine([length if axis in cut else None for axis in range(n.x.rank)])
     if count is None or axes is None or steps is None:
         return b.call(support.slice_axes, n.x, *map(b.listed, (starts, ends, given_axes, given_steps)))
     x: Arg = n.x
@@ -145,7 +153,9 @@ def _pad(b: Builder, n: Node) -> Arg:
     amounts = torch_pads(pads)
     if mode != "constant" and amounts:
         amounts += (0, 0) * (n.x.rank - 2 - len(amounts) // 2)
-    return b.op("pad", n.x, amounts, _PAD_MODES[mode], value if mode == "constant" else None) if amounts else n.x
+    return (
+        b.op("pad", n.x, amounts, _PAD_MODES[mode], None if repr(value) in ("0", "0.0") else value) if amounts else n.x
+    )
 
 
 def _for_all_axes(pads: tuple[Arg, ...], axes: Sequence[int] | None, rank: int) -> tuple[Arg, ...]:

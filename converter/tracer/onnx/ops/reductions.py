@@ -26,6 +26,7 @@ _REDUCTIONS = {
     "ReduceSum": (None, "sum.dim_IntList", None),
     "ReduceSumSquare": ("square", "sum.dim_IntList", None),
 }
+_OVER_ALL = {"sum.dim_IntList": "sum", "mean.dim": "mean", "amax": "max", "amin": "min", "prod.dim_int": "prod"}
 
 
 def _reduce(before: str | None, name: str, after: str | None, b: Builder, n: Node) -> Arg:
@@ -39,7 +40,9 @@ def _reduce(before: str | None, name: str, after: str | None, b: Builder, n: Nod
         x = b.cast(x, torch.float64)
     elif name == "logsumexp" and dtype == torch.float16:  # whose sum would overflow
         x = b.cast(x, torch.float32)
-    if axes or not n.get("noop_with_empty_axes"):
+    if not axes and not keeps and name in _OVER_ALL and not n.get("noop_with_empty_axes") and n.x.numel != 0:
+        x = b.op(_OVER_ALL[name], x)
+    elif axes or not n.get("noop_with_empty_axes"):
         axes = axes or tuple(range(n.x.rank))
         if n.x.shape:
             n.refine([None] * (n.x.rank if keeps else n.x.rank - len(axes)))

@@ -6,7 +6,7 @@ import torch
 
 from converter.tracer.onnx.builder import Builder, Rule, literals, require
 from converter.tracer.onnx.sizes import whole_numbers
-from converter.tracer.onnx.terms import Node, Term, innermost
+from converter.tracer.onnx.terms import Node, Term, innermost, reshaped
 from passes.ir import Arg
 from passes.types import BOOL, INT, TENSOR, list_of
 
@@ -25,6 +25,8 @@ def _length(b: Builder, n: Node) -> Term:
 
 
 def _insert(b: Builder, n: Node) -> Arg:
+    if n.x.parts == ():  # inference knows no shape for the items of an empty sequence
+        n.types[0] = reshaped(n.types[0], n[1].shape)
     added = Term(n.types[0], parts=(n[1],))
     if not n.optional(2):
         is_known = n.x.parts is not None

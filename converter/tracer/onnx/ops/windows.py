@@ -31,7 +31,7 @@ class _Window:
 
 
 def _window(n: Node) -> _Window:
-    kernel = n.get("kernel_shape") or n[1].dims[2:]
+    kernel: tuple[Arg, ...] = n.get("kernel_shape") or n[1].dims[2:]
     require(all(isinstance(size, int) for size in kernel), "whose kernel has no fixed size")
     rank = len(kernel)
     window = _Window(kernel, n.get("strides") or (1,) * rank, n.get("dilations") or (1,) * rank, None)
