@@ -4,7 +4,7 @@ BIN := .venv/bin
 SAMPLES := pad_chains residual_cnn masked_transformer
 OUT := build/demo
 
-.PHONY: demo test lint op-coverage target-matrix paddle clean
+.PHONY: demo test lint benchmarks op-coverage onnx-cases target-matrix paddle clean
 
 # Build each sample, convert it, run the generated module, and run its check.
 demo: .venv/.installed
@@ -25,6 +25,17 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Reproduce every figure in docs/benchmarks.md, and draw the README's chart.
+benchmarks: .venv/.installed-dev
+	$(BIN)/python -W ignore benchmarks/conversion.py --chart docs/conversion.svg
+	$(BIN)/python -W ignore benchmarks/pad_chain.py
+	$(BIN)/python -W ignore benchmarks/fast_models.py
+	$(BIN)/python -W ignore benchmarks/targets.py
+
+# Convert all of ONNX's node test cases, which takes minutes.
+onnx-cases: .venv/.installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.converter.tracer.onnx.node_cases
 
 # Convert every entry of PyTorch's op and layer databases, and print the figures of docs/ops.md.
 op-coverage: .venv/.installed-dev

@@ -46,7 +46,7 @@ def convert(
     force: bool = False,
     progress: Progress = silent,
 ) -> Conversion:
-    """Turn a TorchScript file into a folder with readable Python, and verify that it is the same model.
+    """Turn a TorchScript or ONNX file into a folder with readable Python, and verify that it is the same model.
 
     `inputs` has one item per argument: a spec such as `"1x3x224x224"`, or the value itself. Each of
     `examples` is a whole call: a tuple of arguments, a file that holds one, or `{method: arguments}`.

@@ -37,7 +37,7 @@ class Precision(enum.StrEnum):
     FP16 = "fp16"
 
 
-Model = Annotated[Path, typer.Argument(metavar="MODEL", help="The TorchScript file.", readable=False)]
+Model = Annotated[Path, typer.Argument(metavar="MODEL", help="The TorchScript or ONNX file.", readable=False)]
 Inputs = Annotated[
     list[str] | None,
     typer.Option(
@@ -73,7 +73,7 @@ def _root(
         bool, typer.Option("--version", help="Show the version and exit.", callback=_show_version, is_eager=True)
     ] = False,
 ) -> None:
-    """Turn a TorchScript file back into readable, verified Python."""
+    """Turn a TorchScript or ONNX file back into readable, verified Python."""
 
 
 @app.command()

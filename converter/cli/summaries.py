@@ -13,6 +13,10 @@ from converter.targets.results import TargetResult
 from converter.wording import counted, in_units, listed
 
 _TREE_ROWS = 60
+_ONNX_RUNNERS = {
+    "onnxruntime": "onnxruntime",
+    "onnx.reference": "ONNX's reference evaluator, since onnxruntime cannot run this file",
+}
 
 
 def of_conversion(result: Conversion) -> Iterator[Text]:
@@ -91,8 +95,10 @@ def evidence(verdict: Verdict) -> Iterator[Text]:
             sizes = list(dict.fromkeys(calls))
             at = "" if sizes == ["()"] else f" at {' and '.join(sizes)}"
             yield row("checked", f"{method}, on {counted(len(calls), 'call')}{' in a row' * (len(calls) > 1)}{at}")
-    if verdict and verdict.executor not in (None, "plain"):
+    if verdict and verdict.executor == "optimising":
         yield row("executor", f"agrees with the {verdict.executor} executor; the plain one gives other results")
+    if verdict.executor in _ONNX_RUNNERS:
+        yield row("against", _ONNX_RUNNERS[verdict.executor])
     if verdict.tolerance and (verdict or verdict.error):
         rtol, atol = verdict.tolerance["rtol"], verdict.tolerance["atol"]
         bound = f"{rtol['float32']:g} for float32" if isinstance(rtol, dict) else f"rtol {rtol:g}"
@@ -121,7 +127,7 @@ def of_inspection(result: Inspection) -> Iterator[Text]:
     yield Text(f"{result.path}: {result.kind}, {in_units(result.size)}", "bold")
     yield from (row("method", signature) for signature in result.methods)
     for method, inputs in result.recorded_inputs.items():
-        yield row("traced with", f"{method}({', '.join(inputs)})")
+        yield row("declares" if result.kind.startswith("ONNX") else "traced with", f"{method}({', '.join(inputs)})")
     if result.extra_files:
         yield row("extra files", listed(result.extra_files, 10))
     ops = ", ".join(f"{name.removeprefix('aten::')} {count:,}" for name, count in result.ops.items())

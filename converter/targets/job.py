@@ -23,6 +23,8 @@ from converter.verify import standalone
 from converter.verify.standalone import KIND, Observation, Recording, describe, identical, map_tensors, tensors
 from passes.ir import Program
 
+_NUMPY_FLOATS = {torch.float16, torch.float32, torch.float64}
+
 
 class Sample(NamedTuple):
     inputs: list[Tensor]
@@ -56,6 +58,8 @@ class Job:
         self.samples = list(self._samples(calls, list(state.values())))
         if not all(map(standalone.is_ordinary, itertools.chain(*self.samples[0]))):
             raise UnsupportedError("a target takes and returns plain tensors, not quantized, sparse or nested ones")
+        if odd := {x.dtype for x in itertools.chain(*self.samples[0]) if x.is_floating_point()} - _NUMPY_FLOATS:
+            raise UnsupportedError(f"a target takes and returns what numpy can hold, which {odd.pop()} is not")
         if not self.samples[0].outputs:
             raise UnsupportedError("the model returns no tensor")
 
@@ -80,7 +84,10 @@ class Job:
     @cached_property
     def graph(self) -> Graph:
         """The model in the small op set, at the first sample's sizes."""
-        return simplified(capture(self.module, self.module.model, self.samples[0].inputs))
+        return self.graph_at(self.samples[0])
+
+    def graph_at(self, sample: Sample) -> Graph:
+        return simplified(capture(self.module, self.module.model, sample.inputs))
 
     def ports(self) -> tuple[list[Port], list[Port]]:
         """The inputs and outputs as the model has them, at the first sample's sizes."""

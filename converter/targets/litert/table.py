@@ -216,14 +216,9 @@ def _conv(model: Model, node: Node) -> Held:
 
 
 def _conv_transpose(model: Model, node: Node) -> Held:
-    weight, (*_, height, width) = node["weight"], (1, *node["stride"])
-    if (
-        node.rank != 4
-        or node["groups"] > 1
-        or max(node["dilation"]) > 1
-        or height > weight.shape[2]
-        or width > weight.shape[3]
-    ):
+    _require_image(node)
+    weight, (height, width) = node["weight"], node["stride"]
+    if node["groups"] > 1 or max(node["dilation"]) > 1 or height > weight.shape[2] or width > weight.shape[3]:
         raise Limit("this case")
     x, shape = model.ordered(node.inputs[0], _NHWC), _in_order(node.shape, _NHWC)
     inputs = [shape, model.constant(weight.permute(_NHWC)), x, model.constant(node["bias"])]

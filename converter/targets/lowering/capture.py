@@ -113,7 +113,7 @@ class _Recorder(TorchDispatchMode):
     def bind(self, tensor: Tensor, node: Node) -> None:
         self.memory.bind(tensor, self._stamped(node))
         if tensor.is_floating_point() and tensor.numel():
-            self.peak = max(self.peak, float(tensor.abs().nan_to_num(0, 0).max()))
+            self.peak = max(self.peak, float(tensor.float().abs().nan_to_num(0, 0).max()))
 
     def _stamped(self, node: Node) -> Node:
         for new in in_order([node], skip=lambda node: node.origin is not None):

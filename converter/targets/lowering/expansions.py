@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -226,7 +227,9 @@ def as_image(node: Node) -> Node:
     if x.rank != 3:
         raise Limit(f"{x.rank - 2} spatial axes")
     firsts = {"kernel": 1, "stride": 1, "dilation": 1, "padding": (0, 0)}
-    attrs = {name: (firsts[name], *value) if name in firsts else value for name, value in node.attrs.items()}
+    attrs: dict[str, Any] = {
+        name: (firsts[name], *value) if name in firsts else value for name, value in node.attrs.items()
+    }
     if "weight" in attrs:
         attrs["weight"] = attrs["weight"].unsqueeze(2)
     image = ops.reshape(x, (*x.shape[:2], 1, x.shape[2]))

@@ -144,6 +144,11 @@ def _adaptive_pool(op: str, rank: int, out: Tensor, x: Node, *_: Any) -> Node:
     return x
 
 
+def _with_indices(pool: Callable[..., Node], out: Sequence[Tensor], x: Node, *settings: Any) -> list[Node]:
+    """No target has the second, which is refused only if it is used."""
+    return [pool(out[0], x, *settings), Node("pool indices", (x,), tuple(out[1].shape), out[1].dtype)]
+
+
 # Interpolation
 
 
@@ -213,11 +218,9 @@ RULES: dict[str, Callable[..., Any]] = {
     **{f"max_pool{rank}d": partial(_max_pool, rank) for rank in (1, 2, 3)},
     **{f"avg_pool{rank}d": partial(_avg_pool, rank) for rank in (1, 2, 3)},
     **{f"adaptive_avg_pool{rank}d": partial(_adaptive_pool, "avg_pool", rank) for rank in (1, 2, 3)},
+    **{f"max_pool{rank}d_with_indices": partial(_with_indices, partial(_max_pool, rank)) for rank in (1, 2, 3)},
     **{
-        f"adaptive_max_pool{rank}d": lambda out, x, size, rank=rank: (
-            _adaptive_pool("max_pool", rank, out[0], x),
-            Node("the indices of a pool", (x,), tuple(out[1].shape), out[1].dtype),  # refused only if they are used
-        )
+        f"adaptive_max_pool{rank}d": partial(_with_indices, partial(_adaptive_pool, "max_pool", rank))
         for rank in (1, 2, 3)
     },
     **{name: partial(_upsample, name, int(name.removesuffix("_aa")[-2])) for name in _UPSAMPLERS},

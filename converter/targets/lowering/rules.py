@@ -98,6 +98,20 @@ def _index(out: Tensor, x: Node, indices: Sequence[Node | None]) -> Node:
     return picked(x, lambda places: torch.ops.aten.index(places, [index and index.data for index in indices]))
 
 
+def _index_put(out: Tensor, x: Node, indices: Sequence[Node | None], values: Node, accumulates: bool) -> Node:
+    mask, *others = indices
+    if mask and not others and mask.dtype == torch.bool and math.prod(values.shape) == 1 and not accumulates:
+        return _where(out, ops.reshape(mask, mask.shape + (1,) * (x.rank - mask.rank)), ops.reshape(values, []), x)
+    if accumulates or any(index and index.data is None for index in indices):
+        raise Limit("accumulation, or indices that are computed from the input")
+    both = ops.concat([ops.reshape(part, [-1]) for part in (x, ops.cast(values, x.dtype))], 0)
+    old, new = torch.arange(both.shape[0]).tensor_split([math.prod(x.shape)])
+    places = torch.ops.aten.index_put(
+        old.view(x.shape), [index and index.data for index in indices], new.view(values.shape)
+    )
+    return ops.take(both, 0, ops.constant(places))
+
+
 def _gather(out: Tensor, x: Node, dim: int, index: Node, *_: Any) -> Node:
     if (fixed := index.data) is not None:
         return picked(x, lambda places: places.gather(dim, fixed))
@@ -219,6 +233,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "embedding": lambda out, weight, indices, *_: ops.take(weight, 0, indices),
     "index_select": lambda out, x, dim, index: ops.take(x, _axis(x, dim), index),
     **dict.fromkeys(("index", "_unsafe_index"), _index),
+    "index_put": _index_put,
     "gather": _gather,
     **{op: partial(_unary, op) for op in ops.UNARY},
     "round": lambda out, x, decimals=0: NotImplemented if decimals else _unary("round", out, x),

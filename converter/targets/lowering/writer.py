@@ -66,7 +66,7 @@ class Writer(Generic[T]):
             raise Limit(f"arithmetic on {dtype_name(node.dtype)}")
         try:
             if node.op not in self._table:
-                raise Limit(node.op if " " in node.op else f"it has no {node.op}")
+                raise Limit(f"it has no {node.op}")
             result = self._table[node.op](self, node)
         except Limit:
             if node.op not in EXPANSIONS or self._depth > _DEEPEST:

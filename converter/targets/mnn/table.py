@@ -182,9 +182,9 @@ def _resize(out: Onnx, node: Node) -> str:
     return out.add("Resize", node.inputs[0], "", "", node.shape, **how)
 
 
-_SAME_NAME = ("abs", "neg", "floor", "ceil", "sqrt", "exp", "log", "erf", "sin", "cos", "tan", "asin", "acos", "atan")
-_SAME_NAME += ("sigmoid", "tanh", "add", "sub", "mul", "div", "pow")
-_COMPARISONS = {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
+_SAME_NAME = ["abs", "neg", "floor", "ceil", "sqrt", "exp", "log", "erf", "sin", "cos", "tan", "asin", "acos", "atan"]
+_SAME_NAME += ["sigmoid", "tanh", "add", "sub", "mul", "div", "pow"]
+_COMPARISONS = {"eq": "Equal", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
 
 TABLE: dict[str, Callable[[Onnx, Node], str | Node]] = {
     "input": lambda out, node: out.input_names.get(node, "refused"),
@@ -206,6 +206,7 @@ TABLE: dict[str, Callable[[Onnx, Node], str | Node]] = {
     "maximum": partial(_plain, "Max"),
     "minimum": partial(_plain, "Min"),
     **{op: partial(_plain, kind) for op, kind in _COMPARISONS.items()},
+    "lt": lambda out, node: out.add("Greater", *node.inputs[::-1]),  # its Less is wrong for negative floats
     "ne": lambda out, node: out.add("Sub", [1], _plain("Equal", out, node)),
     "where": _where,
     **{op: partial(_reduce, f"Reduce{op.removeprefix('a').capitalize()}") for op in ops.REDUCTIONS},

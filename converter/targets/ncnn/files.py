@@ -22,6 +22,7 @@ class Layer:
     outputs: list[str]
     settings: dict[int, Any] = field(default_factory=dict)  # a float must be one, and an integer too
     weights: list[bytes] = field(default_factory=list)
+    relative: dict[int, Any] = field(default_factory=dict)  # some of the settings again, in terms of the input's size
 
 
 def raw(data: Tensor) -> bytes:

@@ -65,7 +65,9 @@ class Net(Writer[Blob]):
     def reshaped(self, blob: Blob, shape: Shape) -> Blob:
         if shape == blob.shape:
             return blob
-        return self._once((blob, shape), lambda: self.add("Reshape", [blob], shape, sizes(shape)))
+        result = self._once((blob, shape), lambda: self.add("Reshape", [blob], shape, sizes(shape)))
+        self.producers[result.name].relative = {key: 0 for key, _ in sizes(shape).items() & sizes(blob.shape).items()}
+        return result
 
     def _once(self, key: tuple[object, Shape | None], make: Callable[[], Blob]) -> Blob:
         if key not in self._forms:

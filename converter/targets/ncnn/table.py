@@ -16,6 +16,7 @@ from converter.targets.ncnn.files import raw
 from converter.targets.ncnn.net import MOST_AXES, Blob, Net, mat_shape, sizes, spare_axes
 
 _LARGEST = torch.finfo(torch.float32).max  # a setting cannot be infinite
+_TO_THE_END = 2**31 - 1
 _MOST_ROWS_BY_PRODUCT = 4096  # of a table whose rows are picked by a product with one-hot vectors
 
 
@@ -57,7 +58,13 @@ def _slice(net: Net, node: Node) -> Blob:
     if any(kept.step > 1 for kept in cut.values()):
         raise Limit("a step")
     starts, stops = [kept.start for kept in cut.values()], [kept.stop for kept in cut.values()]
-    return _plain(net, node, "Crop", spare, {9: starts, 10: stops, 11: list(cut)})
+    blob = _plain(net, node, "Crop", spare, {9: starts, 10: stops, 11: list(cut)})
+    lengths = [whole[axis + spare] for axis in cut]
+    net.producers[blob.name].relative = {
+        9: [start - length for start, length in zip(starts, lengths, strict=True)],
+        10: [stop - length or _TO_THE_END for stop, length in zip(stops, lengths, strict=True)],
+    }
+    return blob
 
 
 def _pad(net: Net, node: Node) -> Blob:
@@ -122,7 +129,8 @@ def _cast(net: Net, node: Node) -> Blob:
 
 
 def _binary(code: int, swapped_code: int, net: Net, node: Node) -> Blob | Node:
-    for number, x, own_code in ((*node.inputs[::-1], code), (*node.inputs, swapped_code)):
+    first, second = node.inputs
+    for x, number, own_code in ((first, second, code), (second, first, swapped_code)):
         if number.data is not None and number.data.numel() == 1 and number.data.isfinite():
             blob = net.floats(x)
             return net.add("BinaryOp", [blob], blob.shape, {0: own_code, 1: 1, 2: float(number.data)})

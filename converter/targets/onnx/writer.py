@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import io
 import logging
-import re
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
@@ -14,10 +14,15 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import torch
+from onnx_ir.passes import common as passes
+from onnxscript import INT64, opset18
+from onnxscript.optimizer import fold_constants
+from torch import Tensor
 
 from converter.errors import UnsupportedError
 from converter.targets.interface import RuntimeFailure, Written
 from converter.targets.job import Job
+from converter.targets.onnx.sizes import Axes, breaking_axes, input_sizes, name_free_sizes, watching
 from converter.targets.results import Port
 from converter.verify.standalone import error_line
 
@@ -43,55 +48,80 @@ def write(job: Job, folder: Path) -> Written:
 
 
 def _export_freest(job: Job) -> tuple[ir.Model, list[str]]:
-    """With all the varying axes free, or else with the first alone, or else with none."""
-    first = job.samples[0].inputs
-    varying = [
-        {axis for sample in job.samples for axis, size in enumerate(x.shape) if sample.inputs[i].shape[axis] != size}
-        for i, x in enumerate(first)
-    ]
-    attempts = [varying, [axes & {0} for axes in varying], [set() for _ in varying]]
-    for free in (free for number, free in enumerate(attempts) if free not in attempts[:number]):
+    """Each attempt fixes the axes that the one before could not leave free, or else all but the batch, or else all."""
+    calls = [sample.inputs for sample in job.samples]
+    free = wanted = _varying(calls)
+    while True:
+        calls = [inputs for inputs in calls if _varying([calls[0], inputs]) <= free]
+        free = _varying(calls)  # so that no size is free without having been verified so
         try:
-            model = _export(job, free)
+            with watching(type(job.module.model).__module__) as conditions:
+                model = _export(job, calls, free)
         except torch.onnx.OnnxExporterError as error:
-            failure = error
-            continue
-        fixed = [
-            f"axis {axis} of {value.name}"
-            for value, axes in zip(model.graph.inputs, varying, strict=True)
-            for axis in sorted(axes)
-            if value.shape and isinstance(value.shape[axis], int)
-        ]
-        return model, [f"torch's exporter could not leave free: {', '.join(fixed)}"] * bool(fixed)
-    raise _refusal(job, failure)
+            if not free:
+                raise _refusal(job, error) from error
+            stuck = frozenset(place for place in free if place[1]) or free
+        else:
+            sizes = input_sizes(model)
+            stuck = breaking_axes(model, conditions, calls) | {place for place in free if isinstance(sizes[place], int)}
+            if not stuck:
+                break
+        free -= stuck
+    fixed = [f"axis {axis} of {job.input_names[number]}" for number, axis in sorted(wanted - free)]
+    notes = {"these sizes could not be left free": fixed, "it holds only where": name_free_sizes(model, conditions)}
+    return model, [f"{note}: {', '.join(items)}" for note, items in notes.items() if items]
 
 
-def _export(job: Job, free: list[set[int]]) -> ir.Model:
+def _varying(calls: Sequence[Sequence[Tensor]]) -> Axes:
+    return frozenset(
+        (number, axis)
+        for number, first in enumerate(calls[0])
+        for axis, size in enumerate(first.shape)
+        if any(inputs[number].shape[axis] != size for inputs in calls)
+    )
+
+
+def _export(job: Job, calls: Sequence[Sequence[Tensor]], free: Axes) -> ir.Model:
     # The exporter takes a size of 1 for one that broadcasts, so the call with the fewest is the best example.
-    fits = [
-        inputs
-        for inputs, _ in job.samples
-        if all(
-            axis in axes or size == x.shape[axis]
-            for x, first, axes in zip(inputs, job.samples[0].inputs, free, strict=True)
-            for axis, size in enumerate(first.shape)
-        )
-    ]
-    example = min(fits, key=lambda inputs: sum(list(x.shape).count(1) for x in inputs))
-    shapes = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in free)
+    example = min(calls, key=lambda inputs: sum(list(x.shape).count(1) for x in inputs))
+    shapes = tuple(
+        {axis: torch.export.Dim.AUTO for own, axis in free if own == number} for number in range(len(example))
+    )
     with _quiet():
         program = torch.onnx.export(
             job.module.eval(),
             tuple(x.clone() for x in example),
             input_names=job.input_names,
             output_names=job.output_names,
-            dynamic_shapes=(shapes,) if any(free) else None,
+            dynamic_shapes=(shapes,) if free else None,
+            custom_translation_table={operator.floordiv: _floor_divide},
             opset_version=_OPSET,
+            optimize=False,
             verbose=False,
         )
-    assert program is not None
-    _name_free_sizes(program.model)
+        assert program is not None
+        _tidy(program.model)
     return program.model
+
+
+def _tidy(model: ir.Model) -> None:
+    """The exporter's optimizer without its rewrite rules, which take quadratic time. Runtimes have their own."""
+    passes.InlinePass()(model)
+    fold_constants(model, onnx_shape_inference=True)
+    ir.passes.Sequential(
+        passes.RemoveUnusedNodesPass(),
+        passes.RemoveUnusedOpsetsPass(),
+        passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+        passes.DeduplicateInitializersPass(),
+        passes.CommonSubexpressionEliminationPass(),
+        passes.OutputFixPass(),
+        passes.NameFixPass(),
+    )(model)
+
+
+def _floor_divide(first: INT64, second: INT64) -> INT64:
+    """For sizes. The exporter's own rounds a negative quotient towards zero."""
+    return opset18.Div(opset18.Sub(first, opset18.Mod(first, second)), second)
 
 
 @contextmanager
@@ -103,25 +133,6 @@ def _quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(before)
-
-
-def _name_free_sizes(model: ir.Model) -> None:
-    """`s77` becomes `x_0`, after the first input and axis that have it."""
-    names: dict[str, str] = {}
-    for value in model.graph.inputs:
-        for axis, size in enumerate(value.shape or ()):
-            if isinstance(size, ir.SymbolicDim) and size.value and size.value.isidentifier():
-                names.setdefault(size.value, f"{value.name}_{axis}")
-
-    def renamed(size: int | ir.SymbolicDim) -> int | str | None:
-        if isinstance(size, int):
-            return size
-        return size.value and re.sub(r"\w+", lambda word: names.get(word[0], word[0]), size.value)
-
-    results = (value for node in ir.traversal.RecursiveGraphIterator(model.graph) for value in node.outputs)
-    for value in (*model.graph.inputs, *results):
-        if value.shape is not None:
-            value.shape = ir.Shape(map(renamed, value.shape))
 
 
 def _store_as_float16(graph: ir.Graph) -> None:

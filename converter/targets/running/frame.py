@@ -38,12 +38,14 @@ def to_runtime(array: np.ndarray, port: dict[str, Any]) -> np.ndarray:
     converted = np.asarray(array, port.get("runtime_dtype", port["dtype"]), order="C")
     if converted.dtype.kind in "iu" and converted is not array and not np.array_equal(converted, array):
         raise ValueError(f"{port['name']} has values that {converted.dtype} cannot hold")
-    return converted.reshape(port.get("runtime_shape", array.shape))
+    return converted.reshape(port.get("runtime_shape", array.shape[1:] if "batch_axis" in port else array.shape))
 
 
 def from_runtime(array: np.ndarray, port: dict[str, Any]) -> np.ndarray:
     if list(array.shape) == port.get("runtime_shape"):
         array = array.reshape(port["shape"])
+    elif "batch_axis" in port:
+        array = array[np.newaxis]
     return array.astype(port["dtype"]) if "runtime_dtype" in port else array
 
 

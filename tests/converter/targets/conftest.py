@@ -47,11 +47,12 @@ class Apply(nn.Module):
 def exported(tmp_path, monkeypatch):
     """Export an eager module or a function as if it were a folder's model, which saves converting it first."""
 
-    def run(name, model, *args, **options):
+    def run(name, model, *args, also=(), **options):
         model = (model if isinstance(model, nn.Module) else Apply(model)).eval()
         monkeypatch.setattr(standalone, "load_model", lambda folder: model)
         subject, first = Subject(model), Call("forward", args)
         calls = [first, standalone.refreshed(first, torch.Generator().manual_seed(1))]
+        calls += [Call("forward", other) for other in also]
         recording = [(call, subject.run(call)) for call in calls]
         assert subject.error is None, subject.error
         return export(tmp_path, recording, [name], **options)[0]

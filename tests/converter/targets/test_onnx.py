@@ -48,3 +48,27 @@ def test_a_missing_op_is_named_with_its_module(converted):
     with pytest.raises(unjit.TargetError, match=r"in 1: .*bessel_j0") as caught:
         converted(nn.Sequential(nn.ReLU(), Special()), torch.rand(3), to=["onnx"], static=True)
     assert caught.value.exit_status == 3
+
+
+class SumOfRows(nn.Module):
+    def forward(self, x):
+        total = x[0]
+        for row in range(1, x.size(0)):
+            total = total * 0.5 + x[row]
+        return total
+
+
+def test_a_size_that_a_loop_runs_over_stays_as_in_the_example(converted):
+    (result,) = converted(torch.jit.script(SumOfRows()), torch.rand(4, 3), to=["onnx"]).targets
+    assert result.inputs[0].shape[0] == 4
+    assert result.notes[0].startswith("these sizes could not be left free: axis 0 of x")
+
+
+class HalvedUnlessLong(nn.Module):
+    def forward(self, x):
+        return x if x.size(0) > 100 else x[: -x.size(0) // 2]
+
+
+def test_a_branch_on_a_size_is_reported_and_sizes_divide_as_in_python(converted):
+    (result,) = converted(torch.jit.script(HalvedUnlessLong()), torch.rand(5), to=["onnx"]).targets
+    assert (result.checked, result.notes) == (["5", "5", "6"], ["it holds only where: x_0 <= 100"])

@@ -16,6 +16,8 @@ def written(x):
     result = torch.zeros(2, 3, 8)
     result[:, 1:, 2:7] = x[:, :2]
     result[0, 0, ::2] = x[1, 1, :4]
+    result[:, [2, 0], 1] = x[:, 1, :2]
+    result[result < -1] = 5
     row = result[1]
     result.transpose(0, 1)[2].mul_(3)
     result.view(-1)[3] += 1
@@ -53,6 +55,7 @@ FAMILIES = {
         "numbers": (lambda x: (1 - x, 2 / (x.abs() + 1), x.add(x, alpha=3), x // 0.7, x % 0.7), (1, 7)),
         "scalar": (lambda x, y: (x * y, y + 1), (3, 4), ()),
         "comparisons": (lambda x, y: (x > y, x <= 0.5, x.floor() == y.floor(), (x < 0) & ~(y >= 1)), (3, 4), (4,)),
+        "negative_bounds": (lambda x: [getattr(x.floor(), name)(-1) for name in "lt le gt ge eq ne".split()], (5, 7)),
         "where": (lambda x, y: (torch.where(x > 0, x, y), x.masked_fill(y < 0, -math.inf)), (2, 3, 4), (3, 1)),
         "integers": (lambda x: (x * 3 - 1, x != 2, x.float() / 2, x.clamp(1, 3)), torch.arange(-3, 9).view(3, 4)),
         "cast": (lambda x: (x * 3).long(), (3, 4)),
