@@ -252,6 +252,11 @@ class _Number:
     __hash__ = object.__hash__
 
 
+def _copies_values(function: Any, args: Any) -> bool:
+    """These read a tensor's memory without going through an op."""
+    return function is Tensor.numpy or (function in (torch.tensor, torch.as_tensor) and not isinstance(args[0], Tensor))
+
+
 class _Numbers(TorchFunctionMode):
     """Sees `tolist`, which is no op, and the pads whose amounts come from it."""
 
@@ -265,6 +270,8 @@ class _Numbers(TorchFunctionMode):
         kwargs, memory = kwargs or {}, self._recorder.memory
         if self._padded and any(x is padded for x in _tensors((args, kwargs)) for padded in self._padded):
             raise Limit("a pad by amounts from a tensor, whose result is not just returned")
+        if _copies_values(function, args) and any(map(memory.is_traced, _tensors(args))):
+            raise Limit(_READS_VALUES)
         if function is Tensor.tolist and memory.is_traced(args[0]):
             if args[0].dim() != 1:
                 raise Limit(_READS_VALUES)

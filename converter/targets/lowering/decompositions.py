@@ -26,6 +26,13 @@ def _split(x: Tensor, sizes: int | Sequence[int], dim: int) -> list[Tensor]:
     return [x.narrow(dim, end - size, size) for size, end in zip(sizes, itertools.accumulate(sizes), strict=True)]
 
 
+def _tensor_split(x: Tensor, places: Any, dim: int) -> Any:
+    """Torch reads a tensor of places straight from its memory, where the recorder would not notice."""
+    if not isinstance(places, Tensor):
+        return NotImplemented
+    return x.tensor_split(list(map(int, places)) if places.dim() else int(places), dim)
+
+
 def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *settings: Any) -> Tensor:
     dropout, is_causal, scale, is_grouped = settings
     if dropout:
@@ -107,6 +114,7 @@ def _unfold(x: Tensor, kernel: Sequence[int], dilation: Any, padding: Any, strid
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes"), _split),
     "unbind": lambda x, dim: [x.select(dim, index) for index in range(x.size(dim))],
+    "tensor_split": _tensor_split,
     "roll": _roll,
     "channel_shuffle": _channel_shuffle,
     "im2col": _unfold,

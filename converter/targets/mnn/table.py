@@ -11,6 +11,7 @@ import torch
 from onnx import helper, numpy_helper
 from torch import Tensor
 
+from converter.errors import UnsupportedError
 from converter.targets.lowering import expansions, ops
 from converter.targets.lowering.graph import Graph, Limit, Node
 from converter.targets.lowering.writer import Writer, as_int32
@@ -18,6 +19,7 @@ from converter.targets.lowering.writer import Writer, as_int32
 _OPSET = 17
 _TYPES = {torch.float32: onnx.TensorProto.FLOAT, torch.int32: onnx.TensorProto.INT32}
 _MOST_AXES = 6
+_MOST_BYTES = 2_000_000_000
 
 
 def held_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -57,6 +59,8 @@ class Onnx(Writer[str]):
             ]
             for names, nodes in ((input_names, graph.inputs), (output_names, graph.outputs))
         )
+        if sum(weight.ByteSize() for weight in self._weights) > _MOST_BYTES:
+            raise UnsupportedError("the weights take more than the 2 GB of a flatbuffer")
         body = helper.make_graph(self._nodes, "model", inputs, outputs, self._weights)
         return helper.make_model(body, opset_imports=[helper.make_opsetid("", _OPSET)], ir_version=8)
 

@@ -14,6 +14,8 @@ VALUES = "depends on the values in a tensor"
         (lambda x: x * (x.amax().item() > -1), VALUES),
         (lambda x: x * (x.flatten().tolist()[0] > -1), VALUES),
         (lambda x: x * (x.flatten().tolist()[0] != -1), VALUES),
+        (lambda x: x * torch.tensor([x.amax() > -1]), VALUES),
+        (lambda x: x.tensor_split(x[0, :1].long() + 1), VALUES),
         (lambda x: x[x > -1], VALUES),
         (lambda x: x + torch.rand_like(x) * 0, "random numbers"),
         (lambda x: x + torch.randn(3) * 0, "random numbers"),
