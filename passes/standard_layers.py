@@ -13,7 +13,6 @@ from torch import nn
 
 from passes.ir import Arg, Attribute, Module, Op, Value, is_literal, leaves
 from passes.layer_table import GUESSES, ROWS, Settings
-from passes.layer_table import UPSAMPLE_MODES as UPSAMPLE_MODES
 
 # A setting may be a `Module` that has a recipe itself.
 Recipe: TypeAlias = tuple[type, Settings]
