@@ -341,6 +341,7 @@ class Method:
         self.keywords: list[str] = []  # the parameters' names, by which calls pass their arguments
         self.defaults: dict[str, Any] = {}
         self.result_types: list[Type] = []
+        self.is_traced_call = False  # one call of a submodule in a trace, whose signature nobody else relies on
 
     def add_param(self, type: Type, name: str) -> Value:
         self.keywords.append(name)

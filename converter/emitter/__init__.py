@@ -11,6 +11,7 @@ from converter.emitter import syntax
 from converter.emitter.classes import Classes
 from converter.emitter.control import restore_jumps
 from converter.emitter.devices import free_devices
+from converter.emitter.functionals import restore_normalize
 from converter.emitter.functions import write_class, write_function
 from converter.emitter.grouping import find_groups, is_chain
 from converter.emitter.idioms import copy_changed_arguments, restore_idioms
@@ -74,6 +75,7 @@ def _restructure(program: Program) -> set[Op]:
     restore_layers(program)
     for method in program.methods():
         restore_idioms(method)
+        restore_normalize(method)
         restore_jumps(method, effectful)
         restore_iterables(method, effects)
         drop_unspelled_results(method)

@@ -113,9 +113,8 @@ class Classes:
             for name in (() if is_container else model.children)
         ]
         for name, attribute in model.attributes.items():
-            if name != "training":
-                column = [self.initial(each.attributes[name]) for each in instances]
-                members.append((_storage(attribute, instances), name, unifier.unify(column, name)))
+            column = [self.initial(each.attributes[name]) for each in instances]
+            members.append((_storage(attribute, instances), name, unifier.unify(column, name)))
         settings = [] if base == "nn.Sequential" else _lift_numbers(instances, unifier)
         parameters = unifier.finish(self.namespace.taken | {"self", "_"})
         for parameter, attribute in settings:
@@ -153,7 +152,7 @@ def _layer(module: Module) -> Build:
     is_recurrent = issubclass(cls, torch.nn.RNNBase)
     formal = inspect.signature(torch.nn.RNNBase if is_recurrent else cls).parameters
     dtypes = {a.value.dtype for m in module.walk() for a in m.attributes.values() if a.role == "parameter"}
-    if len(dtypes) == 1 and dtypes != {torch.float32}:
+    if len(dtypes) == 1 and dtypes != {torch.float32} and "dtype" in formal:
         settings = {**settings, "dtype": dtypes.pop()}
     arguments = []
     for name, parameter in formal.items():
@@ -178,6 +177,8 @@ def _storage(attribute: Attribute, instances: Sequence[Module]) -> str:
     """Tensors that are no keys of the `state_dict` are buffers all the same, so that `to()` moves them."""
     if attribute.role in ("parameter", "buffer"):
         return attribute.role
+    if attribute.name in dir(torch.nn.Module):  # such as `half`, which no buffer may be called
+        return "plain"
     values = [each.attributes[attribute.name].value for each in instances]
     holds_tensors = TENSOR in (attribute.type, *attribute.type.items) and any(
         isinstance(v, torch.Tensor) for v in values

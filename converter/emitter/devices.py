@@ -59,7 +59,7 @@ def _drop_move(op: Op) -> None:
 def _anchor(op: Op, method: Method) -> Arg:
     """A tensor that is on the model's device."""
     for param in method.body.params:
-        if param.type == TENSOR:
+        if param.type == TENSOR and param.name != "batch_sizes":  # those of a packed sequence stay on the CPU
             return _latest_version(param, op)
     modules = method.owner.walk() if isinstance(method.owner, Module) else ()
     stored = [

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Container
+from functools import partial
 from typing import Any
 
 from converter.emitter import syntax
@@ -11,10 +12,11 @@ from converter.emitter.draft import Draft, Variable
 from converter.emitter.fingerprint import called_module, path_between
 from converter.emitter.hints import name_by_use, noun_for
 from converter.emitter.indexing import Index, tensor_index
+from converter.emitter.instance_tests import instance_test
 from converter.emitter.namespace import Namespace
 from converter.emitter.spell import is_builtin, is_default, keywords_for, spell
 from passes.ir import Arg, Attribute, Block, Method, Module, Op, Value
-from passes.types import Class, Type
+from passes.types import ANY, Class, Type
 
 _READ_ANY_SEQUENCE = ("prim::Unpack", "prim::CallPython", "aten::__getitem__.t", "aten::len.t", "aten::list.t")
 
@@ -22,7 +24,9 @@ _READ_ANY_SEQUENCE = ("prim::Unpack", "prim::CallPython", "aten::__getitem__.t",
 def member(owner: ast.expr, top: Module, module: Module) -> ast.expr:
     """`module`, reached from the expression for `top`."""
     for step in path_between(top, module):
-        if isinstance(step, int) or top.class_name.endswith("container.ModuleDict"):
+        if top.class_name.endswith("container.ModuleDict"):
+            owner = syntax.subscript(owner, syntax.literal(str(step)))
+        elif isinstance(step, int):
             owner = syntax.subscript(owner, syntax.literal(step))
         else:
             owner = syntax.attribute(owner, step)
@@ -105,8 +109,8 @@ class Expressions:
             case "prim::TupleIndex" if (definition := args["tup"].type.definition) and isinstance(args["i"], int):
                 return syntax.attribute(express(args["tup"]), list(definition.fields)[args["i"]])
             case "prim::IsInstance":
-                classes = [self.namespace.runtime_class(type) for type in args["types"]]
-                return syntax.call("isinstance", express(args["self"]), syntax.one_or_tuple(classes))
+                declared = getattr(args["self"], "type", ANY)
+                return instance_test(partial(express, args["self"]), declared, args["types"], self.namespace)
             case "python::divide":
                 return ast.BinOp(express(args["number"]), ast.Div(), express(args["tensor"]))
             case "prim::ToList":

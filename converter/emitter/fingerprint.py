@@ -87,14 +87,14 @@ class Fingerprint:
         types = []
         for value in values:
             self.numbers[value] = len(self.numbers)
-            types.append(value.type)
+            types.append((value.type, value.rank))
         return tuple(types)
 
     def _leaf(self, leaf: Arg) -> Hashable:
         if isinstance(leaf, Value) and (leaf := self._same.get(leaf, leaf)) in self.numbers:
             return "value", self.numbers[leaf]
         if isinstance(leaf, Attribute):
-            return "attribute", self.place(leaf.owner), leaf.name
+            return "attribute", self.place(leaf.owner), leaf.name, getattr(leaf.value, "ndim", None)
         return ("module", self.place(leaf)) if isinstance(leaf, Module) else self.other(leaf)
 
 

@@ -28,6 +28,8 @@ def write_function(
     )
     if is_bound:
         params[0].annotation = None
+        for param in params[1:] if method.name == "__exit__" else ():
+            param.annotation = syntax.name("object")
     elif isinstance(method.owner, Module):
         params.insert(0, ast.arg("self"))
     types = method.result_types

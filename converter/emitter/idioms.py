@@ -12,10 +12,11 @@ from passes.traits import written_arguments
 from passes.types import INT
 
 _FROM_NUMBER = ("aten::tensor.int", "aten::tensor.float", "aten::tensor.bool")
+_NEED_LISTS = ("aten::add.t", "aten::eq.int_list", "aten::ne.int_list")
 
 
 def copy_changed_arguments(program: Program, effects: Effects) -> None:
-    """TorchScript works on copies of the lists and dicts that Python passes in, so the caller sees no change."""
+    """TorchScript works on copies of the lists and dicts that it is passed, and makes a list of a tuple."""
     ops = [op for method in program.methods() for op in method.walk()]
     writers = [
         (op, op.args[name].type)
@@ -25,7 +26,8 @@ def copy_changed_arguments(program: Program, effects: Effects) -> None:
     ]
     for method in set(program.root.methods.values()) - {op.callee for op in ops}:
         for param in (param for param in method.body.params if param.type.name in ("list", "dict")):
-            if any(type == param.type and effects.may_write(op, param) for op, type in writers):
+            is_changed = any(type == param.type and effects.may_write(op, param) for op, type in writers)
+            if is_changed or any(isinstance(user, Op) and user.kind in _NEED_LISTS for user in param.users):
                 copy = make_op(
                     "aten::list.t" if param.type.name == "list" else "aten::copy.t", None, types=[param.type]
                 )

@@ -110,12 +110,6 @@ class Namespace:
         plain = syntax.name(_PLAIN_TYPES.get(type.name, type.name))
         return syntax.subscript(plain, syntax.one_or_tuple(items)) if items else plain
 
-    def runtime_class(self, type: Type) -> ast.expr:
-        """What `isinstance` takes for the type."""
-        if type.name == "None":
-            return syntax.call("type", syntax.literal(None))
-        return self.annotation(type if type.name in ("Optional", "Union") else Type(type.name, (), type.definition))
-
     def value(self, value: Any, stored: Callable[[Any], ast.expr] | None = None) -> ast.expr:
         """Any stored value. `stored` gives the Python for a tensor or an object that cannot be written out."""
         match value:

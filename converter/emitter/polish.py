@@ -78,8 +78,10 @@ class _Expressions(ast.NodeTransformer):
             case ast.ListComp(ast.Name() as item, [loop]) if syntax.same(item, loop.target):
                 return syntax.call("list", loop.iter)
             case ast.For(_, ast.Call(ast.Name("list"), [ast.Call(ast.Attribute(ast.Name(table))) as view])) as loop:
-                if all(name.id != table for statement in loop.body for name in syntax.names_in(statement)):
-                    loop.iter = view
+                if all(
+                    name.id not in (table, "self") for statement in loop.body for name in syntax.names_in(statement)
+                ):
+                    loop.iter = ast.Name(table) if ast.unparse(view).endswith(".keys()") else view
         return node
 
 

@@ -5,14 +5,18 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 
 from converter.emitter.control import RETURN
-from passes.ir import Method, Module, Op, Program, Value
+from passes.ir import Method, Op, Program, Value
 from passes.types import TENSOR, list_of
 
 
 def tidy_signatures(program: Program) -> None:
     calls = [op for method in program.methods() for op in method.walk("prim::Call")]
     counts = Counter(call.callee for call in calls)
-    calls = [call for call in calls if program.traced and counts[call.callee] == 1 and _is_internal(call.callee)]
+    calls = [
+        call
+        for call in calls
+        if counts[call.callee] == 1 and call.callee.is_traced_call and not call.callee.owner.recipe
+    ]
     for call in reversed(calls):  # innermost first
         _drop_returned_arguments(call)
     for call in calls:
@@ -20,11 +24,6 @@ def tidy_signatures(program: Program) -> None:
             if param.name is None and isinstance(arg, Value):
                 param.name = arg.name
     _gather_lists(calls)
-
-
-def _is_internal(method: Method) -> bool:
-    owner = method.owner
-    return isinstance(owner, Module) and owner.parent is not None and owner.recipe is None and not method.defaults
 
 
 def _drop_returned_arguments(call: Op) -> None:

@@ -11,12 +11,13 @@ from converter.emitter.control import BREAK, CONTINUE, RETURN, ends, jumps_of
 from converter.emitter.draft import Draft, Purity
 from converter.emitter.expressions import Expressions, constructor_call
 from converter.emitter.fingerprint import is_numbered
+from converter.emitter.grouping import container_class
 from converter.emitter.hints import item_name
 from converter.emitter.indexing import find_indexes, tensor_index
 from converter.emitter.namespace import Namespace
 from converter.emitter.spell import is_builtin
 from converter.emitter.unpacking import find_shape_reads, unpack_shape
-from passes.ir import Arg, Block, Method, Module, Op, Value
+from passes.ir import Arg, Attribute, Block, Method, Module, Op, Value
 from passes.traits import base_of, is_size_query, reshapes_in_place, written_arguments
 from passes.types import ANY, BOOL
 
@@ -91,7 +92,11 @@ class _Writer(Expressions):
             return self.control(op)
         if op.kind == "prim::SetAttr":
             attribute = args["attribute"]
-            return [syntax.assign_attribute(self.module(attribute.owner), attribute.name, self.express(args["value"]))]
+            return [
+                syntax.assign_attribute(
+                    self.module(attribute.owner), attribute.name, self.to_store(attribute, args["value"])
+                )
+            ]
         if op.kind == "prim::SetField":
             return [syntax.assign_attribute(self.express(args["self"]), args["name"], self.express(args["value"]))]
         if op.kind == "prim::Unpack":
@@ -112,6 +117,18 @@ class _Writer(Expressions):
         if op.kind == "prim::CallLayer" and len(targets) == 3:  # an LSTM
             targets[1:] = [syntax.tuple_of(targets[1:])]
         return [syntax.assign(syntax.one_or_tuple(targets), python)]
+
+    def to_store(self, attribute: Attribute, value: Arg) -> ast.expr:
+        """A parameter takes only a `Parameter`, and any other attribute that got one would become a parameter."""
+        if attribute.role == "parameter":
+            return syntax.call("nn.Parameter", self.express(value))
+        source = (
+            value.op.args["attribute"]
+            if isinstance(value, Value) and value.op and value.comes_from("prim::GetAttr")
+            else value
+        )
+        is_parameter = isinstance(source, Attribute) and source.role == "parameter"
+        return syntax.subscript(self.express(value), ast.Constant(...)) if is_parameter else self.express(value)
 
     def share(self, op: Op) -> None:
         """The op's result is the object that it changed."""
@@ -244,14 +261,15 @@ class _Writer(Expressions):
     def children(
         self, containers: Sequence[Module], start: int, names: list[Value]
     ) -> tuple[list[ast.expr], list[ast.expr]]:
-        """The targets and the iterables of a loop over containers. `names` has the variable for a child's name, if any."""
+        """The targets and the iterables of a loop over containers. `names` may hold the variable for a child's name."""
         targets: list[ast.expr] = [self.variable(name) for name in names]
         sources = []
         for container in containers:
             source = self.module(container)
             if names or not is_numbered(container) or container.class_name.endswith(".ModuleDict"):
                 source = syntax.call(syntax.attribute(source, "named_children" if names else "children"))
-                source = syntax.call("list", source) if start else source
+            if start and container_class(container) not in ("nn.Sequential", "nn.ModuleList"):
+                source = syntax.call("list", source)
             sources.append(syntax.subscript(source, ast.Slice(syntax.literal(start))) if start else source)
         for container in containers:
             child = list(container.children.values())[start]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from converter.emitter.fingerprint import fingerprint_of
-from passes.ir import Attribute, Block, Method, Module, Op, Program
+from passes.ir import Attribute, Block, Method, Op, Program
 
 
 def drop_unused(block: Block, effectful: set[Op]) -> None:
@@ -60,13 +60,9 @@ def merge_equal_methods(program: Program) -> None:
             if twin := same.get(op.callee):
                 op.become(op.kind, dict(zip(twin.keywords, op.args.values(), strict=True)))
                 op.callee = twin
-        calls = [method for name, method in module.methods.items() if name.partition("_")[0] == "forward"]
-        if module.parent and len(calls) > 1 and not _calls_itself(module):
+        calls = [method for method in module.methods.values() if method.is_traced_call]
+        if len(calls) > 1:
             seen: dict[object, Method] = {}
             for method in calls:
                 if (first := seen.setdefault(fingerprint_of(method), method)) is not method:
                     same[module.methods.pop(method.name)] = first
-
-
-def _calls_itself(module: Module) -> bool:
-    return any(op.callee.owner is module for method in module.methods.values() for op in method.walk("prim::Call"))

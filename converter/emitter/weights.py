@@ -46,6 +46,7 @@ class Weights:
             for leaf in _objects_in(attribute.value):
                 self._owners[id(leaf)].append(attribute)
         self._overlapping = _overlapping([leaf for attribute in attributes for leaf in _objects_in(attribute.value)])
+        self._containers: dict[int, Attribute] = {}
         self._storages: dict[int, str] = {}
         self.has_others = self.has_quantized = False
         for attribute in filter(self.holds, attributes):
@@ -63,7 +64,12 @@ class Weights:
 
     def ties(self) -> list[ast.stmt]:
         """For the root's `__init__`."""
-        groups = ([a for a in owners if a.role == "parameter"] for owners in self._owners.values())
+        groups = [[a for a in owners if a.role == "parameter"] for owners in self._owners.values()]
+        shared: defaultdict[int, list[Attribute]] = defaultdict(list)
+        for attribute in (a for module in self.root.walk() for a in module.attributes.values()):
+            if isinstance(attribute.value, (list, dict, Instance)):
+                shared[id(attribute.value)].append(attribute)
+        groups += shared.values()
         return [self._assign("self", other, self._place("self", group[0])) for group in groups for other in group[1:]]
 
     def _place(self, top: str, attribute: Attribute) -> ast.expr:
@@ -78,6 +84,9 @@ class Weights:
     def _add(self, attribute: Attribute) -> None:
         value, path = attribute.value, attribute.path
         if not _is_key(attribute):
+            if (first := self._containers.setdefault(id(value), attribute)) is not attribute:
+                self.after.append(self._assign("model", attribute, self._place("model", first)))
+                return
             numbers = count()
 
             def stored_leaf(leaf: Any) -> ast.expr:

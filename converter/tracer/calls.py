@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from converter.tracer import library
-from converter.tracer.definitions import Definitions, is_library, unmangled
+from converter.tracer.definitions import Definitions, Origin, are_one_object, is_library, unmangled
 from converter.tracer.graphs import GraphReader, ObstacleError, known_items, useful_name
-from converter.tracer.tree import Placed, are_twins, attribute_within, place_within, walk
+from converter.tracer.tree import Placed, are_twins, attribute_within, is_scripted, place_within, walk
 from passes.ir import Arg, Attribute, Method, Module, Op, Value, is_literal
 from passes.schemas import bind
 from passes.types import BOOL, Class, Type
@@ -24,6 +24,8 @@ class Linker:
         self.obstacles: list[tuple[str, Module | None]] = []
         self._methods: dict[Any, tuple[Method, list[Arg] | None]] = {}
         self._constants: dict[Any, Attribute] = {}
+        self._modes: dict[Module, Attribute] = {}
+        self._origins: dict[Attribute, Origin] = {}
         self._turns: dict[Module, int] = {}
         self._reassigned = {
             (node.inputsAt(0).type().annotation_str, node.s("name"))
@@ -38,12 +40,18 @@ class Linker:
         return bool(self._reassigned) and (owner.script._type().qualified_name(), name) in self._reassigned
 
     def attribute(self, owner: Placed, name: str, source_type: Any) -> Attribute:
+        if name == "training":  # every module has it, so it is none of the module's own
+            return self._modes.setdefault(owner.module, Attribute(owner.module, name, False, "plain", BOOL))
         attributes = owner.module.attributes
         if name not in attributes:
             value = self.definitions.stored_value(owner.script, name, source_type)
             attributes[name] = Attribute(owner.module, name, value, "plain", self.definitions.type_of(source_type))
             self._read_classes_in(source_type)
+            self._origins[attributes[name]] = owner.script, name, source_type
         return attributes[name]
+
+    def are_one_object(self, first: Attribute, second: Attribute) -> bool:
+        return are_one_object(self._origins[first], self._origins[second])
 
     def constant(self, scope: Module, value: Any, type: Type) -> Attribute:
         if (scope, id(value)) not in self._constants:
@@ -94,17 +102,16 @@ class Linker:
         fixed = fixed or {}
         function = owner.script._get_method(name)
         arguments = function.schema.arguments[1:]
-        method = Method(owner.module.free_name(re.sub(r"^forward\d+$", "forward", name)), owner.module)
+        is_traced = is_traced_call(owner, name)
+        method = Method(owner.module.free_name("forward" if is_traced else name), owner.module)
+        method.is_traced_call = is_traced
         owner.module.methods[method.name] = method
         params = iter(self._declare(method, function, [a for index, a in enumerate(arguments) if index not in fixed]))
         self._define(method, function, [owner, *(fixed.get(i) or next(params) for i in range(len(arguments)))])
         return method
 
     def public_method(self, owner: Placed, name: str) -> None:
-        arguments = owner.script._get_method(name).schema.arguments[1:] if owner.module.parent else ()
-        if name == "forward" and any(argument.type.kind() == "ClassType" for argument in arguments):
-            return  # a trace passes it a module, which only its caller knows
-        if name not in owner.module.methods and self._key(owner, name, {}, True) not in self._methods:
+        if name not in owner.module.methods:
             self._methods[self._key(owner, name, {}, False)] = self.read_method(owner, name), None
 
     @staticmethod
@@ -169,7 +176,7 @@ class Linker:
         if name in ("__len__", "__contains__"):  # TorchScript writes these for every container
             return reader.inline(graph, [target, *args])
         # A trace passes in the shared modules and tied weights that another part of the tree used first.
-        is_traced = bool(re.fullmatch(r"forward\d*", name)) and graph.findNode("prim::If") is None
+        is_traced = is_traced_call(target, name)
         fixed: dict[int, Arg] = {}
         for index, arg in enumerate(args):
             if isinstance(arg, Placed):
@@ -178,15 +185,13 @@ class Linker:
             elif is_traced and isinstance(arg, Attribute) and (own := attribute_within(arg, target.module)):
                 fixed[index] = own
         uses = node.output().uses()
-        unpacked = (
-            is_traced and target.module.parent is not None and all(u.user.kind() == "prim::TupleUnpack" for u in uses)
-        )
+        unpacked = is_traced and all(use.user.kind() == "prim::TupleUnpack" for use in uses)
         key = self._key(target, name, fixed, unpacked)
         if key not in self._methods:
             method = self.read_method(target, name, fixed)
             self._methods[key] = method, _spread_results(method) if unpacked else None
         method, spread = self._methods[key]
-        if is_traced and not (method.keywords or method.body.first or any(method.body.results) or spread):
+        if is_traced and not method.keywords and not method.body.first and method.body.results == (None,):
             target.module.methods.pop(method.name, None)  # a trace keeps nothing of a module that returns its input
             return None
         given = [arg for index, arg in enumerate(args) if index not in fixed]
@@ -204,7 +209,7 @@ class Linker:
         outer, types = reader.block, reader.types(node)
         branches = []
         for position, name in enumerate(container.module.children):
-            keys = (position, position - len(container.module.children)) if is_list else (name,)
+            keys = (position,) if is_list else (name,)
             kind = "aten::__contains__.int_list" if is_list else "aten::__contains__.str_list"
             (chosen,) = reader.add(kind, bind(kind, keys, index), [BOOL])
             branches.append(reader.block.append(Op("prim::If", {"condition": chosen}, types)))
@@ -218,6 +223,15 @@ class Linker:
         reader.block.results = reader.add("prim::Uninitialized", {}, types)
         reader.block = outer
         return branches[0].result
+
+
+def is_traced_call(owner: Placed, name: str) -> bool:
+    """Whether the method is one call of a submodule, as a trace records it: `forward`, `forward1` and so on."""
+    numbered = re.fullmatch(r"forward(\d*)", name)
+    if owner.module.parent is None or not numbered:
+        return False
+    is_in_line = not numbered[1] or owner.script._has_method(f"forward{int(numbered[1]) - 1 or ''}")
+    return is_in_line and not is_scripted(owner.script._get_method(name).graph)
 
 
 def _add_call(reader: GraphReader, method: Method, args: Sequence[Arg]) -> list[Value]:

@@ -11,6 +11,7 @@ from converter.tracer.unit import Unit
 from passes.types import ANY, BOOL, DEVICE, FLOAT, INT, NONE, NUMBER, STR, TENSOR, Class, Instance, Member, Type
 
 Step: TypeAlias = tuple[str, Any, Any]  # a node kind, its attribute name or constant operand, and its result's type
+Origin: TypeAlias = tuple[Any, str, Any]  # of an attribute: its module in the source, its name and its type there
 
 _SIMPLE = {
     "TensorType": TENSOR,
@@ -134,6 +135,16 @@ class Definitions:
         return dict(zip(names, class_type.containedTypes(), strict=True))
 
 
+def are_one_object(first: Origin, second: Origin) -> bool:
+    graph: Any = torch._C.Graph()
+    values = []
+    for module, name, source_type in (first, second):
+        read = graph.create("prim::GetAttr", [graph.addInput().setType(module._type())], 1).s_("name", name)
+        values.append(graph.insertNode(read).output().setType(source_type))
+    test = graph.insertNode(graph.create("aten::__is__", values, 1)).output().setType(torch.BoolType.get())
+    return bool(_run(graph, test, first[0], second[0]))
+
+
 def _short(qualified_name: str) -> str:
     return qualified_name.rpartition(".")[2]
 
@@ -152,6 +163,10 @@ def _follow(module: Any, path: list[Step]) -> Any:
         else:
             node = graph.create(kind, [value] if operand is ... else [value, graph.insertConstant(operand)], 1)
         value = graph.insertNode(node).output().setType(result_type)
-    graph.registerOutput(value)
+    return _run(graph, value, module)
+
+
+def _run(graph: Any, result: Any, *modules: Any) -> Any:
+    graph.registerOutput(result)
     with torch.jit.optimized_execution(False):
-        return torch._C._create_function_from_graph("follow", graph)(module)
+        return torch._C._create_function_from_graph("read", graph)(*modules)

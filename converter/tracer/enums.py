@@ -12,11 +12,14 @@ from typing import Any
 
 from passes.ir import Arg, Attribute, Block, Method, Op, Program, Value
 from passes.schemas import arguments_of, decode_enum, enum_of, schema_of
-from passes.traits import base_of
+from passes.traits import base_of, names
 from passes.types import DTYPE, INT, Instance, Type
 
 _ITEM, _KEY = "item", "key"
 _COMPARISONS = {"aten::eq", "aten::ne", "aten::__is__", "aten::__isnot__"}
+_CONTAINER_OPS = names(
+    "__getitem__ __contains__ _set_item append insert extend update get pop setdefault keys values items"
+)
 _RESULTS = {"prim::dtype": "ScalarType", "prim::layout": "Layout"}
 
 
@@ -151,16 +154,16 @@ class _Sets:
 
     def places(self, op: Op) -> Iterator[tuple[str, _Set]]:
         """The sets of the op's arguments. Joins those of its results on the way."""
-        names, base = list(op.args), base_of(op.kind)
+        given, base = list(op.args), base_of(op.kind)
         results = [self.of(result) for result in op.results]
         if isinstance(op.callee, Method):
-            yield from zip(names, map(self.of, op.callee.body.params), strict=True)
+            yield from zip(given, map(self.of, op.callee.body.params), strict=True)
             for index, result in enumerate(results):
                 result.join(self.of((op.callee, index)))
         elif op.kind == "prim::CallPython" and "dtype" in op.args:
             yield "dtype", _Set("ScalarType")
         elif op.kind in ("prim::GetAttr", "prim::ListConstruct", "aten::_unwrap_optional"):
-            yield names[0], results[0]
+            yield given[0], results[0]
         elif op.kind == "prim::SetAttr":
             yield "value", self.of(op.args["attribute"])
         elif op.kind in ("prim::GetField", "prim::SetField", "prim::Unpack", "prim::TupleIndex") or _is_container_op(
@@ -168,10 +171,10 @@ class _Sets:
         ):
             yield from self.container_places(op, base, results)
         elif op.kind in ("aten::add.t", "aten::slice.t", "aten::list.t", "aten::copy.t"):
-            yield from ((name, results[0]) for name in names[: 1 + (base == "aten::add")])
+            yield from ((name, results[0]) for name in given[: 1 + (base == "aten::add")])
         elif base in _COMPARISONS and op.result.type.name == "bool":
             shared = _Set()
-            yield from ((name, shared) for name in names)
+            yield from ((name, shared) for name in given)
         elif schema := schema_of(op.kind):
             yield from ((a.name, _Set(enum)) for a in arguments_of(op.kind) if (enum := enum_of(a)))
             for result, formal in zip(results, schema.returns, strict=False):
@@ -189,8 +192,19 @@ class _Sets:
         if base == "aten::__contains__":
             yield others[0], container.part(_KEY) if kind == "dict" else item
             return
+        if base in ("aten::keys", "aten::values"):
+            results[0].part(_ITEM).join(container.part(_KEY) if base == "aten::keys" else item)
+            return
+        if base == "aten::items":
+            results[0].part(_ITEM).part(0).join(container.part(_KEY))
+            results[0].part(_ITEM).part(1).join(item)
+            return
+        if base in ("aten::extend", "aten::update"):
+            yield others[0], container
+            return
         if kind == "dict":
             yield others[0], container.part(_KEY)
+            yield from ((name, item) for name in others[1:])
         if base in ("aten::append", "aten::_set_item", "aten::insert", "prim::SetField"):
             yield others[-1], item
         elif results:
@@ -198,10 +212,4 @@ class _Sets:
 
 
 def _is_container_op(op: Op) -> bool:
-    return base_of(op.kind) in (
-        "aten::__getitem__",
-        "aten::__contains__",
-        "aten::append",
-        "aten::_set_item",
-        "aten::insert",
-    )
+    return base_of(op.kind) in _CONTAINER_OPS and str(arguments_of(op.kind)[0].type) != "Tensor"

@@ -14,7 +14,7 @@ from converter.tracer.definitions import is_library, unmangled
 from converter.tracer.tree import Placed
 from passes.ir import Arg, Block, Module, Op, Value, leaves, rename
 from passes.schemas import arguments_of, decode_enum, enums_of
-from passes.types import ANY, BOOL, INT, Member, Type
+from passes.types import ANY, BOOL, DEVICE, INT, Member, Type
 
 if TYPE_CHECKING:
     from converter.tracer.calls import Linker
@@ -196,6 +196,8 @@ class GraphReader:
             member = re.search(r"\[value=[^\]]*?(\w+)>?\]", str(node))
             assert member
             return Member(type.definition, member[1])
+        if type == DEVICE and all(use.user.kind() in ("aten::eq", "aten::ne") for use in value.uses()):
+            return value.toIValue()  # a question about the device, not a move to it
         if type.name == "list" and all(map(self.only_reads, value.uses())):
             return tuple(self.literal(item, type.items[0]) for item in value.toIValue())
         return self.literal(value.toIValue(), type)

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import re
 from contextlib import suppress
 from typing import Any
 
 import torch
 
 from converter.errors import UnsupportedError
-from converter.tracer.calls import Linker
+from converter.tracer.calls import Linker, is_traced_call
 from converter.tracer.definitions import Definitions
 from converter.tracer.enums import restore_enums
 from converter.tracer.frozen import restore_frozen_layers
 from converter.tracer.library import read_root_layer
+from converter.tracer.sharing import restore_sharing
 from converter.tracer.text import unlike_python
 from converter.tracer.tree import Placed, read_tree, walk
 from converter.tracer.unit import Unit
@@ -53,6 +53,7 @@ def read_program(script: Any, unit: Unit) -> Program:
     )
     if not program.traced:
         restore_enums(program)
+        restore_sharing(program, linker.are_one_object)
     _refuse(list(unlike_python(program)))
     if not root.script.hasattr("training"):
         restore_frozen_layers(root.module)
@@ -96,13 +97,7 @@ def _public_methods(placed: Placed) -> list[str]:
     if module.parent and module.class_name.startswith("torch."):
         return []
     names = [name for name in placed.script._method_names() if not name.startswith("__")]
-    if module.parent:  # a trace's further calls of a shared module belong to its twins
-        return [name for name in names if not re.fullmatch(r"forward\d+", name) and not _is_traced_call(placed, name)]
-    return sorted(names, key=lambda name: name != "forward")
-
-
-def _is_traced_call(placed: Placed, name: str) -> bool:
-    return name == "forward" and placed.script._has_method("forward1")
+    return sorted((name for name in names if not is_traced_call(placed, name)), key=lambda name: name != "forward")
 
 
 def _where(module: Module | None) -> str:

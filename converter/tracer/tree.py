@@ -41,6 +41,12 @@ def walk(placed: Placed) -> list[Placed]:
     return [placed, *(below for name in placed.module.children for below in walk(placed.child(name)))]
 
 
+def is_scripted(graph: Any) -> bool:
+    """Whether the graph is known to be compiled from source, by a branch or by the form of its debug records."""
+    origins = (node.sourceRange() for node in graph.nodes() if node.kind() != "prim::Constant")
+    return graph.findNode("prim::If") is not None or next(filter(None, origins), "").startswith('  File "')
+
+
 def are_twins(one: Module, other: Module) -> bool:
     """Whether both could be the same module of the author's: one class, and the very same tensors."""
 
@@ -59,6 +65,8 @@ def place_within(placed: Placed, scope: Module) -> Placed | None:
     """The module as `scope` can name it: itself, or its twin there."""
     if scope.contains(placed.module):
         return placed
+    if placed.script._has_method("forward") and is_scripted(placed.script._get_method("forward").graph):
+        return None  # it may have settings or state that tell it from a twin
     twins = sorted((m for m in scope.walk() if are_twins(m, placed.module)), key=lambda m: m.path.count("."))
     return Placed(placed.script, twins[0]) if twins else None
 

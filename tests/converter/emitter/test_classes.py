@@ -226,3 +226,23 @@ def test_other_numbers_that_change_keep_the_turns_apart(write):
         return x
 
     assert "for block" not in write(Net(body, blocks=nn.ModuleList([nn.Tanh(), nn.ReLU(), nn.SiLU()])), *ROWS)
+
+
+def test_a_module_dict_whose_keys_are_numerals(write):
+    heads = nn.ModuleDict({str(level): nn.Linear(4, level + 1) for level in range(2)})
+    assert 'self.heads["1"](' in write(Net(lambda m, x: (m.heads["1"](x), m.heads["0"](x)), heads=heads), *ROWS)
+
+
+def test_instances_that_ran_at_different_ranks(write):
+    first, second = (Net(lambda _, x: x[:, :, :, 1:] * x.size(0) * x.size(1)) for _ in range(2))
+    write(
+        Net(lambda m, x: m.second(m.first(x).unsqueeze(-1).repeat(1, 1, 1, 1, 2)), first=first, second=second), *IMAGES
+    )
+
+
+def test_a_loop_over_the_rest_of_a_container_of_the_authors(write):
+    class Tower(nn.ModuleList):
+        def forward(self, x):
+            return through(list(self)[1:], self[0](x).sin())
+
+    assert "for layer in list(self)[1:]:" in write(Tower([nn.Linear(4, 4) for _ in range(4)]), *ROWS)

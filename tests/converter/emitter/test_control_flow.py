@@ -94,7 +94,7 @@ def swapping(x: Tensor, n: int) -> Tensor:
 def loop_over_lists(x: Tensor, n: int) -> Tensor:
     rows = x.unbind()
     scales = [i + n for i in range(len(rows))]
-    for row, scale in zip(rows, scales):
+    for row, scale in zip(rows, scales):  # noqa: B905
         x = x + row * scale
     for index, row in enumerate(rows):
         x = x - row * index
@@ -126,7 +126,7 @@ def without_gradients(x: Tensor, n: int) -> Tensor:
 def test_gives_back_the_authors_text(write, function):
     written = write(torch.jit.script(function), *CALLS)
     body = textwrap.dedent(inspect.getsource(function).partition("\n")[2])
-    assert body.replace("scales):", "scales, strict=False):") in written, written.code
+    assert body.replace("scales):  # noqa: B905", "scales, strict=False):") in written, written.code
     assert not written.lint()
 
 
@@ -154,7 +154,7 @@ class Stack(nn.Module):
 
     def forward(self, x: Tensor, n: int) -> list[Tensor]:
         features = []
-        for layer, norm in zip(self.layers, self.norms):
+        for layer, norm in zip(self.layers, self.norms):  # noqa: B905
             x = norm(layer(x))
             if n > 1:
                 x = x.relu()

@@ -55,8 +55,8 @@ class Author:
         return [
             self.pick(
                 "N = (N + N) % 11", "N = N", "N = K", "a, b = b, a", "x, y, z = y, z, x", "N += 1", "flag = N > N",
-                "flag = not flag", "T = T", "T = T + T * N", "T = T.flip(0) - 1", "T += 1", "T[0] = T[1]", "T.mul_(0.5)",
-                "T = T.add_(1) * T", "T = T * 2 + T.neg_()", "T = T[:]", "log.append(N)", "N = len(log)",
+                "flag = not flag", "T = T", "T = T + T * N", "T = T.flip(0) - 1", "T += 1", "T[0] = T[1]",
+                "T.mul_(0.5)", "T = T.add_(1) * T", "T = T * 2 + T.neg_()", "T = T[:]", "log.append(N)", "N = len(log)",
                 "N = N if flag else N + 1", "T[1:] += N", "T = T.clone()", "N = int(T[0]) % 7",
             )
         ]  # fmt: skip

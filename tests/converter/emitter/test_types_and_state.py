@@ -219,3 +219,96 @@ def test_lists_every_obstacle_with_its_module(write):
         "a call of torch.classes.quantized.LinearPackedParamsBase.unpack in inner (Unconvertible)",
         "a forward hook in the model (Hooked)",
     )
+
+
+def test_isinstance_tells_apart_what_torchscript_does(write):
+    def function(x: Union[list[int], list[Tensor], int, bool, tuple[int, int], tuple[int, int, int]]) -> int:
+        if isinstance(x, list[int]):
+            return 0
+        if isinstance(x, int):
+            return 1
+        return 2 if isinstance(x, tuple[int, int]) else 3
+
+    written = write(torch.jit.script(function))
+    assert [written.model(x) for x in ([1], 5, (1, 2), [X], True, (1, 2, 3))] == [0, 1, 2, 3, 3, 3]
+
+
+def test_a_question_about_the_device_keeps_its_device(write):
+    def function(x: Tensor) -> Tensor:
+        return x * 2 if x.device == torch.device("cuda") else x
+
+    assert torch.equal(write(torch.jit.script(function), X).model(X), X)
+
+
+def test_dtypes_that_pass_through_containers(write):
+    def function(x: Tensor, name: str):
+        kinds = {"wide": torch.float64}
+        order = [torch.int8, torch.int16]
+        return x.to(kinds.get(name, torch.int32)), x.to(order.pop()), [x.to(kind) for _, kind in kinds.items()]
+
+    write(torch.jit.script(function), (X, "wide"), (X, "other"))
+
+
+def test_takes_a_tuple_for_a_list(write):
+    def function(x: Tensor, shape: list[int]) -> Tensor:
+        return x.view([1] + shape)
+
+    assert write(torch.jit.script(function), (X, [6])).model(X, (3, 2)).shape == (1, 3, 2)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.start, self.drop = nn.Parameter(torch.ones(3)), nn.Dropout(0.5)
+        self.state, self.half = torch.zeros(3), torch.ones(3) / 2
+        self.seen = [0]
+        self.also_seen = [1]
+
+    def forward(self, x):
+        self.drop.training = True
+        self.state = self.drop(self.state + x.sum(0)) * self.half
+        self.seen.append(x.size(0))
+        return self.state, len(self.also_seen)
+
+    @torch.jit.export
+    def forward2(self):
+        self.state = self.start
+        self.also_seen = self.seen
+
+
+def test_state_that_is_reset_to_a_parameter_or_shared_before_saving(write):
+    script = torch.jit.script(Recurrent())
+    script.forward2()
+    script(X)
+    written = write(script, X)
+    written.agree(method="forward2")
+    written.agree(X)
+    assert list(written.model.state_dict()) == ["start"]
+
+
+class Pair(nn.Module):
+    def forward(self, x):
+        return x + 1, x
+
+    @torch.jit.export
+    def forward_once(self, x):
+        return x + 1, x
+
+    @torch.jit.export
+    def forward2(self) -> int:
+        return 0
+
+
+class Outer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.pair = Pair()
+
+    def forward(self, x):
+        first, second = self.pair(x)
+        return first * second + self.pair.forward2()
+
+
+def test_a_scripted_child_keeps_its_methods_as_they_are(write):
+    pair = write(torch.jit.script(Outer()), X).model.pair
+    assert (len(pair(X)), len(pair.forward_once(X)), pair.forward2()) == (2, 2, 0)
