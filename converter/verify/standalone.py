@@ -257,6 +257,7 @@ class Observation:
     # For each tensor of the result, whether it is part of an input. None where the model's format has no views.
     views: list[bool] | None = field(default_factory=list)
     state: dict[str, Any] = field(default_factory=dict)  # the attributes that have changed since loading, by path
+    attributes: list[str] = field(default_factory=list)  # the paths of all that the model has
 
 
 class Subject:
@@ -273,12 +274,18 @@ class Subject:
             for path, module in model.named_modules(remove_duplicate=False)
             for name, read in _attributes(module)
         }
+        self._paths = list(self._slots)
+        self.unsaved = {  # the buffers that are no part of the `state_dict`
+            f"{path}.{name}" if path else name
+            for path, module in model.named_modules(remove_duplicate=False)
+            for name in module._non_persistent_buffers_set
+        }
         with context():
             self._initial = {path: _imprint(read()) for path, read in self._slots.items()}
 
     def run(self, call: Call) -> Observation:
         """Make a call. The seed depends only on how many calls have returned before it."""
-        seen, self.error = Observation(), None
+        seen, self.error = Observation(attributes=self._paths), None
         args = copy.deepcopy(call.args)
         with torch.no_grad(), torch.random.fork_rng(devices=[]), self.context():
             torch.default_generator.manual_seed(self._count)
@@ -439,7 +446,9 @@ def judge(subject: Subject, recording: Recording, tolerance: Tolerance | None) -
         for path, value in expected.state.items():
             comparison.compare(subject.attribute(path), value, f"after the call, self.{path}")
         for path in sorted(got.state.keys() - expected.state.keys()):
-            comparison.differences.append(f"the model changes self.{path}, and the source does not")
+            # A trace may write to a constant of its graph, which is no attribute there. Later results show that.
+            if path in expected.attributes or path not in subject.unsaved:
+                comparison.differences.append(f"the model changes self.{path}, and the source does not")
         if comparison.differences:
             place = f"call {number}, {call.method}{describe(call.args)}"
             comparison.differences = [f"{place}: {difference}" for difference in comparison.differences]
@@ -528,6 +537,11 @@ def _moved_to_cpu(path: Path, scratch: Path) -> Path:
     """The file, or a copy of it at `scratch` if its code names an accelerator."""
 
     def on_cpu(match: re.Match[bytes]) -> bytes:  # as long as before, since the debug records hold offsets
+        if _enclosing_call(match.string[match.string.rfind(b"\n", 0, match.start()) + 1 : match.start()]) in (
+            b"eq",
+            b"ne",
+        ):
+            return match[0]  # the code asks where it runs
         return (b"torch.cpu(" if match[0].endswith(b"(") else b'torch.device("cpu")').ljust(len(match[0]))
 
     with zipfile.ZipFile(path) as archive:
@@ -542,6 +556,14 @@ def _moved_to_cpu(path: Path, scratch: Path) -> Path:
                     with archive.open(name) as old, moved.open(name, "w", force_zip64=True) as new:
                         shutil.copyfileobj(old, new)
     return scratch
+
+
+def _enclosing_call(start_of_line: bytes) -> bytes | None:
+    """The function whose arguments are open where the text ends."""
+    open_calls: list[bytes] = []
+    for name, bracket in re.findall(rb"(\w*)([()])", start_of_line):
+        open_calls = [*open_calls, name] if bracket == b"(" else open_calls[:-1]
+    return open_calls[-1] if open_calls else None
 
 
 class OnnxModel(nn.Module):

@@ -81,3 +81,17 @@ def quantize(
 def dequantize(x: Tensor, scale: Tensor, zero: Tensor | None, axis: int | None = None, block: int = 0) -> Tensor:
     steps = x.float() if zero is None else x.float() - spread_along(zero.float(), x, axis, block)
     return steps * spread_along(scale.float(), x, axis, block)
+
+
+def quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """As uint8, with the scale and the zero point that cover its range and zero."""
+    low, high = x.min().clamp(max=0), x.max().clamp(min=0)
+    scale = torch.where(high == low, 1.0, (high - low) / 255)
+    zero = (-low / scale).round().clamp(0, 255)
+    return ((x / scale).round() + zero).clamp(0, 255).to(torch.uint8), scale, zero.to(torch.uint8)
+
+
+def matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:
+    """In float64, which holds every such sum exactly. A vector of zero points is by row of `a`, or by column of `b`."""
+    rows = a.double() if a_zero is None else a.double() - (a_zero[:, None] if a_zero.dim() == 1 else a_zero)
+    return (rows @ (b.double() if b_zero is None else b.double() - b_zero)).int()

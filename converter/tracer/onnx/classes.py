@@ -26,6 +26,8 @@ def name_classes(root: Module, known: Mapping[Path, str]) -> None:
             module.class_name = _own_name(name)
         elif is_container:
             module.class_name = _CONTAINERS + ("Sequential" if module.methods else "ModuleList")
+        elif _is_list_of_parameters(module):
+            module.class_name = f"{_CONTAINERS}ParameterList"
         else:
             assert module.parent
             unnamed[_word(module)][module] = _word(module.parent) if module.parent.parent else ""
@@ -33,6 +35,12 @@ def name_classes(root: Module, known: Mapping[Path, str]) -> None:
         is_vague = word == "Self" or (len(set(parents.values())) > 1 and not word.endswith(("Block", "Layer")))
         for module, parent in parents.items():
             module.class_name = parent + word if is_vague and not parent.endswith("Block") else word
+
+
+def _is_list_of_parameters(module: Module) -> bool:
+    is_numbered = list(module.attributes) == [str(index) for index in range(len(module.attributes))]
+    roles = {attribute.role for attribute in module.attributes.values()}
+    return is_numbered and roles == {"parameter"} and not module.children and not module.methods
 
 
 def _own_name(qualified: str) -> str:

@@ -41,6 +41,14 @@ def read_model(path: Path) -> ModelProto:
     return model
 
 
+def require_valid(path: Path) -> None:
+    """ONNX's strict check, which also rejects some files that run."""
+    try:
+        onnx.checker.check_model(onnx.load(path, format="protobuf"), full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
+        raise InputError(f"{path} is not valid ONNX", " ".join(str(error).split())[:400]) from error
+
+
 def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
     """The nodes, and those in their subgraphs."""
     for node in nodes:
@@ -52,6 +60,15 @@ def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
 def nodes_of(model: ModelProto) -> Iterator[NodeProto]:
     for body in (model.graph, *model.functions):
         yield from all_nodes(body.node)
+
+
+def names_read(nodes: Iterable[NodeProto]) -> list[str]:
+    """The values that the nodes read, or that their subgraphs read or give."""
+    return [
+        name
+        for node in all_nodes(nodes)
+        for name in (*node.input, *(output.name for graph in _subgraphs(node) for output in graph.output))
+    ]
 
 
 def _subgraphs(node: NodeProto) -> list[GraphProto]:

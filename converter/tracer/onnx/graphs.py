@@ -21,11 +21,12 @@ from onnx import (
 )
 
 from converter import limits
-from converter.errors import InputError
+from converter.errors import InputError, UnsupportedError
 from converter.tracer.onnx.builder import Builder, require
-from converter.tracer.onnx.file import all_nodes
+from converter.tracer.onnx.file import all_nodes, names_read
 from converter.tracer.onnx.inference import BROADCASTING, infer
 from converter.tracer.onnx.ops import RANDOM, RULES
+from converter.tracer.onnx.ordering import by_module
 from converter.tracer.onnx.patterns import recognize
 from converter.tracer.onnx.scopes import Scopes
 from converter.tracer.onnx.sizes import compute_with_numbers
@@ -86,12 +87,12 @@ class Translator:
             frame.terms[sparse.values.name] = self._refuse("a sparse initializer")
         frame.terms.update(inputs)
         declared = {info.name: info.type for info in graph.value_info}
-        return self._nodes(graph.node, [output.name for output in graph.output], declared, frame)
+        return self._nodes(by_module(graph.node), [output.name for output in graph.output], declared, frame)
 
     def _nodes(
         self, nodes: Sequence[NodeProto], outputs: Sequence[str], declared: Mapping[str, TypeProto], frame: _Frame
     ) -> list[Term]:
-        readers = Counter([*outputs, *_names_read(nodes)])
+        readers = Counter([*outputs, *names_read(nodes)])
         around = self.b.scope
         for proto in nodes:
             scope = self._scopes.of(proto)
@@ -126,7 +127,7 @@ class Translator:
 
     def _node(self, proto: NodeProto, wanted: list[bool], frame: _Frame) -> list[Term]:
         if len(self.b.scopes) > limits.OPS:
-            raise InputError(f"the model is too large: it has more than {limits.OPS} ops")
+            raise UnsupportedError(f"the model is too large: it has more than {limits.OPS} ops")
         inputs = [self._look_up(name, frame) for name in proto.input]
         proto = _resolved(proto, frame.attributes)
         try:
@@ -249,14 +250,6 @@ def _title(proto: NodeProto) -> str:
 
 def _opset_of(body: ModelProto | FunctionProto, otherwise: int) -> int:
     return next((opset.version for opset in body.opset_import if opset.domain in _OWN_DOMAIN), otherwise)
-
-
-def _names_read(nodes: Sequence[NodeProto]) -> list[str]:
-    return [
-        name
-        for node in all_nodes(nodes)
-        for name in (*node.input, *(output.name for attribute in node.attribute for output in attribute.g.output))
-    ]
 
 
 def _resolved(proto: NodeProto, given: Mapping[str, AttributeProto]) -> NodeProto:

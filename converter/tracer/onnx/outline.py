@@ -57,7 +57,7 @@ class Outliner:
 
     def _extract(self, run: list[Op], module: Module) -> Method:
         method = Method(module.free_name("forward"), module)
-        module.methods[method.name] = method
+        module.methods[method.name], method.is_traced_call = method, True
         members = {part for op in run for part in _parts(op)}
         outputs = [result for op in run for result in op.results if not members.issuperset(result.users)]
         args = {f"_{index}": value for index, value in enumerate(_inputs(run))}

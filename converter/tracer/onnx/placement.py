@@ -114,7 +114,8 @@ class Placement:
             return known
         if scope in self._members and self._fills_its_scope(op, named):
             # A batch norm that was folded into a convolution gave the op its scope, but not its weight's name.
-            is_other = not self.scopes.classes.get(scope, name).endswith(name)
+            # The TorchScript exporter leaves a `ModuleDict` out of the scope.
+            is_other = not self.scopes.classes.get(scope, name).endswith(name) or (named or ())[-1:] == scope[-1:]
             is_beside = named and common_prefix(named, scope) == scope[:-1] and self._is_free(named, key)
             path = named if named and is_other and is_beside else scope
             self._unnamed[scope[:-1], key] = path

@@ -16,7 +16,7 @@ from converter.tracer.onnx.outline import Outliner
 from converter.tracer.onnx.placement import Placement
 from converter.tracer.onnx.scopes import Scopes, common_prefix
 from converter.tracer.onnx.symbols import Symbols
-from converter.tracer.onnx.terms import DTYPES, Path, Term, innermost, ir_type, reshaped, shape_of
+from converter.tracer.onnx.terms import DTYPES, Path, Term, innermost, ir_type, is_made_up, reshaped, shape_of
 from passes.ir import Block, Method, Module, Op, Program
 from passes.types import Type
 
@@ -107,7 +107,7 @@ def _return(b: Builder, forward: Method, outputs: list[Term], names: list[str]) 
     results = [b.owned(term) for term in outputs]
     if len(results) > 1:
         for result, name in zip(results, names, strict=True):
-            result.name = result.name or _identifier(name)
+            result.name = result.name or (None if is_made_up(name) else _identifier(name))
         results = b.prim("TupleConstruct", [Type("tuple", tuple(r.type for r in results))], items=tuple(results))
     forward.body.results = results
     forward.result_types = [results[0].type]

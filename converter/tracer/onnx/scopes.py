@@ -44,7 +44,7 @@ class Scopes:
         self._first_calls = self._find_repeats(graph)
 
     def of(self, node: NodeProto) -> Path | None:
-        calls, classes = _from_metadata(node) or (_from_name(node.name), [])
+        calls, classes = _from_metadata(node) or (calls_in_name(node.name), [])
         if calls is None:
             return None
         calls = [self._as_first_call(path) for path in calls]
@@ -64,7 +64,7 @@ class Scopes:
         weights |= {name for node in graph.node if node.op_type == "Identity" for name in node.output}
         contents: defaultdict[Path, list[tuple[str, ...]]] = defaultdict(list)
         for node in all_nodes(graph.node):
-            for path in () if node.op_type == "Constant" else _from_name(node.name) or ():
+            for path in () if node.op_type == "Constant" else calls_in_name(node.name) or ():
                 settings = (str(attribute) for attribute in node.attribute if not attribute.HasField("g"))
                 contents[path].append((node.op_type, *filter(weights.__contains__, node.input), *settings))
         firsts = {path: (*path[:-1], re.sub(r"_\d+$", "", path[-1])) for path in contents}
@@ -73,7 +73,7 @@ class Scopes:
         }
 
 
-def _from_name(name: str) -> list[Path] | None:
+def calls_in_name(name: str) -> list[Path] | None:
     """The calls that lead to `/layer1/layer1.0/conv1/Conv`. An item of a container repeats the container's name."""
     if "/" not in name:
         return None

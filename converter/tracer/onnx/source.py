@@ -14,7 +14,7 @@ from onnx import TypeProto
 from converter.errors import UnsupportedError
 from converter.inputs.specs import TensorSpec
 from converter.source import Parameter, Signature
-from converter.tracer.onnx.file import nodes_of, read_model, read_structure
+from converter.tracer.onnx.file import nodes_of, read_model, read_structure, require_valid
 from converter.tracer.onnx.ops import RANDOM
 from converter.tracer.onnx.program import inputs_of, parameter_names, read_program
 from converter.tracer.onnx.terms import DTYPES, Term
@@ -69,7 +69,11 @@ class OnnxSource:
             raise UnsupportedError(f"{self.path} cannot be verified: {reason}", self.explain(error), advice) from error
 
     def program(self) -> Program:
-        return read_program(read_model(self.path))
+        try:
+            return read_program(read_model(self.path))
+        except (LookupError, ArithmeticError, AssertionError, AttributeError, TypeError, ValueError):
+            require_valid(self.path)  # the rules count on what ONNX's checker demands; past that, the fault is ours
+            raise
 
     def subject(self, executor: str) -> Subject:
         model = self._runnable

@@ -85,6 +85,12 @@ def shortest(number: float) -> float:
     return short if abs(short) <= torch.finfo(torch.float32).max else number  # torch would see an overflow
 
 
+def is_made_up(name: str) -> bool:
+    """The dynamo exporter names a value after its op, with a number if need be."""
+    is_op = name == "getitem" or any(callable(getattr(owner, name, None)) for owner in (Tensor, torch.nn.functional))
+    return bool(re.search(r"_\d+$", name)) or (is_op and name not in ("mean", "std"))
+
+
 def tensor_type(element: int, shape: Sequence[Dim] | None) -> TypeProto:
     return helper.make_tensor_type_proto(element, shape)
 
@@ -182,7 +188,7 @@ class Term:
     def is_named(self) -> bool:
         """Whether it is an initializer with a name from the author's `state_dict`, and not one made up on export."""
         is_path = re.fullmatch(r"\w+(\.\w+)*\.[A-Za-z_]\w*|(\w+\.)+\d+", self.name)
-        is_word = re.fullmatch(r"(?!.*_\d+$)[A-Za-z]\w*", self.name) and not hasattr(Tensor, self.name)  # not an op's
+        is_word = re.fullmatch(r"[A-Za-z]\w*", self.name) and not is_made_up(self.name)
         return bool(is_path or (is_word and self.shape and self.dtype.is_floating_point))
 
     @property
@@ -240,6 +246,8 @@ class Node:
     def refine(self, shape: Sequence[Dim]) -> None:
         """Say what inference could not know of the first output's shape."""
         inferred = self.result.shape or [None] * len(shape)
+        if len(inferred) != len(shape):  # the node is not valid, and raises if it is ever reached
+            return
         known = [
             old if size is None or isinstance(old, int) else size for size, old in zip(shape, inferred, strict=True)
         ]

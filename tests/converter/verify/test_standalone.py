@@ -144,8 +144,9 @@ def test_every_kind_of_result_survives_the_reference_file(tmp_path):
     assert not differences(Reference.read(tmp_path / "reference.pt").recording[0][1].result, result)
 
 
-def test_imports_only_torch_and_the_standard_library():
-    nodes = list(ast.walk(ast.parse(Path(standalone.__file__).read_text())))
+def test_imports_only_torch_and_the_standard_library_unless_the_source_is_onnx():
+    parts = ast.parse(Path(standalone.__file__).read_text()).body
+    nodes = [node for part in parts if getattr(part, "name", "") != "OnnxModel" for node in ast.walk(part)]
     names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     names += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
     assert {name.partition(".")[0] for name in names} - sys.stdlib_module_names == {"torch"}

@@ -157,3 +157,21 @@ def test_named_tuples_enums_and_objects_are_compared(converted):
     code = result.folder / "model.py"
     code.write_text(code.read_text().replace("self.content = content", "self.content = -content"))
     assert "result[2].content" in unjit.check(result.folder).differences[0]
+
+
+def asks_for_its_device(x):
+    return x * 2 if x.device == torch.device("cuda") else x + 1
+
+
+def test_a_source_that_asks_for_an_accelerator_gets_the_true_answer(converted, imported):
+    conversion = converted(torch.jit.script(asks_for_its_device), torch.randn(3))
+    assert conversion.verdict and imported(conversion.folder).load()(torch.zeros(1)).item() == 1
+
+
+def test_a_trace_may_write_to_a_constant_of_its_graph(converted):
+    def accumulate(x):
+        total = torch.tensor(0.0)
+        total += x.sum()
+        return total * 1
+
+    assert converted(accumulate, torch.randn(3)).verdict

@@ -7,7 +7,9 @@ from onnx import TensorProto
 
 from converter.emitter.support.onnx_numbers import (
     dequantize,
+    matmul_integer,
     quantize,
+    quantize_dynamically,
     to_float4,
     to_float8,
     to_narrow_integer,
@@ -16,6 +18,7 @@ from converter.emitter.support.onnx_numbers import (
 from converter.tracer.onnx.builder import Builder, Rule, require
 from converter.tracer.onnx.terms import NARROW_INTEGERS, Node
 from passes.ir import Arg
+from passes.types import TENSOR
 
 
 def _cast(b: Builder, n: Node) -> Arg:
@@ -58,22 +61,11 @@ def _dequantize(b: Builder, n: Node) -> Arg:
     return result if n.result.dtype == torch.float32 else b.cast(result, n.result.dtype)
 
 
-def _matmul_integer(b: Builder, n: Node) -> Arg:
-    """In float64, which holds every such sum exactly and has fast kernels."""
-    factors = []
-    for index in range(2):
-        factor, zero = b.cast(n[index], torch.float64), n.optional(index + 2)
-        is_per_row = index == 0 and zero and zero.numel != 1 and zero.rank == 1
-        factors.append(
-            b.op("sub.Tensor", factor, b.op("unsqueeze", zero, 1) if is_per_row else zero) if zero else factor
-        )
-    return b.cast(b.op("matmul", *factors), torch.int32)
-
-
 RULES: dict[str, Rule] = {
     "Cast": _cast,
     "CastLike": _cast,
     "DequantizeLinear": _dequantize,
-    "MatMulInteger": _matmul_integer,
+    "DynamicQuantizeLinear": lambda b, n: b.calls(quantize_dynamically, [TENSOR] * 3, n.x),
+    "MatMulInteger": lambda b, n: b.call(matmul_integer, n[0], n[1], n.optional(2), n.optional(3)),
     "QuantizeLinear": _quantize,
 }

@@ -9,7 +9,7 @@ from converter.emitter.support.onnx_movement import stack_steps
 from converter.tracer.onnx.builder import Builder, Rule, require
 from converter.tracer.onnx.sizes import whole_numbers
 from converter.tracer.onnx.terms import Node, Term, innermost, ir_type, reshaped, shape_of
-from passes.ir import Arg, Op, Value
+from passes.ir import Op, Value
 from passes.types import INT, TENSOR, list_of
 
 _ENDLESS = 2**63 - 1  # the trips of a `while`
@@ -81,11 +81,9 @@ def _body(b: Builder, n: Node, op: Op, before: list[Term], lists: list[Value]) -
 
 
 def _stacked(b: Builder, steps: Value, step: Term) -> Term:
-    shape = step.shape
-    if_none: Arg = (0, *(size if isinstance(size, int) else 0 for size in shape or ()))
-    return Term(
-        reshaped(step.type, None if shape is None else (None, *shape)), b.call(stack_steps, steps, if_none, step.dtype)
-    )
+    fixed = [size if isinstance(size, int) else None for size in step.shape or ()]
+    stacked = b.call(stack_steps, steps, (0, *(size or 0 for size in fixed)), step.dtype)
+    return Term(reshaped(step.type, None if step.shape is None else [None, *fixed]), stacked)
 
 
 RULES: dict[str, Rule] = {"If": _if, "Loop": _loop}

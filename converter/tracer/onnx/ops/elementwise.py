@@ -106,11 +106,7 @@ def _extreme(name: str, bound: str, b: Builder, n: Node) -> Arg:
 def _where(b: Builder, n: Node) -> Arg:
     condition, first, second = n.operands
     numbers = scalar(first, condition), scalar(second, condition)
-    if (
-        None not in numbers
-        and first.dtype in (torch.float32, torch.int64)
-        and first.const is not None is not second.const
-    ):
+    if first.dtype in (torch.float32, torch.int64) and all(type(each) in (int, float) for each in numbers):
         return b.op("where.Scalar", condition, *numbers)
     if (number := scalar(first, second)) is not None:
         return b.op("where.ScalarSelf", condition, number, second)

@@ -18,7 +18,9 @@ def _gather(b: Builder, n: Node) -> Arg:
     x, index, axis = n.x, n[1], n.get("axis")
     if index.shape == () and (number := known_number(index)) is not None:
         return b.op("select.int", x, axis, number)
-    if axis == 0 and x.is_weight and x.rank == 2 and not _has_negatives(index):
+    # An embedding takes no index that counts from the end, so the table's name has to say that it was one.
+    is_table = x.is_weight and x.rank == 2 and (x.name.endswith("weight") or "emb" in x.name.lower())
+    if axis == 0 and is_table and not _has_negatives(index):
         return b.op("embedding", x, index)
     return b.op("index.Tensor", x, (*[None] * (axis if axis >= 0 else axis + x.rank), index))
 

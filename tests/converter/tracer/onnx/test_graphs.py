@@ -140,6 +140,14 @@ def test_a_comparison_that_has_no_inference_gives_booleans(written, code_of):
     assert ".float()" in code_of(written(graph, 12))
 
 
+def test_dynamic_quantization_keeps_its_weights_in_bytes(written, code_of):
+    path = written(
+        """(float[n, 2] x) => (int32[n, 2] y, float scale) <int8[2, 2] w = {1, -2, 3, 40}, int8[2] z = {1, -1}>
+        { q, scale, zero = DynamicQuantizeLinear(x)  y = MatMulInteger(q, w, zero, z) }"""
+    )
+    assert "[[1, -2], [3, 40]], dtype=torch.int8" in code_of(path)
+
+
 def test_the_largest_float32_is_a_valid_literal(written, code_of):
     path = written(
         """(bool[n] x) => (float[n] y) <float a = {0}, float b = {-3.4028234663852886e38}> { y = Where(x, a, b) }"""

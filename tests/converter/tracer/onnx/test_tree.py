@@ -123,3 +123,28 @@ def test_names_that_python_or_a_module_cannot_have(written, code_of):
           ["/forward/Sub"] "1" = Sub(b, "a/b:0")  ["/forward/if/Neg"] "torch" = Neg("1") }"""
     )
     assert "def forward(self, class_: Tensor, x: Tensor, a_b_0: Tensor)" in code_of(path)
+
+
+def test_a_graph_that_was_sorted_across_modules_has_one_call_of_each(written, code_of):
+    path = written(
+        """(float[2] x) => (float[2] y)
+        { ["/left/Neg"] a = Neg(x)  ["/right/Abs"] b = Abs(x)  ["/left/Exp"] c = Exp(a)  d = Sin(b)
+          ["/right/Cos"] e = Cos(d)  ["/Add"] y = Add(c, e) }"""
+    )
+    assert "return self.left(x) + self.right(x)" in code_of(path)
+
+
+class Containers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gains = nn.ParameterList(torch.randn(4) for _ in range(2))
+        self.heads = nn.ModuleDict({"left": nn.Linear(4, 2), "right": nn.Linear(4, 3)})
+
+    def forward(self, x):
+        return self.heads["left"](x * self.gains[0]), self.heads["right"](x + self.gains[1])
+
+
+def test_containers_that_are_never_called_keep_their_keys(exported, code_of, imported):
+    path = exported(model := Containers(), torch.randn(2, 4))
+    assert "self.gains[1]" in code_of(path)
+    assert set(imported(path.with_suffix("")).load().state_dict()) == set(model.state_dict())
