@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ from converter.verify.standalone import Call, describe
 from passes import interpreter
 from passes.effects import Effects
 from passes.ir import Arg, Attribute, Module, Op, Program, Value
+from passes.standard_layers import build
 
 Shape = tuple[int, ...]
 
@@ -24,6 +25,11 @@ Shape = tuple[int, ...]
 class Measurement:
     outputs: dict[Module, str] = field(default_factory=dict)
     flops: Counter[Module] = field(default_factory=Counter)  # its own and its children's
+
+    def add(self, module: Module | None, multiplications: int) -> None:
+        while module:
+            self.flops[module] += 2 * multiplications
+            module = module.parent
 
 
 def measure(program: Program, call: Call) -> Measurement:
@@ -44,13 +50,12 @@ def measure(program: Program, call: Call) -> Measurement:
         producer = op.callee.owner if op.kind == "prim::Call" else op.layer
         if isinstance(producer, Module) and isinstance(result, Tensor | tuple | list | dict):
             found.outputs[producer] = describe(result)
-        if count := _multiplications(op):
-            flops = 2 * count({name: shape_of(arg) for name, arg in op.args.items()}, shapes[value])
-            module = op.layer or owners.get(op, program.root)
-            found.flops[module] += flops
-            while module.parent:
-                module = module.parent
-                found.flops[module] += flops
+        args = {name: shape_of(arg) for name, arg in op.args.items()}
+        if op.kind == "prim::CallLayer" and op.layer and op.layer.short_class_name.startswith("Transformer"):
+            for module, multiplications in _transformer(op.layer, *list(args.values())[:2]):
+                found.add(module, multiplications)
+        elif count := _multiplications(op):
+            found.add(op.layer or owners.get(op, program.root), count(args, shapes[value]))
 
     results = interpreter.run(program.root.methods[call.method], call.args, Effects(program), watch)
     found.outputs[program.root] = ", ".join(map(describe, results))
@@ -124,14 +129,31 @@ def _whole_layer(layer: Module, args: dict[str, Any], result: Any) -> int:
     if name.startswith("Linear"):
         return math.prod(result) * first[-1]
     if name == "MultiheadAttention" and layer.recipe:
-        key, value = rest[:2]
-        length = key[-2] if layer.recipe[1].get("batch_first") else key[0]
-        projections = (2 * math.prod(first) + math.prod(key) + math.prod(value)) * first[-1]
-        return projections + 2 * math.prod(first) * length
+        return _multihead(first, rest[0], rest[1], layer.recipe[1].get("batch_first", False))
     if name.startswith(("RNN", "LSTM", "GRU")):
         weights = [_shape(each.value) for each in layer.attributes.values() if each.role == "parameter"]
         return _recurrence({"params": weights}, first if isinstance(first, tuple) else first[0]) if weights else 0
     return 0
+
+
+def _multihead(query: Shape, key: Shape, value: Shape, batch_first: bool) -> int:
+    projections = (2 * math.prod(query) + math.prod(key) + math.prod(value)) * query[-1]
+    return projections + 2 * math.prod(query) * key[-2 if batch_first else 0]
+
+
+def _transformer(whole: Module, first: Shape, second: Any = None) -> Iterator[tuple[Module, int]]:
+    """The parts of a scripted `nn.Transformer`, or of its encoder, its decoder or one of their layers."""
+    assert whole.recipe
+    batch_first = any(getattr(part, "batch_first", False) for part in build(whole.recipe).modules())
+    target, memory = (second, first) if whole.short_class_name == "Transformer" else (first, second)
+    for layer in (module for module in whole.walk() if "self_attn" in module.children):
+        parts = layer.children
+        x = target if "multihead_attn" in parts else first
+        yield parts["self_attn"], _multihead(x, x, x, batch_first)
+        if "multihead_attn" in parts:
+            yield parts["multihead_attn"], _multihead(x, memory, memory, batch_first)
+        for linear in (parts["linear1"], parts["linear2"]):
+            yield linear, math.prod(x[:-1]) * linear.attributes["weight"].value.numel()
 
 
 def _multiplications(step: Op) -> Callable[[dict[str, Any], Shape], int] | None:

@@ -54,17 +54,18 @@ class Layers(nn.Module):
         self.gru = nn.GRU(6, 3, bidirectional=True)
         self.attention = nn.MultiheadAttention(6, 2)
         self.encoder = nn.TransformerEncoderLayer(6, 2, 8)
+        self.whole = nn.Transformer(6, 2, 1, 1, 4, batch_first=True)
 
     def forward(self, x):
         y = self.gru(self.front(x))[0]
-        return self.encoder(self.attention(y, y[:2], y[:2])[0])
+        return self.whole(self.encoder(self.attention(y, y[:2], y[:2])[0]), y[:, :2])
 
 
 def test_a_scripted_model_has_the_flops_of_its_trace(saved):
     model, x = Layers().eval(), torch.rand(3, 2, 5)
     traced, scripted = (unjit.inspect(saved(each, x), inputs=[x]).modules for each in (model, torch.jit.script(model)))
     flops = {module.path: module.flops for module in traced}
-    assert all(flops[path] for path in ("front", "gru", "attention", "encoder"))
+    assert all(flops[path] for path in ("front", "gru", "attention", "encoder", "whole"))
     assert {module.path: module.flops for module in scripted if "out_proj" not in module.path}.items() <= flops.items()
 
 
