@@ -8,24 +8,24 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from converter.emitter import syntax
-from converter.emitter.classes import Classes
-from converter.emitter.control import restore_jumps
-from converter.emitter.devices import free_devices
-from converter.emitter.functionals import restore_normalize
-from converter.emitter.functions import write_class, write_function
-from converter.emitter.grouping import find_groups, is_chain
-from converter.emitter.idioms import copy_changed_arguments, restore_idioms
-from converter.emitter.iteration import restore_counted_loops, restore_iterables
-from converter.emitter.layers import restore_layers
+from converter.emitter.bodies.functions import write_class, write_function
 from converter.emitter.layout import lower_layouts
+from converter.emitter.modules.classes import Classes
+from converter.emitter.modules.grouping import find_groups, is_chain
 from converter.emitter.namespace import Namespace
 from converter.emitter.printer import print_module
-from converter.emitter.rolling import roll_loops
-from converter.emitter.safetensors_file import write_safetensors
-from converter.emitter.signatures import tidy_signatures
-from converter.emitter.spell import drop_unspelled_results
-from converter.emitter.tidy import drop_unused, merge_equal_methods, tidy_constants
-from converter.emitter.weights import Weights
+from converter.emitter.spelling.spell import drop_unspelled_results
+from converter.emitter.structure.control import restore_jumps
+from converter.emitter.structure.devices import free_devices
+from converter.emitter.structure.functionals import restore_normalize
+from converter.emitter.structure.idioms import copy_changed_arguments, restore_idioms
+from converter.emitter.structure.iteration import restore_counted_loops, restore_iterables
+from converter.emitter.structure.layers import restore_layers
+from converter.emitter.structure.rolling import roll_loops
+from converter.emitter.structure.signatures import tidy_signatures
+from converter.emitter.structure.tidy import drop_unused, merge_equal_methods, tidy_constants
+from converter.emitter.weights.codec import Weights
+from converter.emitter.weights.safetensors_file import write_safetensors
 from passes.effects import Effects
 from passes.ir import Module, Op, Program
 

@@ -11,8 +11,8 @@ from ruff import find_ruff_bin  # type: ignore[import-untyped]
 
 from converter.emitter import syntax
 from converter.emitter.namespace import IMPORTS, Namespace
-from converter.emitter.safetensors_file import ALIGNMENT
-from converter.emitter.weights import Weights
+from converter.emitter.weights.codec import Weights
+from converter.emitter.weights.safetensors_file import ALIGNMENT
 
 _LINE_LENGTH = 120
 _STANDARD_LIBRARY = ("itertools", "json", "math", "warnings", "OrderedDict", "Enum", "Path", "Any", "NamedTuple")

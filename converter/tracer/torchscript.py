@@ -14,9 +14,9 @@ from converter.source import Parameter, Signature
 from converter.tracer.archive import Archive
 from converter.tracer.libraries import load_libraries
 from converter.tracer.lstm_guard import guard_lstms
-from converter.tracer.program import read_program
 from converter.tracer.recorded import recorded_inputs
-from converter.tracer.unit import Unit
+from converter.tracer.script.program import read_program
+from converter.tracer.script.unit import Unit
 from converter.verify.standalone import EXECUTORS, Script, Subject, error_line
 from passes.ir import Program
 

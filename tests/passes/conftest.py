@@ -8,8 +8,8 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from converter.emitter.layout import lower_layouts
-from converter.tracer.program import read_program
-from converter.tracer.unit import load_script
+from converter.tracer.script.program import read_program
+from converter.tracer.script.unit import load_script
 from passes import interpreter
 from passes.context import Context
 from passes.drop_dead_ops import drop_dead_ops

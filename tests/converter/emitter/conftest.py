@@ -12,8 +12,8 @@ from ruff import find_ruff_bin
 from torch.utils import _pytree as pytree
 
 from converter.emitter import emit
-from converter.tracer.program import read_program
-from converter.tracer.unit import Unit
+from converter.tracer.script.program import read_program
+from converter.tracer.script.unit import Unit
 from converter.verify.standalone import Script
 from passes.pipeline import optimize
 

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from converter.emitter import syntax
-from converter.emitter.spell import spell, spelling_of
-from converter.emitter.spellings import SPELLINGS
+from converter.emitter.spelling.spell import spell, spelling_of
+from converter.emitter.spelling.table import SPELLINGS
 from passes.ir import Op, Value
 from passes.schemas import arguments_of, defaults_of, encode_enum, kernel_of, schema_of
 from passes.traits import is_dispatched

@@ -9,8 +9,8 @@ from hypothesis import HealthCheck, event, given, settings
 from hypothesis import strategies as st
 
 from converter.emitter import emit
-from converter.tracer.program import read_program
-from converter.tracer.unit import load_script
+from converter.tracer.script.program import read_program
+from converter.tracer.script.unit import load_script
 from passes.lint import lint
 from passes.pipeline import optimize
 

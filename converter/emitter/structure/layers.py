@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from torch import nn
 
-from converter.emitter.layer_patterns import describe_method
+from converter.emitter.structure.layer_patterns import describe_method
 from passes.ir import Arg, Method, Module, Op, Program, Value, leaves, rename
 from passes.standard_layers import LayerCall, describe, guess_settings, layer_class
 

@@ -6,7 +6,7 @@ import ast
 from dataclasses import dataclass, field
 
 from converter.emitter import syntax
-from converter.emitter.spell import Express
+from converter.emitter.spelling.spell import Express
 from passes.ir import Arg, Op, Value
 
 STEPS = ("aten::slice.Tensor", "aten::select.int", "aten::unsqueeze")

@@ -10,8 +10,8 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
 
-from converter.emitter.control import BREAK, CONTINUE
 from converter.emitter.fingerprint import Fingerprint, is_numbered, modules_named_by, path_between
+from converter.emitter.structure.control import BREAK, CONTINUE
 from passes.ir import Arg, Block, Module, Op, Value, identity, map_leaves
 from passes.types import INT, STR
 
@@ -88,7 +88,7 @@ class _Turn:
         if not _may_vary(leaf):
             return identity(leaf)
         self.varying.append(leaf)
-        return (type(leaf),)
+        return ("any", type(leaf).__name__)
 
     def holds(self, user: Op | Block) -> bool:
         return (user if isinstance(user, Op) else user.owner) in self.inner

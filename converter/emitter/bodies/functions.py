@@ -6,11 +6,11 @@ import ast
 from collections.abc import Container
 
 from converter.emitter import syntax
-from converter.emitter.inlining import inline
+from converter.emitter.bodies.inlining import inline
+from converter.emitter.bodies.naming import name_variables
+from converter.emitter.bodies.polish import polish
+from converter.emitter.bodies.statements import draft
 from converter.emitter.namespace import Namespace
-from converter.emitter.naming import name_variables
-from converter.emitter.polish import polish
-from converter.emitter.statements import draft
 from passes.ir import Method, Module, Op
 from passes.types import NONE, Class, Type
 

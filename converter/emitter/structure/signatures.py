@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 
-from converter.emitter.control import RETURN
+from converter.emitter.structure.control import RETURN
 from passes.ir import Method, Op, Program, Value
 from passes.types import TENSOR, list_of
 

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from converter.emitter import syntax
-from converter.emitter.draft import Draft, Variable, targets_of
+from converter.emitter.bodies.draft import Draft, Variable, targets_of
 from passes.types import ANY, INT, TENSOR, Type
 
 _GENERAL = re.compile(r"(x|y|z|h|out|output|hidden|hidden_states|feat|features)\d*")

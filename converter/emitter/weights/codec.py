@@ -16,10 +16,10 @@ from typing import Any, cast
 import torch
 
 from converter.emitter import syntax
-from converter.emitter.expressions import member, stored
+from converter.emitter.bodies.expressions import member, stored
 from converter.emitter.namespace import Namespace, is_small, tensor_literal
-from converter.emitter.safetensors_file import DTYPES
 from converter.emitter.support.stored import restore_object, restore_quantized
+from converter.emitter.weights.safetensors_file import DTYPES
 from passes.ir import Attribute, Module
 from passes.types import Instance
 

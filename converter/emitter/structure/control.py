@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from converter.emitter.tidy import drop_unused, keep_results
+from converter.emitter.structure.tidy import drop_unused, keep_results
 from passes.ir import Arg, Block, Method, Op, Value, identity, rename
 from passes.types import BOOL
 

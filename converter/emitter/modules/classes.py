@@ -10,7 +10,9 @@ from typing import Any
 import torch
 
 from converter.emitter import syntax
-from converter.emitter.construction import (
+from converter.emitter.bodies.functions import write_function
+from converter.emitter.fingerprint import is_numbered
+from converter.emitter.modules.construction import (
     NOTHING,
     Argument,
     Build,
@@ -22,11 +24,9 @@ from converter.emitter.construction import (
     contents,
     express,
 )
-from converter.emitter.fingerprint import is_numbered
-from converter.emitter.functions import write_function
-from converter.emitter.grouping import Group, base_class, container_class, map_numbers
+from converter.emitter.modules.grouping import Group, base_class, container_class, map_numbers
 from converter.emitter.namespace import Namespace
-from converter.emitter.weights import Weights
+from converter.emitter.weights.codec import Weights
 from passes.ir import Arg, Attribute, Block, Module, Op
 from passes.types import FLOAT, INT, TENSOR, list_of
 

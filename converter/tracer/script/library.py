@@ -13,17 +13,17 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.nn.functional as F
 
-from converter.tracer.graphs import GraphReader, ObstacleError, kind_of, known_items
-from converter.tracer.quantized import become_quantized_layer, is_quantized_layer
-from converter.tracer.recipes import recipe_of, runs_as_today
-from converter.tracer.tree import Placed, attribute_within
+from converter.tracer.script.graphs import GraphReader, ObstacleError, kind_of, known_items
+from converter.tracer.script.quantized import become_quantized_layer, is_quantized_layer
+from converter.tracer.script.recipes import recipe_of, runs_as_today
+from converter.tracer.script.tree import Placed, attribute_within
 from passes.ir import Arg, Attribute, Block, Method, Module, Op, Value, is_literal, map_leaves
 from passes.schemas import kernel_of, schema_of
 from passes.standard_layers import Recipe, describe, layer_class
 from passes.types import NONE, TENSOR
 
 if TYPE_CHECKING:
-    from converter.tracer.calls import Linker
+    from converter.tracer.script.calls import Linker
 
 _FOLDED = {
     f"aten::{name}"

@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 
 from converter.emitter import syntax
-from converter.emitter.builtin_spellings import BUILTINS
-from converter.emitter.spellings import IGNORED, METHODS, SPELLINGS, Spelling
+from converter.emitter.spelling.builtins import BUILTINS
+from converter.emitter.spelling.table import IGNORED, METHODS, SPELLINGS, Spelling
 from passes.ir import Arg, Method, Op, identity, is_literal
 from passes.schemas import arguments_of, defaults_of, schema_of
 from passes.traits import base_of, is_dispatched

@@ -6,10 +6,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from converter.tracer import library
-from converter.tracer.definitions import Definitions, Origin, are_one_object, is_library, unmangled
-from converter.tracer.graphs import GraphReader, ObstacleError, known_items, useful_name
-from converter.tracer.tree import Placed, are_twins, attribute_within, is_scripted, place_within, walk
+from converter.tracer.script import library
+from converter.tracer.script.definitions import Definitions, Origin, are_one_object, is_library, unmangled
+from converter.tracer.script.graphs import GraphReader, ObstacleError, known_items, useful_name
+from converter.tracer.script.tree import Placed, are_twins, attribute_within, is_scripted, place_within, walk
 from passes.ir import Arg, Attribute, Method, Module, Op, Value, is_literal
 from passes.schemas import bind
 from passes.types import BOOL, Class, Type

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from converter.emitter import syntax
-from converter.emitter.draft import Draft, Purity, targets_of
+from converter.emitter.bodies.draft import Draft, Purity, targets_of
 from passes.types import DEVICE, TENSOR
 
 _WIDEST = 92  # characters of one statement

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from converter.emitter import syntax
-from converter.emitter.while_loops import restore_condition
+from converter.emitter.bodies.while_loops import restore_condition
 from passes.types import Type
 
 _FAILED_ASSERTION = "AssertionError: "

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from converter.emitter.spell import is_builtin
+from converter.emitter.spelling.spell import is_builtin
 from passes.effects import Effects
 from passes.ir import Arg, Attribute, Method, Op, Program, Value
 from passes.schemas import bind, make_op

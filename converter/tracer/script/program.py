@@ -8,15 +8,15 @@ from typing import Any
 import torch
 
 from converter.errors import UnsupportedError
-from converter.tracer.calls import Linker, is_traced_call
-from converter.tracer.definitions import Definitions
-from converter.tracer.enums import restore_enums
-from converter.tracer.frozen import restore_frozen_layers
-from converter.tracer.library import read_root_layer
-from converter.tracer.sharing import restore_sharing
-from converter.tracer.text import unlike_python
-from converter.tracer.tree import Placed, read_tree, walk
-from converter.tracer.unit import Unit
+from converter.tracer.script.calls import Linker, is_traced_call
+from converter.tracer.script.definitions import Definitions
+from converter.tracer.script.enums import restore_enums
+from converter.tracer.script.frozen import restore_frozen_layers
+from converter.tracer.script.library import read_root_layer
+from converter.tracer.script.sharing import restore_sharing
+from converter.tracer.script.text import unlike_python
+from converter.tracer.script.tree import Placed, read_tree, walk
+from converter.tracer.script.unit import Unit
 from passes.ir import Attribute, Module, Op, Program
 from passes.types import ANY, TENSOR
 

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from converter.tracer.canonical import canonical
-from converter.tracer.definitions import is_library, unmangled
-from converter.tracer.tree import Placed
+from converter.tracer.script.canonical import canonical
+from converter.tracer.script.definitions import is_library, unmangled
+from converter.tracer.script.tree import Placed
 from passes.ir import Arg, Block, Module, Op, Value, leaves, rename
 from passes.schemas import arguments_of, decode_enum, enums_of
 from passes.types import ANY, BOOL, DEVICE, INT, Member, Type
 
 if TYPE_CHECKING:
-    from converter.tracer.calls import Linker
+    from converter.tracer.script.calls import Linker
 
 _NO_LIMIT = 2**63 - 1
 _PASS_THROUGH = {"prim::unchecked_cast", "prim::unchecked_unwrap_optional", "aten::wait", "prim::awaitable_wait"}

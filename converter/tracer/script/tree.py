@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from converter.tracer.definitions import unmangled
+from converter.tracer.script.definitions import unmangled
 from passes.ir import Attribute, Module
 
 

@@ -8,13 +8,13 @@ from functools import partial
 from typing import Any
 
 from converter.emitter import syntax
-from converter.emitter.draft import Draft, Variable
+from converter.emitter.bodies.draft import Draft, Variable
+from converter.emitter.bodies.hints import name_by_use, noun_for
+from converter.emitter.bodies.instance_tests import instance_test
 from converter.emitter.fingerprint import called_module, path_between
-from converter.emitter.hints import name_by_use, noun_for
-from converter.emitter.indexing import Index, tensor_index
-from converter.emitter.instance_tests import instance_test
 from converter.emitter.namespace import Namespace
-from converter.emitter.spell import is_builtin, is_default, keywords_for, spell
+from converter.emitter.spelling.indexing import Index, tensor_index
+from converter.emitter.spelling.spell import is_builtin, is_default, keywords_for, spell
 from passes.ir import Arg, Attribute, Block, Method, Module, Op, Value
 from passes.types import ANY, Class, Type
 

@@ -10,7 +10,7 @@ for the further ones, up to the last that differs from its default.
 
 from __future__ import annotations
 
-from converter.emitter.spellings import OPERATORS, Row, table
+from converter.emitter.spelling.table import OPERATORS, Row, table
 from passes.ir import Arg, Attribute, Value
 from passes.traits import is_size_query
 

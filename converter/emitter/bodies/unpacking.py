@@ -6,7 +6,7 @@ import ast
 from collections import defaultdict
 
 from converter.emitter import syntax
-from converter.emitter.expressions import Expressions
+from converter.emitter.bodies.expressions import Expressions
 from passes.ir import Attribute, Op, Value
 
 

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from converter.tracer.unit import Unit
+from converter.tracer.script.unit import Unit
 from passes.types import ANY, BOOL, DEVICE, FLOAT, INT, NONE, NUMBER, STR, TENSOR, Class, Instance, Member, Type
 
 Step: TypeAlias = tuple[str, Any, Any]  # a node kind, its attribute name or constant operand, and its result's type

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import nn
 
-from converter.tracer.definitions import unmangled
-from converter.tracer.tree import Placed
-from converter.tracer.unit import Unit
+from converter.tracer.script.definitions import unmangled
+from converter.tracer.script.tree import Placed
+from converter.tracer.script.unit import Unit
 from passes.ir import Arg, leaves
 from passes.layer_table import Settings
 from passes.standard_layers import Recipe, build, fits, layer_class, shortened

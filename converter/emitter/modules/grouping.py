@@ -7,11 +7,12 @@ from collections.abc import Callable, Container, Hashable, Iterable
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 
-from converter.emitter.control import RETURN
 from converter.emitter.fingerprint import called_module, fingerprint_of, is_numbered, is_simple_call, modules_named_by
-from converter.emitter.indexing import STEPS
+from converter.emitter.spelling.indexing import STEPS
+from converter.emitter.structure.control import RETURN
 from passes.ir import Arg, Block, Method, Module, Op, identity, is_literal, map_leaves
 
+_MODES = ("alpha", "reduction", "interpolation_mode", "padding_mode")
 _CONTAINERS = "torch.nn.modules.container."
 
 
@@ -85,12 +86,12 @@ def map_numbers(method: Method, change: Callable[[Op | Block, str, Arg], Arg]) -
 
 def _is_structure(op: Op, name: str) -> bool:
     """Whether the argument decides how the op is written, so that instances must agree in it."""
-    is_named = name == ("start" if op.kind == "prim::Loop" else "dim" if op.kind in STEPS else "alpha")
+    is_named = name in (*_MODES, "start" if op.kind == "prim::Loop" else "dim" if op.kind in STEPS else "")
     return is_named and is_literal(op.args[name])
 
 
 def _without_numbers(leaf: Arg) -> Hashable:
-    return (type(leaf),) if type(leaf) in (int, float) else identity(leaf)
+    return ("any", type(leaf).__name__) if type(leaf) in (int, float) else identity(leaf)
 
 
 def _key(module: Module, absent: Container[Module] = (), bypassed: Container[Module] = ()) -> Hashable:

@@ -1,0 +1,1 @@
+"""Write a method's ops as named, polished Python statements."""

@@ -1,0 +1,1 @@
+"""Group instances into classes, and write each class with its constructor."""

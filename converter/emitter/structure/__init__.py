@@ -1,0 +1,1 @@
+"""Reshape the IR like the Python that it will become."""

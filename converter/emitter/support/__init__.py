@@ -1,0 +1,1 @@
+"""Functions whose source is copied into `model.py` when it needs them."""

@@ -1,0 +1,1 @@
+"""Decide what is stored, and write it."""
