@@ -21,6 +21,6 @@ def start(folder: Path, inputs: list[Any], outputs: list[Any], threads: int) -> 
         for index, array in zip(input_indices, arrays, strict=True):
             interpreter.set_tensor(index, array)
         interpreter.invoke()
-        return [interpreter.get_tensor(index) for index in output_indices]
+        return [np.asarray(interpreter.get_tensor(index)) for index in output_indices]
 
     return run
