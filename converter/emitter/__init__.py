@@ -9,7 +9,6 @@ from pathlib import Path
 
 from converter.emitter import syntax
 from converter.emitter.bodies.functions import write_class, write_function
-from converter.emitter.layout import lower_layouts
 from converter.emitter.modules.classes import Classes
 from converter.emitter.modules.grouping import find_groups, is_chain
 from converter.emitter.namespace import Namespace
@@ -21,6 +20,7 @@ from converter.emitter.structure.functionals import restore_normalize
 from converter.emitter.structure.idioms import copy_changed_arguments, restore_idioms
 from converter.emitter.structure.iteration import restore_counted_loops, restore_iterables
 from converter.emitter.structure.layers import restore_layers
+from converter.emitter.structure.layout import lower_layouts
 from converter.emitter.structure.rolling import roll_loops
 from converter.emitter.structure.signatures import tidy_signatures
 from converter.emitter.structure.tidy import drop_unused, merge_equal_methods, tidy_constants

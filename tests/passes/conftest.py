@@ -1,5 +1,4 @@
 import copy
-import io
 from dataclasses import dataclass
 
 import pytest
@@ -7,9 +6,7 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from converter.emitter.layout import lower_layouts
-from converter.tracer.script.program import read_program
-from converter.tracer.script.unit import load_script
+from converter.emitter.structure.layout import lower_layouts
 from passes import interpreter
 from passes.context import Context
 from passes.drop_dead_ops import drop_dead_ops
@@ -18,6 +15,7 @@ from passes.ir import Program
 from passes.lint import lint
 from passes.pipeline import optimize, run_pass
 from passes.recover_scalars import recover_scalars
+from tests.passes.reading import program_of
 
 EXAMPLE, OTHER = (2, 3, 6, 8), (3, 3, 9, 7)
 
@@ -63,7 +61,7 @@ def _read(model, example):
         function, model = model, Net(lambda _, *args: function(*args))
     if not isinstance(model, torch.jit.ScriptModule):
         model = torch.jit.trace(model.eval(), copy.deepcopy(example), check_trace=False, strict=False)
-    return read_program(*load_script(io.BytesIO(model.save_to_buffer())))
+    return program_of(model.save_to_buffer())
 
 
 def _run(program, call):

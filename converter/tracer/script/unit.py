@@ -1,4 +1,4 @@
-"""Load a TorchScript archive together with the functions and classes that it defines."""
+"""The functions and classes that a TorchScript archive defines."""
 
 from __future__ import annotations
 
@@ -7,16 +7,13 @@ import re
 import zipfile
 from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO
-
-import torch
-from torch.jit._recursive import wrap_cpp_module
+from typing import Any
 
 
 class Unit:
     """The definitions in one archive. A loaded module alone gives no way to reach them."""
 
-    def __init__(self, compiled: Any, file: Path | BinaryIO) -> None:
+    def __init__(self, compiled: Any, file: Path) -> None:
         self._compiled = compiled
         self._file = file
 
@@ -46,17 +43,3 @@ class Unit:
             text = archive.read(record).decode()
         body = re.search(rf"^class {re.escape(name)}\(\w+\):\n((?:  .*\n)+)", text, re.MULTILINE)
         return [line.removeprefix("  ") for line in body[1].splitlines()] if body else []
-
-
-def load_script(file: Path | BinaryIO, extra_files: dict[str, Any] | None = None) -> tuple[Any, Unit]:
-    """What `torch.jit.load` returns for the CPU, and the archive's definitions. `extra_files` is filled in."""
-    compiled = torch._C.CompilationUnit()
-    extra = {} if extra_files is None else extra_files
-    cpu = torch.device("cpu")
-    loaders: Any = torch._C
-    if isinstance(file, Path):
-        module = loaders.import_ir_module(compiled, str(file), cpu, extra, False)
-    else:
-        file.seek(0)
-        module = loaders.import_ir_module_from_buffer(compiled, file.read(), cpu, extra, False)
-    return wrap_cpp_module(module), Unit(compiled, file)

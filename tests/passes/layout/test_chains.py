@@ -9,10 +9,9 @@ from hypothesis import HealthCheck, event, given, settings
 from hypothesis import strategies as st
 
 from converter.emitter import emit
-from converter.tracer.script.program import read_program
-from converter.tracer.script.unit import load_script
 from passes.lint import lint
 from passes.pipeline import optimize
+from tests.passes.reading import program_of
 
 DTYPES = [
     torch.float32,
@@ -156,7 +155,7 @@ def test_a_chain_is_bit_equal_at_other_sizes(case, at_once):
     chain, inputs = case
     traced = torch.jit.trace(chain, inputs[0].clone(), check_trace=False)
     saved = traced.save_to_buffer()
-    source, program = torch.jit.load(io.BytesIO(saved)), read_program(*load_script(io.BytesIO(saved)))
+    source, program = torch.jit.load(io.BytesIO(saved)), program_of(saved)
     optimize(program, level="exact", examples=[(inputs[0],)])
     lint(program)
     ops = [op.kind for op in program.root.methods["forward"].walk() if op.kind != "prim::TupleConstruct"]
