@@ -13,8 +13,9 @@ RUNTIME = ChildRuntime("MNN", "mnn", Path(__file__).with_name("start.py"), "run_
 
 def write(job: Job, folder: Path) -> Written:
     graph, source, result = job.graph, folder / "model.onnx", folder / "model.mnn"
-    source.write_bytes(Onnx().model(graph, job.input_names, job.output_names).SerializeToString())
-    options = ["--fp16"] if job.precision == "fp16" else []
+    half = job.precision == "fp16"
+    source.write_bytes(Onnx(half=half).model(graph, job.input_names, job.output_names).SerializeToString())
+    options = ["--fp16"] if half else []
     printed = RUNTIME.call(
         Path(__file__).with_name("convert.py"), "--modelFile", source, "--MNNModel", result, *options
     )

@@ -29,8 +29,9 @@ def held_dtype(dtype: torch.dtype) -> torch.dtype:
 class Onnx(Writer[str]):
     """A tensor is its name. One without axes has one of size 1."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, half: bool) -> None:
         super().__init__("MNN", TABLE)
+        self._half = half
         self._nodes: list[onnx.NodeProto] = []
         self._weights: list[onnx.TensorProto] = []
         self.input_names: dict[Node, str] = {}
@@ -43,6 +44,14 @@ class Onnx(Writer[str]):
 
     def constant(self, value: Tensor | Sequence[int]) -> str:
         data = value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.int64)
+        if (
+            self._half
+            and data.is_floating_point()
+            and data.dim() > 1
+            and data.numel() > 1
+            and data.half().isfinite().all()
+        ):
+            data = data.half()  # to nearest: the converter would cut the digits off, for ten times the error
         data = data.float() if data.is_floating_point() else as_int32(data)
         self._weights.append(numpy_helper.from_array(data.contiguous().numpy(), f"constant.{len(self._weights)}"))
         return self._weights[-1].name

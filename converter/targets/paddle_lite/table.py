@@ -148,7 +148,9 @@ def _matmul(program: Program, node: Node) -> str | Node:
     if node.rank != 3:
         return ops.reshape(ops.matmul(*(ops.reshape(x, (-1, *x.shape[-2:])) for x in node.inputs)), node.shape)
     attributes = {"transpose_X": False, "transpose_Y": False, "alpha": 1.0}
-    return program.add("matmul", {"X": node.inputs[0], "Y": node.inputs[1]}, node.shape, attributes)
+    product = program.add("matmul", {"X": node.inputs[0], "Y": node.inputs[1]}, node.shape, attributes)
+    # The reshape keeps the optimizer from taking this and an addition behind it for a linear layer.
+    return program.add("reshape2", {"X": product}, node.shape, {"shape": node.shape}, slots=("Out", "XShape"))
 
 
 def _image(node: Node) -> Node:

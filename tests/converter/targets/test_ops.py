@@ -147,7 +147,7 @@ FAMILIES = {
         "rnn": (nn.RNN(4, 5), (3, 4)),
         "cells": (nn.LSTMCell(4, 3), (2, 4)),
         "encoder": (nn.TransformerEncoderLayer(8, 2, 16, activation="gelu", batch_first=True), (2, 5, 8)),
-        "causal": (lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True), (1, 2, 5, 4)),
+        "causal": (lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True), (2, 5, 4)),
         "masked": (
             lambda x, mask: F.scaled_dot_product_attention(x, x, x, mask),
             (2, 2, 3, 4),
