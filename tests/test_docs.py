@@ -71,7 +71,7 @@ def test_the_programs_run(page, files, cli, tmp_path, imported):
 
 
 def test_the_readmes_before_and_after_are_real(files, cli, tmp_path):
-    before, after = blocks_of(ROOT / "README.md", "python")
+    (before,), (after,) = (blocks_of(ROOT / "README.md", language) for language in ("text", "python"))
     assert cli("convert", "model.pt").status == 0
     assert after in (tmp_path / "model/model.py").read_text()
     saved = getattr(torch.jit.load(tmp_path / "model.pt").fine, "0").code
