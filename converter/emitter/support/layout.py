@@ -31,7 +31,8 @@ def pad_and_crop(
         if index == first_of_last_pads and pads_faster_at_once(x):
             return pad_at_once(x, steps[index:], memory_format)
         if how == "crop":
-            x = x[(..., slice(*amounts[1:]), *[slice(None)] * (-1 - amounts[0]))]
+            axis, start, stop, step = amounts
+            x = x.transpose(axis, -1)[..., start:stop:step].transpose(axis, -1)
         elif not isinstance(how, str):
             x = F.pad(x, amounts, value=how)
         else:
