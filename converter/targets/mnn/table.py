@@ -51,7 +51,7 @@ class Onnx(Writer[str]):
             and data.numel() > 1
             and data.half().isfinite().all()
         ):
-            data = data.half()  # to nearest: the converter would cut the digits off, for ten times the error
+            data = data.half()  # to nearest: the converter would cut the digits off, for several times the error
         data = data.float() if data.is_floating_point() else as_int32(data)
         self._weights.append(numpy_helper.from_array(data.contiguous().numpy(), f"constant.{len(self._weights)}"))
         return self._weights[-1].name

@@ -15,7 +15,9 @@ from unittest import mock
 import onnx_ir as ir
 import sympy
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._sympy.functions import Max
 
 Axes: TypeAlias = frozenset[tuple[int, int]]  # each is the number of an input, and an axis of it
 
@@ -53,6 +55,31 @@ def watching(module_name: str) -> Iterator[list[sympy.Basic]]:
         elif not isinstance(value, bool):
             conditions.append(sympy.Eq(value.node.expr, result + 0))
     conditions[:] = [condition for condition in dict.fromkeys(conditions) if condition.free_symbols]
+
+
+@contextmanager
+def fresh_sizes_after_pads() -> Iterator[None]:
+    """Give an axis a new symbol when it is padded by amounts that came from `max`, as those of SAME padding do.
+
+    Each such pad would repeat the formula of the size before it several times, which the exporter cannot keep up with.
+    """
+    pad = F.pad
+
+    def opaque(number: Any) -> Any:
+        return torch.full((), number, dtype=torch.int64).item()
+
+    def padded(x: Tensor, amounts: Sequence[Any], *rest: Any, **more: Any) -> Tensor:
+        given = []
+        for size, before, after in zip(reversed(x.shape), amounts[::2], amounts[1::2], strict=False):
+            if isinstance(after, torch.SymInt) and after.node.expr.has(Max):
+                total, before = opaque(size + before + after), opaque(before)
+                torch._check(total >= 1)
+                after = total - size - before
+            given += [before, after]
+        return pad(x, given, *rest, **more)
+
+    with mock.patch.object(F, "pad", padded):
+        yield
 
 
 def input_sizes(model: ir.Model) -> dict[tuple[int, int], int | str]:

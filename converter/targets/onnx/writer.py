@@ -22,7 +22,14 @@ from torch import Tensor
 from converter.errors import UnsupportedError
 from converter.targets.interface import RuntimeFailure, Written
 from converter.targets.job import Job
-from converter.targets.onnx.sizes import Axes, breaking_axes, input_sizes, name_free_sizes, watching
+from converter.targets.onnx.sizes import (
+    Axes,
+    breaking_axes,
+    fresh_sizes_after_pads,
+    input_sizes,
+    name_free_sizes,
+    watching,
+)
 from converter.targets.results import Port
 from converter.verify.standalone import error_line
 
@@ -87,7 +94,7 @@ def _export(job: Job, calls: Sequence[Sequence[Tensor]], free: Axes) -> ir.Model
     shapes = tuple(
         {axis: torch.export.Dim.AUTO for own, axis in free if own == number} for number in range(len(example))
     )
-    with _quiet():
+    with _quiet(), fresh_sizes_after_pads():
         program = torch.onnx.export(
             job.module.eval(),
             tuple(x.clone() for x in example),

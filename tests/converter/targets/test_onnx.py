@@ -72,3 +72,15 @@ class HalvedUnlessLong(nn.Module):
 def test_a_branch_on_a_size_is_reported_and_sizes_divide_as_in_python(converted):
     (result,) = converted(torch.jit.script(HalvedUnlessLong()), torch.rand(5), to=["onnx"]).targets
     assert (result.checked, result.notes) == (["5", "5", "6"], ["it holds only where: x_0 <= 100"])
+
+
+class SameConv(nn.Conv2d):
+    def forward(self, x):
+        height, width = (((size + 1) // 2 * 2 + 1 - size).clamp(min=0) for size in x.shape[2:])
+        return super().forward(F.pad(x, (width // 2, width - width // 2, height // 2, height - height // 2)))
+
+
+def test_a_deep_chain_of_same_padding_keeps_its_sizes_free(converted):
+    model = nn.Sequential(*(SameConv(2, 2, 3, 2) for _ in range(5)))
+    (result,) = converted(model, torch.rand(1, 2, 64, 40), to=["onnx"]).targets
+    assert result.inputs[0].shape == ["input_0", 2, "input_2", "input_3"]
