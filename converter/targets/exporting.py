@@ -25,6 +25,9 @@ from converter.verify.standalone import RTOL, Call, Comparison, Recording, Toler
 from passes.ir import Program
 
 STATE_FILE = "initial_state.npz"
+_MOST_ROUNDING = 1e-3  # of an output's magnitude, that the source's own rounding may account for
+
+Results = Sequence[torch.Tensor]
 
 
 def export(
@@ -115,13 +118,38 @@ def _judge(target: Target, job: Job, folder: Path, result: TargetResult) -> None
     samples = [sample for sample in job.samples if all(map(_fits, sample.inputs, result.inputs))]
     ran = target.runtime.run(folder, [sample.inputs for sample in samples])
     result.tolerance = RTOL["float16" if job.precision == "fp16" else "float32"]
-    comparison = Comparison(Tolerance(result.tolerance if job.precision == "fp16" else None))
-    for number, (sample, outputs) in enumerate(zip(samples, ran.outputs, strict=True), 1):
-        for name, got, expected in zip(job.output_names, outputs, sample.outputs, strict=True):
-            comparison.compare(got, expected, f"call {number}: {name}")
+    tolerance = Tolerance(result.tolerance if job.precision == "fp16" else None)
+    comparison = _compare(job, ran.outputs, [sample.outputs for sample in samples], tolerance)
+    if (
+        comparison.differences
+        and 0 < comparison.error < _MOST_ROUNDING
+        and _agrees_in_float64(job, samples, ran.outputs)
+    ):
+        comparison.differences.clear()
+        result.notes.append("the error is the source's own rounding: with model.py in float64 it is within tolerance")
     result.status = "failed" if comparison.differences else "verified"
     result.problems, result.error = comparison.differences[:5], comparison.error
     result.checked, result.milliseconds = list(map(_sizes, samples)), ran.seconds * 1e3
+
+
+def _compare(job: Job, got: Sequence[Results], expected: Sequence[Results], tolerance: Tolerance) -> Comparison:
+    comparison = Comparison(tolerance)
+    for number, call in enumerate(zip(got, expected, strict=True), 1):
+        for name, ours, theirs in zip(job.output_names, *call, strict=True):
+            comparison.compare(ours, theirs, f"call {number}: {name}")
+    return comparison
+
+
+@torch.no_grad()
+def _agrees_in_float64(job: Job, samples: Sequence[Sample], got: Sequence[Results]) -> bool:
+    """Where a deep model is sensitive to its input, the recorded results can be further off than a target's."""
+    try:
+        module = copy.deepcopy(job.module).double()
+        wide = [module(*(x.double() if x.is_floating_point() else x for x in inputs)) for inputs, _ in samples]
+    except RuntimeError:  # its code names float32
+        return False
+    expected = [[x.to(like.dtype) for x, like in zip(*pair, strict=True)] for pair in zip(wide, got, strict=True)]
+    return not _compare(job, got, expected, Tolerance()).differences
 
 
 def _fits(tensor: torch.Tensor, port: Port) -> bool:

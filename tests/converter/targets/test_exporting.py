@@ -180,3 +180,18 @@ def test_state_that_is_no_tensor_is_refused(exported):
 def test_a_write_to_an_argument_becomes_an_output(exported):
     result = exported("litert", lambda x: x.add_(1) * 2, IMAGE)
     assert (result.status, [port.name for port in result.outputs]) == ("verified", ["output", "written_0"])
+
+
+@pytest.mark.parametrize(("lost", "status"), [(4e-4, "verified"), (5e-3, "failed")])
+def test_a_little_of_the_sources_own_rounding_is_not_held_against_a_target(exported, lost, status):
+    def rounds_badly(x):  # when it is recorded, and neither for an exporter nor in float64
+        return x * (1 + lost if x.dtype == torch.float32 and not torch.compiler.is_compiling() else 1.0)
+
+    result = exported("ncnn", rounds_badly, IMAGE)
+    assert (result.status, result.error) == (status, pytest.approx(lost, rel=0.01))
+    assert any("float64" in note for note in result.notes) == bool(result)
+
+
+def test_the_same_error_in_the_target_fails_it(exported):
+    result = exported("ncnn", lambda x: x * (1.0004 if torch.compiler.is_compiling() else 1.0), IMAGE)
+    assert result.status == "failed"
