@@ -23,24 +23,29 @@ _FRAMES_PER_LEVEL = 25
 
 
 @contextmanager
-def working_conditions() -> Iterator[None]:
-    """Stack enough for the deepest nesting allowed, and none of torch's warnings that TorchScript is deprecated.
-
-    The cycle collector rests, since its passes over torch's objects are a fifth of a large conversion. Code that
-    lets go of weights collects by hand.
-    """
-    before, collects = sys.getrecursionlimit(), gc.isenabled()
+def without_collector() -> Iterator[None]:
+    """Collecting cycles is a fifth of a large conversion. Code that lets go of weights does it by hand."""
+    collects = gc.isenabled()
     gc.disable()
+    try:
+        yield
+    finally:
+        if collects:
+            gc.enable()
+
+
+@contextmanager
+def working_conditions() -> Iterator[None]:
+    """Stack enough for the deepest nesting allowed, and none of torch's warnings that TorchScript is deprecated."""
+    before = sys.getrecursionlimit()
     sys.setrecursionlimit(max(before, NESTING * _FRAMES_PER_LEVEL))
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with without_collector(), warnings.catch_warnings(action="ignore"):
             yield
     except MemoryError as error:
         raise UnsupportedError("the model is too large: unjit ran out of memory") from error
     finally:
         sys.setrecursionlimit(before)
-        if collects:
-            gc.enable()
 
 
 def require_memory(size: int, what: str, copies: int = 1) -> None:

@@ -1,5 +1,6 @@
 """The commands and their options."""
 
+import atexit
 import enum
 import gc
 import os
@@ -13,6 +14,7 @@ from converter.cli import summaries
 from converter.cli.pnnx import pnnx
 from converter.cli.terminal import show, show_json, working
 from converter.errors import MismatchError, TargetError
+from converter.limits import without_collector
 from converter.targets import TARGETS
 from converter.tracer.identify import identify
 
@@ -185,4 +187,7 @@ app.command()(pnnx)
 
 def main() -> None:
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # its deprecation notices bypass Python's warnings
-    app(prog_name="unjit")
+    # Collecting cycles among torch's objects, while it is imported and again on exit, would cost most of a second.
+    atexit.register(gc.freeze)
+    with without_collector():
+        app(prog_name="unjit")
