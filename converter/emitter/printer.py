@@ -38,6 +38,11 @@ with safe_open(path, "pt") as file:
     for name, stride in json.loads(file.metadata()["strides"]).items():
         weights[name] = weights[name].new_empty_strided(weights[name].shape, stride).copy_(weights[name])
 """
+_ASSIGN_EACH = """\
+# load_state_dict takes quadratic time in the length of a container.
+for name, tensor in model.state_dict(keep_vars=True).items():
+    tensor.data = weights[name].expand_as(tensor)
+"""
 _KEEP_RANGE = """\
 for layer in model.modules():
     if isinstance(layer, nnqd.Linear):
@@ -88,7 +93,7 @@ def _loader(weights: Weights) -> str:
         steps += "restore_quantized(weights)\n" * weights.has_quantized
         steps += _SET_APART * weights.has_others
         steps += "".join(f"{ast.unparse(statement)}\n" for statement in weights.before)
-        steps += "model.load_state_dict(weights, assign=True)\n"
+        steps += _ASSIGN_EACH if weights.is_wide() else "model.load_state_dict(weights, assign=True)\n"
         steps += _KEEP_RANGE * any(
             m.recipe is not None and "dynamic" in m.recipe[0].__module__ for m in weights.root.walk()
         )

@@ -8,6 +8,7 @@ import shutil
 import zipfile
 from collections import Counter
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate
 from pathlib import Path, PurePosixPath
 
@@ -115,6 +116,7 @@ class Archive:
                 raise UnsupportedError(f"{self.path} nests {what} {depth:,} deep, and the limit is {limits.NESTING}")
 
 
+@cache
 def _mark_step(opcode: pickletools.OpcodeInfo) -> int:
     return (opcode.name == "MARK") - (pickletools.markobject in opcode.stack_before)
 

@@ -338,9 +338,11 @@ def _imprint(value: Any) -> Any:
 
 
 def _has_changed(value: Any, imprint: Any) -> bool:
+    if value is imprint:  # most attributes are a layer's settings, of which `plain` makes no copy
+        return False
     if isinstance(imprint, _Writes):
         return value is not imprint.tensor or value._version != imprint.version
-    if isinstance(value, list) and isinstance(imprint, list):
+    if type(value) in (list, tuple) and type(value) is type(imprint):
         return len(value) != len(imprint) or any(map(_has_changed, value, imprint))
     if isinstance(value, Tensor) and isinstance(imprint, Tensor) and is_ordinary(value) and is_ordinary(imprint):
         return value.dtype != imprint.dtype or not (torch.equal(value, imprint) or identical(value, imprint))

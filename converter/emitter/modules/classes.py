@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import inspect
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -50,6 +51,7 @@ _AXES = {
     ("weight", 3): ["out_channels", "in_channels"],
 }
 _MODULE_MEMBERS = frozenset(dir(torch.nn.Sequential)) | {"training"}
+_signature = cache(inspect.signature)
 
 
 class Classes:
@@ -150,7 +152,7 @@ def _layer(module: Module) -> Build:
         return _layer(value) if isinstance(value, Module) else Const.of(value)
 
     is_recurrent = issubclass(cls, torch.nn.RNNBase)
-    formal = inspect.signature(torch.nn.RNNBase if is_recurrent else cls).parameters
+    formal = _signature(torch.nn.RNNBase if is_recurrent else cls).parameters
     dtypes = {a.value.dtype for m in module.walk() for a in m.attributes.values() if a.role == "parameter"}
     if len(dtypes) == 1 and dtypes != {torch.float32} and "dtype" in formal:
         settings = {**settings, "dtype": dtypes.pop()}

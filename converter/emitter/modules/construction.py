@@ -26,7 +26,8 @@ class Const:
     def of(cls, value: Any) -> Const:
         kind = "tuple[int, ...]" if isinstance(value, tuple) else "None" if value is None else type(value).__name__
         return cls(
-            ast.unparse(syntax.literal(value)), kind if type(value).__module__ == "builtins" else f"torch.{kind}"
+            repr(value) if type(value) in (bool, int) else ast.unparse(syntax.literal(value)),
+            kind if type(value).__module__ == "builtins" else f"torch.{kind}",
         )
 
     @property

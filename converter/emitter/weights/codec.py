@@ -23,6 +23,7 @@ from converter.emitter.weights.safetensors_file import DTYPES
 from passes.ir import Attribute, Module
 from passes.types import Instance
 
+_MOST_SIBLINGS = 200
 _COMPRESSED = {
     torch.sparse_csr: ("crow_indices", "col_indices"),
     torch.sparse_bsr: ("crow_indices", "col_indices"),
@@ -61,6 +62,11 @@ class Weights:
             any(owner.role != "constant" for owner in self._owners[id(leaf)]) and len(self._owners[id(leaf)]) > 1
         )
         return is_small(leaf) and not is_shared and id(leaf) not in self._overlapping
+
+    def is_wide(self) -> bool:
+        """Whether plain tensors are spread over so many siblings that `load_state_dict` would be slow."""
+        is_plain = not (self.before or self.has_quantized)
+        return is_plain and any(len(module.children) > _MOST_SIBLINGS for module in self.root.walk())
 
     def ties(self) -> list[ast.stmt]:
         """For the root's `__init__`."""
@@ -108,7 +114,7 @@ class Weights:
             if tied and all(owner.role == "parameter" for owner in (first, *tied)):
                 learns = {} if value.requires_grad else {"requires_grad": syntax.literal(False)}
                 python = syntax.call("nn.Parameter", python, **learns)
-            if tied or not syntax.same(python, _entry(path)):
+            if tied or not isinstance(python, ast.Subscript):
                 self.before.append(ast.Assign([_entry(owner.path) for owner in (first, *tied)], python, lineno=0))
 
     def _encode(self, value: Any, name: str) -> ast.expr:

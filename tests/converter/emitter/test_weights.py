@@ -149,3 +149,10 @@ def test_a_frozen_module_gets_its_layers_back(write):
     kinds = {name: type(layer) for name, layer in written.model.named_children()}
     assert kinds == {"conv1": nn.Conv2d, "bn1": nn.BatchNorm2d, "linear1": nn.Linear, "norm1": nn.LayerNorm}
     assert written.model.bn1.weight.data_ptr() != written.model.bn1.running_var.data_ptr()
+
+
+def test_a_long_container_loads_the_same_weights_another_way(write):
+    module = nn.Sequential(*(layer for _ in range(101) for layer in (nn.Linear(4, 4), nn.BatchNorm1d(4))))
+    written = write(module, X)
+    assert "model.load_state_dict" not in written
+    torch.testing.assert_close(written.model.state_dict(), module.state_dict(), rtol=0, atol=0)
