@@ -129,6 +129,8 @@ def _average_pool(b: Builder, n: Node) -> Arg:
     if _torch_can_pool(n, window) and _has_small_pads(window) and set(window.dilations) == {1}:
         counts_pads |= not any(window.pads or ())
         return b.op(f"avg_pool{len(window.kernel)}d", n.x, *shape, window.even_pads, ceil, counts_pads)
+    is_disputed = ceil and counts_pads and set(window.dilations) != {1}
+    require(not is_disputed, "with dilations, ceil_mode and count_include_pad, where ONNX and onnxruntime disagree")
     return b.call(support.average_pool, n.x, *shape, window.dilations, _pads(b, n, window), ceil, counts_pads)
 
 
