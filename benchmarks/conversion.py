@@ -9,6 +9,7 @@ Usage: python benchmarks/conversion.py [--match REGEX] [--rounds N] [--chart FIL
 from __future__ import annotations
 
 import argparse
+import json
 import os
 import re
 import statistics
@@ -24,7 +25,7 @@ from pathlib import Path
 
 NETWORKS = ("resnet50", "swin_t", "distilgpt2", "bert-base")
 GROWTH = (("1000-ops", "10000-ops"), ("100-blocks", "1000-blocks"), ("100-MB", "1000-MB"))
-START_UP, LARGEST = "1-blocks", "5000-MB"
+SMALLEST, LARGEST = "1-blocks", "5000-MB"
 PATIENCE = 8  # pnnx is stopped at this many times unjit's time
 
 # Each prints the seconds from after `import torch` to its first output.
@@ -55,6 +56,7 @@ class Row:
     unjit: Cost
     pnnx: Cost | None
     first_output: float  # of the generated module, as a share of the source's
+    working: float  # unjit's seconds beyond start-up, by its own clock
 
 
 def run(command: Sequence[str | Path], folder: Path, limit: float = 3600, may_fail: bool = False) -> Cost:
@@ -82,7 +84,7 @@ def measure(name: str, rounds: int, with_pnnx: bool) -> Row:
         run([*python, Path(__file__).resolve().with_name("sized_models.py"), name, folder], folder)
         commands = (
             [*python, "-c", FLOOR],
-            [Path(sys.executable).with_name("unjit"), "convert", "model.pt", "-o", "out"],
+            [Path(sys.executable).with_name("unjit"), "convert", "model.pt", "-o", "out", "--json"],
             [*python, "-B", "-c", GENERATED],
         )
         floors, ours, loads = zip(*([run(command, folder) for command in commands] for _ in range(rounds)), strict=True)
@@ -94,7 +96,8 @@ def measure(name: str, rounds: int, with_pnnx: bool) -> Row:
             binary = str(distribution("pnnx").locate_file("pnnx/pnnx"))
             shapes = f"inputshape={(folder / 'inputshape.txt').read_text()}"
             pnnx = run([binary, "model.pt", shapes], folder, PATIENCE * median(ours).seconds, may_fail=True)
-        return Row(median(floors), median(ours), pnnx, first_output)
+        working = statistics.median(json.loads(cost.printed)["seconds"] for cost in ours)
+        return Row(median(floors), median(ours), pnnx, first_output, working)
 
 
 def line(name: str, row: Row) -> str:
@@ -147,14 +150,13 @@ def main() -> None:
     print("| model | floor | unjit's time | unjit's peak memory | pnnx's time over unjit's | first output |")
     print("|---|---|---|---|---|---|")
     rows: dict[str, Row] = {}
-    for name in (*NETWORKS, START_UP, *(name for pair in GROWTH for name in pair), LARGEST):
+    for name in (*NETWORKS, SMALLEST, *(name for pair in GROWTH for name in pair), LARGEST):
         if re.search(options.match, name):
             rows[name] = measure(name, 1 if name == LARGEST else options.rounds, name in rivalled)
             print(line(name, rows[name]), flush=True)
     for small, large in GROWTH:
-        if {START_UP, small, large} <= rows.keys():
-            start = rows[START_UP].unjit.seconds
-            growth = (rows[large].unjit.seconds - start) / (rows[small].unjit.seconds - start)
+        if {small, large} <= rows.keys():
+            growth = rows[large].working / rows[small].working
             print(f"From {small} to {large}, the time beyond start-up grows {growth:.1f}x.")
     if options.chart:
         draw(rows, options.chart)
