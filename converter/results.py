@@ -52,7 +52,8 @@ class Verdict:
     against: Literal["source", "recorded results"]
     executor: str | None = None  # the one that ran the source
     tolerance: dict[str, Any] | None = None  # None where every bit was compared
-    error: float = 0.0  # the largest, as a share of its tensor's magnitude
+    error: float = 0.0  # the nearest to its bound, as a share of its channel's magnitude
+    bound: float = 0.0  # what the tolerance allows there, in the same measure
     checked: dict[str, list[str]] = field(default_factory=dict)  # each method's calls, by their arguments
     differences: list[str] = field(default_factory=list)
     fault: Fault | None = None

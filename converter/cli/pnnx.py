@@ -55,7 +55,7 @@ def _summary(outcome: "Outcome") -> Iterator[Text]:
     yield Text.assemble(title, summaries.outcome(verdict))
     yield from summaries.evidence(verdict)
     for target in filter(None, outcome.targets):
-        error = f"error at most {target.error:.2g} of an output's magnitude" if target.error else "no error"
+        error = f"error {summaries.closeness(target.error, target.tolerance)}" if target.error else "no error"
         yield summaries.row(target.name, f"verified, {error}" if target.status == "verified" else target.status)
     if verdict:
         yield summaries.row("wrote", ", ".join(map(str, outcome.files)) or "nothing")

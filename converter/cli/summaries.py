@@ -56,7 +56,7 @@ def of_target(target: TargetResult) -> Iterator[Text]:
     if target.error is None or target.milliseconds is None:
         yield row(target.name, f"not verified, {target.precision}", "bold yellow")
     else:
-        error = f"error {target.error:.1e} of the magnitude" if target.error else "no error"
+        error = f"error {closeness(target.error, target.tolerance)}" if target.error else "no error"
         sizes = " and ".join(dict.fromkeys(target.checked))
         yield row(target.name, f"verified at {sizes}: {error} ({target.precision})", "bold green")
         beside = f", the source {target.source_milliseconds:,.2f} ms" if target.source_milliseconds else ""
@@ -100,11 +100,7 @@ def evidence(verdict: Verdict) -> Iterator[Text]:
     if verdict.executor in _ONNX_RUNNERS:
         yield row("against", _ONNX_RUNNERS[verdict.executor])
     if verdict.tolerance and (verdict or verdict.error):
-        rtol, atol = verdict.tolerance["rtol"], verdict.tolerance["atol"]
-        bound = f"{rtol['float32']:g} for float32" if isinstance(rtol, dict) else f"rtol {rtol:g}"
-        bound += "" if isinstance(atol, str) else f", atol {atol:g}"
-        error = f"at most {verdict.error:.2g} of an output's magnitude" if verdict.error else "none"
-        yield row("error", f"{error} (tolerance: {bound})")
+        yield row("error", closeness(verdict.error, verdict.bound) if verdict.error else "none")
     gaps = [f"{name} (no example)" for name in verdict.methods_not_run]
     if lines := verdict.branches_not_run:
         places = f"{'line' if len(lines) == 1 else 'lines'} {listed(list(map(str, lines)), 8)} of model.py"
@@ -112,6 +108,10 @@ def evidence(verdict: Verdict) -> Iterator[Text]:
     if gaps:
         yield row("not checked", ", ".join(gaps), "yellow")
     yield from (row("warning", warning, "yellow") for warning in verdict.warnings)
+
+
+def closeness(error: float | None, bound: float | None) -> str:
+    return f"{error:.1e} of a channel's magnitude, where {bound:.1e} is allowed"
 
 
 def _fault(fault: Fault) -> Iterator[Text]:

@@ -117,8 +117,7 @@ def _add_calling_notes(job: Job, written: Written, folder: Path) -> None:
 def _judge(target: Target, job: Job, folder: Path, result: TargetResult) -> None:
     samples = [sample for sample in job.samples if all(map(_fits, sample.inputs, result.inputs))]
     ran = target.runtime.run(folder, [sample.inputs for sample in samples])
-    result.tolerance = RTOL["float16" if job.precision == "fp16" else "float32"]
-    tolerance = Tolerance(result.tolerance if job.precision == "fp16" else None)
+    tolerance = Tolerance(RTOL["float16"] if job.precision == "fp16" else None)
     comparison = _compare(job, ran.outputs, [sample.outputs for sample in samples], tolerance)
     if (
         comparison.differences
@@ -129,6 +128,7 @@ def _judge(target: Target, job: Job, folder: Path, result: TargetResult) -> None
         result.notes.append("the error is the source's own rounding: with model.py in float64 it is within tolerance")
     result.status = "failed" if comparison.differences else "verified"
     result.problems, result.error = comparison.differences[:5], comparison.error
+    result.tolerance = comparison.bound if comparison.error else tolerance.rtol or RTOL["float32"]
     result.checked, result.milliseconds = list(map(_sizes, samples)), ran.seconds * 1e3
 
 

@@ -20,7 +20,7 @@ from converter.targets.lowering.graph import Graph
 from converter.targets.lowering.simplify import simplified
 from converter.targets.results import Port, Precision
 from converter.verify import standalone
-from converter.verify.standalone import KIND, Observation, Recording, describe, identical, map_tensors, tensors
+from converter.verify.standalone import Observation, Recording, describe, identical, map_tensors, tensors
 from passes.ir import Program
 
 _NUMPY_FLOATS = {torch.float16, torch.float32, torch.float64}
@@ -174,8 +174,7 @@ def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
             yield from _leaves(item, f"{name}_{index}")
     elif isinstance(value, dict):
         for key, item in value.items():
-            if key != KIND:
-                yield from _leaves(item, f"{name}_{key}")
+            yield from _leaves(item, f"{name}_{key}")
     elif hasattr(value, "__dict__") and not isinstance(value, enum.Enum | nn.Module):
         yield from _leaves(dict(sorted(vars(value).items())), name)
 

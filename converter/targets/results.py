@@ -42,8 +42,8 @@ class TargetResult:
     inputs: list[Port] = field(default_factory=list)
     outputs: list[Port] = field(default_factory=list)
     checked: list[str] = field(default_factory=list)  # the calls, by their sizes
-    error: float | None = None  # the largest, as a share of its tensor's magnitude
-    tolerance: float | None = None  # for float32 outputs
+    error: float | None = None  # the nearest to its bound, as a share of its channel's magnitude
+    tolerance: float | None = None  # that bound, in the same measure
     milliseconds: float | None = None
     source_milliseconds: float | None = None
     nnapi: Nnapi | None = None

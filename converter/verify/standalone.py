@@ -19,6 +19,7 @@ import enum
 import importlib
 import inspect
 import math
+import os
 import re
 import shutil
 import sys
@@ -41,7 +42,9 @@ FORMAT = 1
 EXECUTORS = ("plain", "optimising")
 RTOL = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 SENTINEL = 1e9  # masks are filled with numbers from here up, which say nothing about an output's scale
-KIND = "__kind__"  # marks a dict that stands for a named tuple, an enum member or an object
+NOISE = 1e-6  # the share of a tensor's magnitude that float32 leaves behind where large values cancel
+SMALLEST_PROBABILITY = 1e-2  # below which kernels get a probability right only to a fixed number of decimals
+KIND = "__kind__"  # with a string, marks a dict that stands for a named tuple, an enum member or an object
 LOAD_FAILURE = "model.py does not load"
 COPIED_ELEMENTS = 4096  # state up to this size is watched by value, and beyond it by torch's count of writes
 
@@ -138,9 +141,9 @@ def refreshed(call: Call, generator: torch.Generator) -> Call:
 
 @dataclass(frozen=True)
 class Tolerance:
-    """|got - expected| <= atol + rtol * |expected|.
+    """|got - expected| <= rtol * the magnitude of its channel, or else, given atol, <= atol + rtol * |expected|.
 
-    By default rtol depends on the dtype, and atol is rtol times the expected tensor's largest magnitude.
+    By default rtol depends on the dtype.
     """
 
     rtol: float | None = None
@@ -153,7 +156,9 @@ class Comparison:
 
     tolerance: Tolerance | None = None
     differences: list[str] = field(default_factory=list)
-    error: float = 0.0  # the largest, as a share of its tensor's magnitude
+    # Of the element that is nearest to its bound, or furthest beyond it. Both are shares of its channel's magnitude.
+    error: float = 0.0
+    bound: float = 0.0
 
     def compare(self, got: Any, expected: Any, where: str) -> Comparison:
         if _kind(got) != _kind(expected):
@@ -165,7 +170,7 @@ class Comparison:
                 self.differences.append(f"{where} has the keys {list(got)} instead of {list(expected)}")
                 return self
             for key, item in expected.items():
-                self.compare(got[key], item, f"{where}.{key}" if KIND in expected else f"{where}[{key!r}]")
+                self.compare(got[key], item, f"{where}.{key}" if _mark(expected) else f"{where}[{key!r}]")
         elif isinstance(expected, tuple | list):
             for index, item in enumerate(expected):
                 self.compare(got[index], item, f"{where}[{index}]")
@@ -203,14 +208,18 @@ class Comparison:
         else:
             unequal = got != expected
             distance = (ours - theirs).abs().maximum(unequal)  # large integers may round to one double
-        sizes = theirs.abs().nan_to_num(0, 0)
-        magnitude = float(sizes.masked_fill(sizes >= SENTINEL, 0).max()) or float(sizes.max())
-        self.error = max(self.error, float(distance.max()) / (magnitude or 1))
+        if self.tolerance is not None and rtol and self.tolerance.rtol is not None:
+            rtol = self.tolerance.rtol
+        scale = magnitudes(theirs, rtol)
+        if self.tolerance is None or not expected.is_floating_point():
+            allowed = torch.full_like(scale, slack if self.tolerance else 0)
+        elif self.tolerance.atol is None:
+            allowed = rtol * scale
+        else:
+            allowed = self.tolerance.atol + rtol * theirs.abs().nan_to_num(0, 0)
+        self._note(distance / scale, allowed / scale)
         if self.tolerance is not None:
-            if rtol and self.tolerance.rtol is not None:
-                rtol = self.tolerance.rtol
-            atol = self.tolerance.atol if expected.is_floating_point() else slack
-            unequal = distance > (rtol * magnitude if atol is None else atol) + rtol * sizes
+            unequal = distance > allowed
         if unequal.any():
             worst = int(distance.masked_fill(~unequal, -1).argmax())
             index = [worst // math.prod(got.shape[axis + 1 :]) % size for axis, size in enumerate(got.shape)]
@@ -219,6 +228,37 @@ class Comparison:
                 f"{expected.flatten()[worst].item()!r} ({int(unequal.sum())} of {unequal.numel()} elements differ)"
             )
 
+    def _note(self, errors: Tensor, bounds: Tensor) -> None:
+        tiny = 1e-100  # so that where nothing is allowed, the larger error counts
+        worst = (errors / bounds.clamp(min=tiny)).argmax()
+        error, bound = float(errors.flatten()[worst]), float(bounds.flatten()[worst])
+        if error / max(bound, tiny) > self.error / max(self.bound, tiny):
+            self.error, self.bound = error, float(f"{bound:.6g}")
+
+
+def magnitudes(expected: Tensor, rtol: float) -> Tensor:
+    """For each element, the size against which its error counts: that of the smallest channel that it lies in.
+
+    Any axis may be the one that parts scores from pixels, so a channel is a slice along any of them.
+    """
+    sizes = expected.abs().nan_to_num(0, 0)
+    usual = sizes.masked_fill(sizes >= SENTINEL, 0)
+    whole = float(usual.max()) or float(sizes.max()) or 1.0
+    result = torch.full_like(sizes, whole)
+    for axis, count in enumerate(expected.shape):
+        channels = usual.movedim(axis, 0).reshape(count, -1)
+        # The fewer values a channel has, the more likely it is small by chance, and as noisy as the others.
+        chance = (10.0 * count) ** (1 / channels.count_nonzero(1).clamp(min=1))
+        own = channels.amax(1).clamp(min=min(whole, 1) / 10) * chance
+        result = result.minimum(own.view(count, *[1] * (expected.dim() - 1 - axis)))
+    least = whole * NOISE / max(rtol, RTOL["float32"])
+    return result.maximum(sizes).clamp(min=least if bool((expected < 0).any()) else max(least, SMALLEST_PROBABILITY))
+
+
+def _mark(value: dict[Any, Any]) -> str | None:
+    """A model's own dict may have that key too."""
+    return mark if isinstance(mark := value.get(KIND), str) else None
+
 
 def _kind(value: Any) -> str:
     if isinstance(value, Tensor):
@@ -226,7 +266,7 @@ def _kind(value: Any) -> str:
         return f"a {describe(value)} {dtype_name(value.dtype)}{layout} tensor"
     if isinstance(value, tuple | list):
         return f"a {type(value).__name__} of {len(value)}"
-    name = value.get(KIND, "dict") if isinstance(value, dict) else type(value).__name__
+    name = (_mark(value) or "dict") if isinstance(value, dict) else type(value).__name__
     return "None" if value is None else f"{'an' if name[0] in 'aeiou' else 'a'} {name}"
 
 
@@ -577,6 +617,7 @@ class OnnxModel(nn.Module):
 
     def __init__(self, path: Path) -> None:
         super().__init__()
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # which onnxruntime reads as it starts
         import onnx
         import onnxruntime
 
@@ -704,7 +745,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("source", nargs="?", type=Path, help="the TorchScript or ONNX file")
     parser.add_argument("--rtol", type=float, help="relative tolerance (default: by dtype)")
-    parser.add_argument("--atol", type=float, help="absolute tolerance (default: rtol times the largest magnitude)")
+    parser.add_argument("--atol", type=float, help="absolute tolerance (default: by the magnitude of each channel)")
     args = parser.parse_args(argv)
     if not all(0 <= (bound or 0) < math.inf for bound in (args.rtol, args.atol)):
         parser.error("a tolerance must be a finite number, 0 or more")
@@ -717,7 +758,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if comparison.differences:
         print(f"model.py differs from {against}", *comparison.differences[:10], sep="\n  ")
         return 1
-    closeness = f"largest error {comparison.error:.1e} of the magnitude" if comparison.error else "no error"
+    closeness = f"error {comparison.error:.1e} of a channel's magnitude, where {comparison.bound:.1e} is allowed"
+    closeness = closeness if comparison.error else "no error"
     print(f"model.py agrees with {against}: {closeness if comparison.tolerance else 'identical, bit for bit'}")
     return 0
 

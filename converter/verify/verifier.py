@@ -13,6 +13,7 @@ from converter.source import Source
 from converter.verify.coverage import Coverage
 from converter.verify.standalone import (
     RTOL,
+    SMALLEST_PROBABILITY,
     Recording,
     Tolerance,
     describe,
@@ -24,6 +25,7 @@ from converter.verify.standalone import (
 )
 
 _DIFFERENCES = 10  # that a verdict keeps
+_FAINT = SMALLEST_PROBABILITY / 100  # the tolerance is then over a hundredth of the values themselves
 
 
 class Verifier:
@@ -66,6 +68,7 @@ def give_verdict(folder: Path, recording: Recording, tolerance: Tolerance | None
         against="recorded results",
         tolerance=None if tolerance is None else _stated(tolerance),
         error=comparison.error,
+        bound=comparison.bound,
         differences=comparison.differences[:_DIFFERENCES],
     )
     for call, seen in recording:
@@ -77,18 +80,18 @@ def give_verdict(folder: Path, recording: Recording, tolerance: Tolerance | None
         verdict.branches = len(branches)
         verdict.branches_not_run = [line for line, ran in branches.items() if not ran]
         verdict.methods_not_run = [name for name in methods if name not in verdict.checked and not coverage.ran(name)]
-        verdict.warnings = list(_weak_outputs(recording))
+        verdict.warnings = list(_weak_outputs(recording, exact=tolerance is None))
     return verdict
 
 
 def _stated(tolerance: Tolerance) -> dict[str, Any]:
     return {
         "rtol": RTOL if tolerance.rtol is None else tolerance.rtol,
-        "atol": "rtol times the largest magnitude" if tolerance.atol is None else tolerance.atol,
+        "atol": "rtol times the magnitude of each channel" if tolerance.atol is None else tolerance.atol,
     }
 
 
-def _weak_outputs(recording: Recording) -> Iterator[str]:
+def _weak_outputs(recording: Recording, *, exact: bool) -> Iterator[str]:
     """Agreement on an output that is always empty, NaN or the same says little about the code that makes it."""
     outputs: dict[tuple[str, int, int], list[Tensor]] = {}
     for call, seen in recording:
@@ -96,12 +99,12 @@ def _weak_outputs(recording: Recording) -> Iterator[str]:
         for index, tensor in enumerate(found, 1):
             outputs.setdefault((call.method, index, len(found)), []).append(tensor)
     for (method, index, count), values in outputs.items():
-        if weakness := _weakness(values):
+        if weakness := _weakness(values, exact):
             which = "the output" if count == 1 else f"output {index}"
             yield f"{which} of {method} is {weakness} in every call, which proves little"
 
 
-def _weakness(values: list[Tensor]) -> str | None:
+def _weakness(values: list[Tensor], exact: bool) -> str | None:
     values = [value.dequantize() if value.is_quantized else value for value in values]
     if not all(map(is_ordinary, values)):
         return None
@@ -112,4 +115,7 @@ def _weakness(values: list[Tensor]) -> str | None:
         return "all NaN"
     first = filled[0].flatten()[0]
     uniform = all(bool((value == first).all()) for value in filled)
-    return "constant" if uniform or (len(values) > 1 and all(identical(values[0], v) for v in values[1:])) else None
+    if uniform or (len(values) > 1 and all(identical(values[0], v) for v in values[1:])):
+        return "constant"
+    is_faint = (v.is_floating_point() and bool(((v.double() >= 0) & (v.double() < _FAINT)).all()) for v in filled)
+    return "nearly zero" if not exact and all(is_faint) else None

@@ -71,6 +71,50 @@ def test_the_tolerance_scales_with_the_output():
     assert differences(X + 2e-4, X, Tolerance(rtol=0, atol=1e-4))
 
 
+@pytest.mark.parametrize("rtol", [None, 1e-2])
+@pytest.mark.parametrize(("shape", "axis"), [((1, 5, 64), 1), ((1, 300, 5), 2), ((5, 8, 8), 0), ((4, 5), 1)])
+def test_boxes_in_pixels_do_not_hide_wrong_scores(shape, axis, rtol):
+    expected = torch.rand(shape) * 640
+    expected.select(axis, 4).div_(640)
+    got = expected * (1 + (rtol or 1e-4) / 2)
+    assert not differences(got, expected, Tolerance(rtol))
+    got.select(axis, 4).add_((rtol or 1e-4) * 10)
+    assert differences(got, expected, Tolerance(rtol))
+
+
+def test_the_score_of_a_single_box_is_not_hidden():
+    assert differences(tensor([[600.0, 20, 30, 40, 0.51]]), tensor([[600.0, 20, 30, 40, 0.5]]), Tolerance())
+
+
+@pytest.mark.parametrize("shape", [(1, 1000), (2, 1000), (1, 512, 7, 7), (5,), (1, 1, 16000)])
+@pytest.mark.parametrize("size", [1e-3, 1, 30, 1e4])
+@pytest.mark.parametrize(("rtol", "noise"), [(None, 1e-6), (1e-2, 3e-4)])
+def test_values_that_are_small_by_chance_do_not_fail_for_noise(shape, size, rtol, noise):
+    for last in (torch.clone, torch.relu):
+        exact = torch.randn(shape) * size
+        assert not differences(last(exact + torch.randn(shape) * size * noise), last(exact), Tolerance(rtol))
+
+
+def test_probabilities_near_zero_do_not_fail_for_noise():
+    expected = (torch.randn(1, 1, 8, 8) - 14).sigmoid()
+    assert not differences(expected + 2e-7, expected, Tolerance())
+    assert differences(expected + 1e-5, expected, Tolerance())
+
+
+@pytest.mark.parametrize("tolerance", [Tolerance(), Tolerance(1e-3), Tolerance(0, 1e-3), Tolerance(1e-4, 1e-4)])
+@pytest.mark.parametrize("off", [1e-5, 1.5e-4, 9e-4, 2e-3, 0.1])
+def test_the_error_is_within_the_bound_exactly_if_the_values_agree(tolerance, off):
+    expected = [X.half(), X * 100, X]
+    got = [X.half() + 2e-3 * (tolerance == Tolerance()), X * 100, X + off * 3]
+    comparison = Comparison(tolerance).compare(got, expected, "result")
+    assert (comparison.error > comparison.bound) == bool(comparison.differences)
+
+
+def test_a_models_own_dict_may_have_the_key_that_marks_objects():
+    assert not differences({"__kind__": X}, {"__kind__": X})
+    assert "result['__kind__'][2] is -3.0" in differences({"__kind__": -X}, {"__kind__": X})[0]
+
+
 def test_names_the_worst_element():
     got = torch.zeros(2, 3)
     got[0, 1], got[1, 2] = 1, 5
