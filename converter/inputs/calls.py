@@ -16,7 +16,7 @@ from converter.inputs.files import read_example
 from converter.inputs.specs import TensorSpec, parse_input
 from converter.inputs.values import embedding_rows, make_tensor, with_token_range
 from converter.source import Parameter, Signature, Source
-from converter.verify.standalone import Call, describe, map_tensors
+from converter.verify.standalone import Call, describe, map_tensors, tensors
 from converter.wording import counted
 from passes.ir import Program
 
@@ -32,6 +32,7 @@ class Example:
     origin: str  # for messages: `the input made from --input 1x3`
     # Where values were made up: the call with tamer ones, for a model that rejects those or makes NaNs of them.
     tame: Call | None = None
+    is_given: bool = False  # it has tensors with the user's own values
 
 
 def given_examples(source: Source, inputs: Sequence[Any], examples: Sequence[GivenExample]) -> list[Example]:
@@ -98,6 +99,10 @@ def _from_inputs(source: Source, inputs: Sequence[Any]) -> Example:
         _parsed(given, parameter, recorded.get(index))
         for index, (given, parameter) in enumerate(zip(inputs, signature.parameters, strict=False))
     ]
+    args = [
+        as_the_model_takes(arg, source, recorded.get(index)) if isinstance(given, str | os.PathLike) else arg
+        for index, (given, arg) in enumerate(zip(inputs, args, strict=True))
+    ]
     flags = " ".join(f"--input {given if isinstance(given, str) else describe(given)}" for given in inputs)
     return _made_up(signature, args, f"the input made from {flags}", {})
 
@@ -135,14 +140,31 @@ def _made_up(signature: Signature, args: Sequence[Any], origin: str, rows: Mappi
         return spec if spec.span or spec.is_integral else replace(spec, span=(0.05, 0.95))
 
     bold = call(lambda spec, name: spec if "mask" in name.lower() else with_token_range(spec, rows.get(name)))
-    return Example(bold, origin, call(tame))
+    return Example(bold, origin, call(tame), is_given=any(tensor.dim() for tensor in tensors(args)))
 
 
 def _from_file(source: Source, text: str) -> Example:
     method, separator, file = text.partition("=")
-    if separator and method.isidentifier() and not os.path.exists(text):
-        return _from_value(_method(source, method), read_example(Path(file)), f"the example in {file}")
-    return _from_value(_method(source), read_example(Path(text)), f"the example in {text}")
+    names_method = separator and method.isidentifier() and not os.path.exists(text)
+    signature, file = (_method(source, method), file) if names_method else (_method(source), text)
+    example = _from_value(signature, read_example(Path(file)), f"the example in {file}")
+    if Path(file).suffix.lower() in (".npy", ".npz"):
+        recorded = dict(enumerate(source.recorded_inputs.get(signature.name, ())))
+        args = (as_the_model_takes(arg, source, recorded.get(index)) for index, arg in enumerate(example.call.args))
+        example.call = Call(signature.name, tuple(args))
+    return example
+
+
+def as_the_model_takes(array: Any, source: Source, recorded: Any) -> Any:
+    """float64 is NumPy's default, and says nothing about the model: its recorded dtype counts, or else its weights'."""
+    if not isinstance(array, torch.Tensor) or array.dtype != torch.float64:
+        return array
+    if isinstance(recorded, TensorSpec):
+        converted = array.to(recorded.dtype)
+        return converted if converted.is_floating_point() or torch.equal(converted.double(), array) else array
+    weights = (each.value for module in source.program().root.walk() for each in module.attributes.values())
+    dtypes = {weight.dtype for weight in tensors(list(weights)) if weight.is_floating_point() and weight.dim()}
+    return array.to(dtypes.pop() if len(dtypes) == 1 else torch.float32)
 
 
 def _from_value(signature: Signature, value: Any, origin: str) -> Example:
@@ -154,7 +176,7 @@ def _from_value(signature: Signature, value: Any, origin: str) -> Example:
         value = tuple(value)
     args = value if isinstance(value, tuple) else (value,)
     _check_count(signature, len(args), origin)
-    return Example(Call(signature.name, tuple(map(_fitted, args, parameters))), origin)
+    return Example(Call(signature.name, tuple(map(_fitted, args, parameters))), origin, is_given=bool(args))
 
 
 def _by_name(signature: Signature, values: dict[Any, Any], origin: str) -> tuple[Any, ...]:
@@ -178,7 +200,8 @@ def _fitted(value: Any, parameter: Parameter) -> Any:
 
 
 def _detached(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().cpu()
+    """A copy, since a slice would take all that it was cut from into reference.pt."""
+    return tensor.detach().cpu().clone()
 
 
 def named_files(inputs: Sequence[Any], examples: Sequence[GivenExample]) -> list[Path]:

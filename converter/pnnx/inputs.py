@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 
 from converter import limits
 from converter.errors import InputError
-from converter.inputs.calls import Example
+from converter.inputs.calls import Example, as_the_model_takes
 from converter.inputs.files import read_array
 from converter.inputs.specs import SHORT_NAMES, TensorSpec
 from converter.inputs.values import make_tensor
@@ -79,9 +79,9 @@ class Calls:
         recorded = self._source.recorded_inputs.get("forward", ())
         known, structure = pytree.tree_flatten(recorded)
         if len(known) == len(inputs.items) and all(isinstance(leaf, TensorSpec) for leaf in known):
-            return pytree.tree_unflatten(map(_tensor, inputs.items, (leaf.dtype for leaf in known)), structure)
+            return pytree.tree_unflatten(map(self._tensor, inputs.items, known), structure)
         signature = self._source.methods["forward"]
-        left = [_tensor(item, torch.float32) for item in inputs.items]
+        left = [self._tensor(item, None) for item in inputs.items]
         types = [ast.parse(parameter.type, mode="eval").body for parameter in signature.parameters]
         spare = len(left) - sum(map(_least_tensors, types[: len(signature.required)]))
         args = []
@@ -96,11 +96,10 @@ class Calls:
             )
         return tuple(args)
 
-
-def _tensor(item: Shape | Path, usual: torch.dtype) -> Tensor | TensorSpec:
-    if isinstance(item, Path):
-        return read_array(item).contiguous()
-    return TensorSpec(item.sizes, _DTYPES.get(item.suffix, usual))
+    def _tensor(self, item: Shape | Path, recorded: TensorSpec | None) -> Tensor | TensorSpec:
+        if isinstance(item, Path):
+            return as_the_model_takes(read_array(item).contiguous(), self._source, recorded)
+        return TensorSpec(item.sizes, _DTYPES.get(item.suffix, recorded.dtype if recorded else torch.float32))
 
 
 def _parts(type: ast.expr) -> tuple[str, list[ast.expr]]:

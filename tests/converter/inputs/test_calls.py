@@ -6,6 +6,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+import unjit
 from converter.errors import InputError
 from converter.inputs.calls import given_examples, require_examples, with_recorded
 from converter.source import open_source
@@ -103,3 +104,36 @@ def test_without_shapes_it_gives_the_signature_and_a_command(scale):
 def test_refuses_an_input_larger_than_memory(scale):
     with pytest.raises(InputError, match=r"too large: it takes 4.0 PB"):
         given_examples(scale, ["100000x100000x100000", "1"], [])
+
+
+@pytest.mark.parametrize("how", ["file", "example", "input"])
+def test_only_the_values_of_a_slice_are_stored(saved, tmp_path, how):
+    data = torch.randn(5000, 4)
+    torch.save((data[:2],), tmp_path / "call.pt")
+    given = {"inputs": [data[:2]]} if how == "input" else {"examples": [(data[:2],)]}
+    given = {"examples": [tmp_path / "call.pt"]} if how == "file" else given
+    conversion = unjit.convert(saved(nn.Linear(4, 3), data[:2]), tmp_path / "out", **given)
+    stored = (conversion.folder / "reference.pt").read_bytes()
+    assert conversion.stores_examples
+    assert data[:2].numpy().tobytes() in stored
+    assert data[2].numpy().tobytes() not in stored
+
+
+def test_the_summary_says_when_the_users_values_are_stored(saved, cli):
+    source = saved(nn.Linear(4, 3), torch.rand(2, 4))
+    np.save("x.npy", np.ones((2, 4), np.float32))
+    assert "reference.pt holds the values of your examples" in cli("convert", source, "--input", "x.npy").out
+    assert "reference.pt" not in cli("convert", source, "--input", "2x4").out
+
+
+@pytest.mark.parametrize("flag", ["--input=x.npy", "--example=x.npy", "--example=x.npz"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16])
+@pytest.mark.parametrize("scripted", [False, True])
+def test_a_float64_array_gets_the_dtype_of_the_model(saved, cli, flag, dtype, scripted):
+    model, array = nn.Linear(4, 3).to(dtype), np.linspace(-1, 1, 8).reshape(2, 4)
+    source = saved(torch.jit.script(model)) if scripted else saved(model, torch.rand(2, 4).to(dtype))
+    np.save("x.npy", array)
+    np.savez("x.npz", array)
+    assert cli("convert", source, flag).status == 0
+    (given,) = torch.load("model/reference.pt")["calls"][0]["args"]
+    torch.testing.assert_close(given, torch.from_numpy(array).to(dtype), rtol=0, atol=0)
