@@ -13,13 +13,14 @@ from converter.build import Progress, silent
 from converter.errors import InputError, UnsupportedError
 from converter.inputs.calls import Example, GivenExample, given_examples, require_examples, with_recorded
 from converter.limits import working_conditions
-from converter.report import Report, sha256
+from converter.report import Report, sha256, untouched
 from converter.results import Verdict
 from converter.source import open_source
 from converter.verify.blame import explain_failure, sound_build
 from converter.verify.plan import record_source
-from converter.verify.standalone import Reference, Tolerance, error_line
+from converter.verify.standalone import Recording, Reference, Tolerance, error_line
 from converter.verify.verifier import Verifier, give_verdict
+from converter.wording import listed
 
 
 def check(
@@ -36,7 +37,8 @@ def check(
     """Check a folder that `convert` wrote. The verdict is true if the two sides agree.
 
     Without `source`, the recorded calls are made again. With it, both models run: on `inputs` and
-    `examples` as `convert` takes them, or else on the recorded calls with fresh values.
+    `examples` as `convert` takes them, or else on the recorded calls with fresh values. Either way, each
+    target in the folder is run too, if its runtime is installed.
     """
     folder, tolerance = Path(folder), Tolerance(rtol, atol)
     if not all(0 <= (bound or 0) < math.inf for bound in (rtol, atol)):
@@ -48,14 +50,33 @@ def check(
         reference = _read_reference(folder / "reference.pt")
         if source is not None:
             progress(f"Reading {source}")
-            return _against_source(
+            verdict, recording = _against_source(
                 folder, Path(source), report, reference, inputs, examples, tolerance, libraries, progress
             )
-        if inputs or examples or not reference.recording:
+        elif inputs or examples or not reference.recording:
             problem = "new inputs have no recorded results" if reference.recording else "no results were recorded"
             raise InputError(f"{problem}, so the check needs the source", f"Name it: unjit check {folder} SOURCE")
-        progress("Verifying")
-        return give_verdict(folder, reference.recording, tolerance, report.methods)
+        else:
+            progress("Verifying")
+            verdict, recording = give_verdict(folder, reference.recording, tolerance, report.methods), []
+        _add_targets(verdict, folder, report, reference.recording or recording, progress)
+        return verdict
+
+
+def _add_targets(verdict: Verdict, folder: Path, report: Report, recording: Recording, progress: Progress) -> None:
+    """A target none of whose files is left was removed on purpose."""
+    held = [target for target in report.targets if target and any((folder / name).exists() for name in target.files)]
+    if not held:
+        return
+    from converter.targets.judging import check_again  # only a target pays for these imports
+
+    verdict.targets = check_again(folder, held, recording, progress)
+    for target in verdict.targets:
+        if target.status == "failed":
+            verdict.agrees = False
+            verdict.differences += [f"{target.name}: {problem}" for problem in target.problems]
+        elif target.status != "verified" and (changed := sorted({*target.files} - untouched(folder))):
+            verdict.warnings.append(f"{target.name} was not run, and these files have changed: {listed(changed)}")
 
 
 def _read_reference(path: Path) -> Reference:
@@ -75,7 +96,7 @@ def _against_source(
     tolerance: Tolerance,
     libraries: Sequence[str],
     progress: Progress,
-) -> Verdict:
+) -> tuple[Verdict, Recording]:
     source = open_source(path, libraries or report.options.libraries)
     calls = given_examples(source, inputs, examples)
     progress("Running the source")
@@ -96,7 +117,7 @@ def _against_source(
             explain_failure(verifier, verdict, folder, _twin(verifier, report, Path(scratch)))
     if sha256(path) != report.source_hash:
         verdict.warnings.append(f"{path} is not the file that {folder} was converted from")
-    return verdict
+    return verdict, verifier.recording(verdict.executor)
 
 
 def _twin(verifier: Verifier, report: Report, scratch: Path) -> Path | None:

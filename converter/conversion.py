@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from converter.build import Build, Progress, build, silent
+from converter.earlier import keep_targets
 from converter.errors import InputError, MismatchError, TargetError
 from converter.folder import Destination, default_folder
 from converter.inputs.calls import Example, GivenExample, given_examples, named_files, require_examples, with_recorded
@@ -21,7 +22,7 @@ from converter.limits import working_conditions
 from converter.report import sha256, write_report
 from converter.results import Conversion, Level, Options, Verdict
 from converter.source import Source, open_source
-from converter.targets import TARGETS
+from converter.targets import TARGETS, usual_name
 from converter.targets.results import Precision, TargetResult
 from converter.verify import standalone
 from converter.verify.blame import explain_failure, without_faulty_pass
@@ -55,7 +56,7 @@ def convert(
     If one of the targets in `to` fails, the rest is written, and `TargetError` is raised.
     """
     started, path = time.monotonic(), Path(model)
-    to = [to] if isinstance(to, str) else to
+    to = list(map(usual_name, [to] if isinstance(to, str) else to))
     _require_choice("optimize", optimize, typing.get_args(Level))
     _require_choice("precision", precision, typing.get_args(Precision))
     for name in to:
@@ -88,9 +89,12 @@ def convert(
             if conversion.verdict is not None and not conversion.verdict:
                 destination = destination.for_failure()
                 conversion.folder = destination.path
-            elif to:
-                recording = reference.recording or record_source(source, calls, second_size=not static)
-                conversion.targets = _targets(source, made.folder, recording, to, precision, verify, progress)
+            else:
+                if to:
+                    recording = reference.recording or record_source(source, calls, second_size=not static)
+                    conversion.targets = _targets(source, made.folder, recording, to, precision, verify, progress)
+                keep_targets(conversion, made.folder, source_hash.result(), reference.recording, progress)
+            conversion.stores_examples = verify and any(example.is_given for example in calls)
             progress(f"Finishing {conversion.folder}")
             _complete(made.folder, source, reference, conversion, source_hash.result())
             destination.receive(made.folder)

@@ -59,7 +59,7 @@ class TargetError(UnjitError):
         problems = [f"{target.name}: {problem}" for target in failed for problem in target.problems]
         super().__init__(f"{conversion.folder} was written without {', '.join(t.name for t in failed)}", *problems)
         self.conversion = conversion
-        self.exit_status = min(_TARGET_STATUSES[target.status] for target in failed)
+        self.exit_status = min(TARGET_STATUSES[target.status] for target in failed)
 
 
-_TARGET_STATUSES = {"failed": 1, "not installed": 2, "unsupported": 3, "a bug in unjit": 70}
+TARGET_STATUSES = {"failed": 1, "not installed": 2, "unsupported": 3, "a bug in unjit": 70}

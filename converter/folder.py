@@ -1,4 +1,4 @@
-"""Put an output folder in place whole or not at all, and never over anybody's work."""
+"""Put an output folder in place, and never over anybody's work."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 
 from converter.errors import InputError
-from converter.report import foreign_changes
+from converter.report import NAME, entries, foreign_changes, untouched
 
 _MARK = ".unjit-"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -43,9 +43,14 @@ class Destination:
             if any(place.is_relative_to(self._real) for place in (precious.resolve(), precious.absolute())):
                 what = "the current folder" if precious == Path.cwd() else precious
                 raise InputError(f"writing to {self.path} would replace {what}", "Choose another folder with -o.")
+        if self._real.exists() and not self._real.is_dir():
+            raise InputError(f"{self.path} is in the way: it is a file", "Choose another folder with -o.")
         if not self._force and (change := self._foreign_change()):
             raise InputError(
-                f"{self.path} is in the way: {change}", "Choose another folder with -o, or replace it with --force."
+                f"{self.path} is in the way: {change}",
+                "Choose another folder with -o.",
+                "Or add --force, which overwrites model.py, its weights and the other files that unjit writes, "
+                "and leaves all else.",
             )
 
     def for_failure(self) -> Destination:
@@ -67,20 +72,37 @@ class Destination:
             raise InputError(f"cannot write {self.path}: {error.strerror or error}", "Nothing was replaced.") from error
 
     def receive(self, staged: Path) -> None:
-        """Move a folder here from within `staging`, where whatever was here ends up."""
+        """Move a folder here from within `staging`: in one step, unless others' files are here and must stay."""
         self._real.parent.mkdir(parents=True, exist_ok=True)
         for _ in range(_ATTEMPTS):
             self.check()  # again: a conversion takes a while
             try:
-                if self._real.exists():
-                    _replace(self._real, staged)
-                else:
+                if not self._real.exists():
                     staged.rename(self._real)
+                elif self._force and not _may_go(self._real, staged):
+                    self._merge(staged)
+                else:
+                    _replace(self._real, staged)
                 return
             except OSError as error:
                 if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOENT):
                     raise
         raise OSError(errno.EBUSY, "other programs keep changing it")
+
+    def _merge(self, staged: Path) -> None:
+        """One file at a time, and the report last. What an earlier result left untouched is removed."""
+        names = [*entries(staged), NAME]
+        for name in names:
+            place, parents = self._real / name, [self._real / parent for parent in Path(name).parents[:-1]]
+            blocked = [place] * _is_folder(place) + [up for up in parents if os.path.lexists(up) and not _is_folder(up)]
+            if blocked:
+                obstacle = self.path / blocked[0].relative_to(self._real)
+                raise InputError(f"{obstacle} is in the way of {name}", "Move it, or choose another folder with -o.")
+        for name in untouched(self._real) - set(names):
+            (self._real / name).unlink()
+        for name in names:
+            (self._real / name).parent.mkdir(parents=True, exist_ok=True)
+            (staged / name).replace(self._real / name)
 
     def _foreign_change(self) -> str | None:
         while True:
@@ -95,6 +117,16 @@ class Destination:
         except OSError:
             return None
         return status.st_ino, status.st_ctime_ns
+
+
+def _is_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
+
+
+def _may_go(old: Path, new: Path) -> bool:
+    """Whether each thing in the old folder is unjit's own, or a file that the new one has too."""
+    rest = entries(old).keys() - untouched(old)
+    return not _is_folder(old / NAME) and all((new / name).is_file() and not _is_folder(old / name) for name in rest)
 
 
 def _replace(old: Path, new: Path) -> None:

@@ -12,6 +12,8 @@ from typing import Any
 
 from converter.errors import InputError
 from converter.results import Conversion, Options, as_json
+from converter.targets import TARGETS
+from converter.targets.results import TargetResult
 from converter.wording import listed
 
 FORMAT = 1
@@ -26,8 +28,8 @@ def sha256(path: Path) -> str:
 
 def write_report(folder: Path, conversion: Conversion, *, source_hash: str, methods: list[str]) -> None:
     """Write it last, since it lists the other files. Their sizes are also filled into `conversion`."""
-    files = {name: _fingerprint(path) for name, path in _files(folder).items()}
-    conversion.files = {name: fingerprint["bytes"] for name, fingerprint in files.items()}
+    files = {name: fingerprint(path) for name, path in entries(folder).items() if path.is_file()}
+    conversion.files = {name: found["bytes"] for name, found in files.items()}
     report = {
         "format": FORMAT,
         "versions": {"unjit": version("unjit"), "torch": version("torch"), "python": platform.python_version()},
@@ -36,7 +38,7 @@ def write_report(folder: Path, conversion: Conversion, *, source_hash: str, meth
         "ops": {"before": conversion.ops_before, "after": conversion.ops_after},
         "passes": conversion.passes,
         "verdict": conversion.verdict,
-        "targets": conversion.targets,
+        "targets": [*conversion.targets, *conversion.kept],
         "notes": conversion.notes,
         "files": files,
     }
@@ -58,6 +60,10 @@ class Report:
             self.source_hash: str = data["source"]["sha256"]
             self.methods: list[str] = list(data["source"]["methods"])
             self.files: dict[str, Any] = dict(data["files"])
+            self.targets = list(map(TargetResult.from_json, data["targets"]))
+            for target in self.targets:
+                if target.name not in TARGETS or any(Path(name).name != name for name in target.files):
+                    raise ValueError(target.name)
         except OSError as error:
             raise InputError(f"{folder} is not a folder that unjit wrote: {NAME}: {error.strerror}") from error
         except (ValueError, LookupError, TypeError, AttributeError) as error:
@@ -69,11 +75,11 @@ def foreign_changes(folder: Path) -> str | None:
     if not folder.is_dir():
         return "it is a file"
     try:
-        files = _files(folder)
+        files = entries(folder)
         recorded = Report(folder).files if any(folder.iterdir()) else {}
         if added := sorted(files.keys() - recorded.keys()):
             return f"it holds files that unjit did not write: {listed(added)}"
-        edited = [name for name, path in files.items() if path.is_symlink() or _fingerprint(path) != recorded[name]]
+        edited = sorted(files.keys() - untouched(folder))
     except InputError:
         return "it holds files that unjit did not write"
     except OSError as error:
@@ -81,16 +87,28 @@ def foreign_changes(folder: Path) -> str | None:
     return f"{listed(edited)} {'has' if len(edited) == 1 else 'have'} been changed" if edited else None
 
 
-def _files(folder: Path) -> dict[str, Path]:
+def untouched(folder: Path) -> set[str]:
+    """The files that unjit wrote into the folder, and that are still as it wrote them."""
+    try:
+        recorded = Report(folder).files
+    except InputError:
+        return set()
+    own = {name: path for name, path in entries(folder).items() if name in recorded and not path.is_symlink()}
+    return {name for name, path in own.items() if path.is_file() and fingerprint(path) == recorded[name]}
+
+
+def entries(folder: Path) -> dict[str, Path]:
+    """Its files, links and empty folders by their paths, without the report and without caches."""
     paths = {path.relative_to(folder): path for path in sorted(folder.rglob("*"))}
+    parents = {name.parent for name in paths}
     return {
         name.as_posix(): path
         for name, path in paths.items()
-        if (path.is_symlink() or not path.is_dir()) and name != Path(NAME) and _LITTER.isdisjoint(name.parts)
+        if name not in parents and name != Path(NAME) and _LITTER.isdisjoint(name.parts)
     }
 
 
-def _fingerprint(path: Path) -> dict[str, Any]:
+def fingerprint(path: Path) -> dict[str, Any]:
     crc = 0
     with path.open("rb") as file:
         while chunk := file.read(1 << 20):

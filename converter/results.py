@@ -61,6 +61,7 @@ class Verdict:
     branches: int = 0
     branches_not_run: list[int] = field(default_factory=list)  # their first lines in model.py
     warnings: list[str] = field(default_factory=list)
+    targets: list[TargetResult] = field(default_factory=list)  # those in the folder, as `check` found them
 
     def __bool__(self) -> bool:
         return self.agrees
@@ -80,6 +81,8 @@ class Conversion:
     files: dict[str, int] = field(default_factory=dict)  # their sizes in bytes
     notes: list[str] = field(default_factory=list)
     targets: list[TargetResult] = field(default_factory=list)
+    kept: list[TargetResult] = field(default_factory=list)  # from an earlier conversion into the same folder
+    stores_examples: bool = False  # reference.pt holds values that the user gave
     seconds: float = 0.0
 
 

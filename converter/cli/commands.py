@@ -99,7 +99,7 @@ def convert(
     precision: Annotated[Precision, typer.Option(help="Of the weights in a target's files.")] = Precision.FP32,
     libraries: Libraries = None,
     no_verify: Annotated[bool, typer.Option("--no-verify", help="Do not run the models. Needs no input.")] = False,
-    force: Annotated[bool, typer.Option("--force", help="Replace DIR, whatever is in it.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Overwrite edited results in DIR. Other files stay.")] = False,
     json: Json = False,
 ) -> None:
     """Write a model as Python, and verify it."""

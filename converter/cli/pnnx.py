@@ -10,7 +10,6 @@ from rich.text import Text
 
 from converter.cli import summaries
 from converter.cli.terminal import show, working
-from converter.errors import MismatchError
 from converter.pnnx.request import parse
 from converter.tracer.identify import identify
 
@@ -45,13 +44,14 @@ def pnnx(
         outcome = command.run(request, progress)
     show(*_summary(outcome))
     show(*(Text.assemble(("warning: ", "bold yellow"), warning) for warning in outcome.warnings), stderr=True)
-    raise typer.Exit(0 if outcome.conversion.verdict else MismatchError.exit_status)
+    raise typer.Exit(outcome.exit_status)
 
 
 def _summary(outcome: "Outcome") -> Iterator[Text]:
     source, verdict = outcome.conversion.source, outcome.conversion.verdict
     assert verdict is not None
-    title = f"Converted {source} in {outcome.seconds:.1f} s: " if verdict else f"Could not convert {source}: "
+    lacking = " without ncnn" * bool(outcome.exit_status)
+    title = f"Converted {source}{lacking} in {outcome.seconds:.1f} s: " if verdict else f"Could not convert {source}: "
     yield Text.assemble(title, summaries.outcome(verdict))
     yield from summaries.evidence(verdict)
     for target in filter(None, outcome.targets):

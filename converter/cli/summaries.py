@@ -37,9 +37,12 @@ def of_conversion(result: Conversion) -> Iterator[Text]:
     if extra := sum(name.startswith("extra/") for name in result.files):
         wrote.append(f"extra/ ({counted(extra, 'file')})")
     yield row("wrote", ", ".join(wrote))
+    if result.stores_examples:
+        yield row("stored", "reference.pt holds the values of your examples, so mind who gets the folder")
     yield from (row("note", note, "yellow") for note in result.notes)
     for target in result.targets:
         yield from of_target(target)
+    yield from (row(target.name, f"kept from the earlier conversion ({target.precision})") for target in result.kept)
     if verdict is None:
         yield Text(f"Verify it with: {shlex.join(['unjit', 'check', str(folder), str(result.source)])}")
     elif verdict:
@@ -56,9 +59,7 @@ def of_target(target: TargetResult) -> Iterator[Text]:
     if target.error is None or target.milliseconds is None:
         yield row(target.name, f"not verified, {target.precision}", "bold yellow")
     else:
-        error = f"error {closeness(target.error, target.tolerance)}" if target.error else "no error"
-        sizes = " and ".join(dict.fromkeys(target.checked))
-        yield row(target.name, f"verified at {sizes}: {error} ({target.precision})", "bold green")
+        yield _verified(target)
         beside = f", the source {target.source_milliseconds:,.2f} ms" if target.source_milliseconds else ""
         yield row("", f"a call takes {target.milliseconds:,.2f} ms{beside}")
     yield row("", f"wrote {', '.join(target.files)}")
@@ -69,10 +70,27 @@ def of_target(target: TargetResult) -> Iterator[Text]:
     yield from (row("", note) for note in target.notes)
 
 
+def _verified(target: TargetResult) -> Text:
+    error = f"error {closeness(target.error, target.tolerance)}" if target.error else "no error"
+    sizes = " and ".join(dict.fromkeys(target.checked))
+    return row(target.name, f"verified at {sizes}: {error} ({target.precision})", "bold green")
+
+
 def of_check(verdict: Verdict, folder: Path, source: Path | None) -> Iterator[Text]:
     yield Text.assemble(f"Checked {folder}/ against {source or 'its recorded results'}: ", outcome(verdict))
     yield from evidence(verdict)
-    if not verdict and source is None:
+    for target in verdict.targets:
+        if target.status == "verified":
+            yield _verified(target)
+        elif target.status != "failed":
+            yield row(target.name, f"not run, since {'. '.join(target.problems)}", "yellow")
+    failed = [target for target in verdict.targets if target.status == "failed"]
+    if failed:
+        flags = [word for target in failed for word in ("--to", target.name)]
+        yield Text(
+            f"To write {listed([t.name for t in failed])} again, convert with: {shlex.join([*flags, '--force'])}"
+        )
+    if source is None and len(verdict.differences) > sum(len(target.problems) for target in failed):
         yield Text(f"Find where they part with: {shlex.join(['unjit', 'check', str(folder), 'SOURCE'])}")
 
 

@@ -13,12 +13,12 @@ import torch
 
 from converter.build import Progress, silent
 from converter.conversion import convert
-from converter.errors import MismatchError, UnjitError
+from converter.errors import TARGET_STATUSES, MismatchError, UnjitError
 from converter.folder import Destination
 from converter.limits import working_conditions
 from converter.pnnx.formats import FILES, Formats
 from converter.pnnx.inputs import Calls
-from converter.pnnx.placing import place
+from converter.pnnx.placing import place, set_aside
 from converter.pnnx.python_file import adapted, subject_of
 from converter.pnnx.request import WEIGHTS, Request
 from converter.results import Conversion
@@ -36,6 +36,15 @@ class Outcome:
     files: list[Path] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     seconds: float = 0.0
+
+    @property
+    def exit_status(self) -> int:
+        """The ncnn files are what the command is run for. Without the graph or the ONNX file it still succeeds."""
+        if not self.conversion.verdict:
+            return MismatchError.exit_status
+        return max(
+            (TARGET_STATUSES[each.status] for each in self.targets if each.name == "ncnn" and not each), default=0
+        )
 
 
 def run(request: Request, progress: Progress = silent) -> Outcome:
@@ -66,7 +75,8 @@ def run(request: Request, progress: Progress = silent) -> Outcome:
             for result, files in Formats(request, source, calls, folder, reference.recording, progress).write():
                 outcome.targets.append(result)
                 outcome.files += place(files)
-                outcome.warnings += _warnings(result, request)
+                outcome.warnings += [f"{result.name}: {note}" for note in result.notes]
+                outcome.warnings += [] if result else _withhold(result, request)
     outcome.seconds = time.monotonic() - started
     return outcome
 
@@ -102,9 +112,8 @@ def _python(request: Request, calls: Calls, folder: Path, reference: Reference) 
     return staged
 
 
-def _warnings(result: TargetResult, request: Request) -> Iterator[str]:
-    yield from (f"{result.name}: {note}" for note in result.notes)
-    if not result:
-        paths = [request.paths[key] for key in FILES[result.name] if key in request.paths]
-        yield f"did not write {', '.join(map(str, paths))}: {'; '.join(result.problems)}"
-        yield from (f"{path} is from an earlier run" for path in paths if path.exists())
+def _withhold(result: TargetResult, request: Request) -> list[str]:
+    """Clear a failed format's places, so that no script picks up an earlier run's files. Returns the warnings."""
+    paths = [request.paths[key] for key in FILES[result.name] if key in request.paths]
+    moved = [f"{path} was from an earlier run, and is now {set_aside(path)}" for path in paths if path.exists()]
+    return [f"did not write {', '.join(map(str, paths))}: {'; '.join(result.problems)}", *moved]

@@ -6,6 +6,7 @@ import os
 import shutil
 from collections.abc import Mapping
 from contextlib import ExitStack
+from itertools import count
 from pathlib import Path
 
 from converter.folder import Destination
@@ -23,3 +24,9 @@ def place(files: Mapping[Path, Path]) -> list[Path]:
         for real, staged in arrived.items():
             staged.replace(real)
     return list(files)
+
+
+def set_aside(path: Path) -> Path:
+    """Rename a file to `NAME.old`, or to `NAME.old-2` if that is taken."""
+    names = (path.with_name(f"{path.name}.old{f'-{number}' * (number > 1)}") for number in count(1))
+    return path.rename(next(name for name in names if not os.path.lexists(name)))

@@ -12,3 +12,10 @@ TARGETS = {
     "litert": "converter.targets.litert",
     "paddle-lite": "converter.targets.paddle_lite",
 }
+_OTHER_NAMES = {"tflite": "litert", "tf-lite": "litert", "lite-rt": "litert", "paddlelite": "paddle-lite"}
+
+
+def usual_name(given: str) -> str:
+    """`ONNX` is `onnx`, and `tflite` is `litert`."""
+    name = given.strip().lower().replace("_", "-")
+    return _OTHER_NAMES.get(name, name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from converter.targets import TARGETS
 from converter.targets.job import Job
 from converter.targets.results import Nnapi, Port
 
@@ -47,3 +49,7 @@ class Runtime(Protocol):
 class Target:
     write: Callable[[Job, Path], Written]  # into an empty folder; raises `UnsupportedError` for what it lacks
     runtime: Runtime
+
+
+def named(name: str) -> Target:
+    return importlib.import_module(TARGETS[name]).TARGET

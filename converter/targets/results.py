@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 Precision = Literal["fp32", "fp16"]
 
@@ -48,6 +48,11 @@ class TargetResult:
     source_milliseconds: float | None = None
     nnapi: Nnapi | None = None
     notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def from_json(cls, row: dict[str, Any]) -> TargetResult:
+        ports: dict[str, Any] = {side: [Port(**port) for port in row[side]] for side in ("inputs", "outputs")}
+        return cls(**row | ports | {"nnapi": row["nnapi"] and Nnapi(**row["nnapi"])})
 
     def __bool__(self) -> bool:
         return self.status in ("verified", "not verified")

@@ -86,7 +86,57 @@ def test_somebodys_work_needs_force(source, out, name, message):
         unjit.convert(source, out)
     assert contents(out) == before
     unjit.convert(source, out, force=True)
-    assert foreign_changes(out) is None
+    assert unjit.check(out, source)
+    assert (contents(out)[name] == before[name]) == (name == "train.py")
+
+
+def tree(folder):
+    return {path.relative_to(folder).as_posix(): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def test_force_in_a_project_replaces_only_what_unjit_writes(saved, tmp_path):
+    project = tmp_path / "project"
+    for name in (".git/refs/tags", "data", "extra"):
+        (project / name).mkdir(parents=True)
+    for name in (".git/HEAD", "train.py", "extra/mine.txt", "model.onnx"):
+        (project / name).write_text(name)
+    (project / "link").symlink_to("data")
+    before, inode = tree(project), project.stat().st_ino
+    first = saved(nn.Linear(2, 2), torch.rand(2), _extra_files={"labels.txt": "cat"})
+    with pytest.raises(unjit.InputError, match="leaves all else"):
+        unjit.convert(first, project)
+    unjit.convert(first, project, force=True, to=["ncnn"])
+    assert {"extra/labels.txt", "model.ncnn.bin"} < tree(project).keys()
+    second = saved(nn.Linear(3, 2), torch.rand(3))
+    unjit.convert(second, project, force=True)
+    after = tree(project)
+    assert before.items() < after.items()
+    assert after.keys() - before.keys() == {
+        "model.py",
+        "weights.safetensors",
+        "check.py",
+        "reference.pt",
+        "report.json",
+    }
+    assert project.stat().st_ino == inode
+    assert unjit.check(project, second)
+
+
+@pytest.mark.parametrize("obstacle", ["out", "out/model.py/notes.txt", "out/report.json/notes.txt", "out/extra"])
+def test_force_replaces_no_folder_with_a_file_and_no_file_with_a_folder(saved, tmp_path, obstacle):
+    source = saved(nn.Linear(2, 2), torch.rand(2), _extra_files={"labels.txt": "cat"})
+    (tmp_path / obstacle).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / obstacle).write_text("mine")
+    before = tree(tmp_path)
+    with pytest.raises(unjit.InputError, match="is in the way"):
+        unjit.convert(source, tmp_path / "out", force=True)
+    assert tree(tmp_path) == before
+
+
+def test_an_empty_folder_is_somebodys_work(source, out):
+    (out / "data").mkdir()
+    with pytest.raises(unjit.InputError, match="did not write: data"):
+        unjit.convert(source, out)
 
 
 def test_an_edit_made_during_the_conversion_survives(source, out):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,15 @@ def from_runtime(array: np.ndarray, port: dict[str, Any]) -> np.ndarray:
     return array.astype(port["dtype"]) if "runtime_dtype" in port else array
 
 
+def save_arrays(path: Path, arrays: dict[str, np.ndarray]) -> None:
+    """Write a .npz file. `np.savez` would take an array named `file` for its own argument."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("inputs", nargs="*", help="a .npy file for each input (default: all ones)")
@@ -61,12 +71,12 @@ def main() -> None:
         results: dict[str, Any] = dict(
             zip([port["name"] for port in OUTPUTS], load(args.threads)(*(given or ones)), strict=True)
         )
-    except (OSError, ValueError) as error:
+        if args.output:
+            save_arrays(Path(args.output.removesuffix(".npz") + ".npz"), results)
+    except (OSError, EOFError, ValueError, RuntimeError) as error:
         parser.error(str(error))
     for name, result in results.items():
         print(f"{name}: {result.dtype} {list(result.shape)}, starting {result.flat[:4]}")
-    if args.output:
-        np.savez(args.output, **results)
 
 
 if __name__ == "__main__":

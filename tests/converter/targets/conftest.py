@@ -3,7 +3,8 @@ import torch
 from torch import nn
 
 from converter.errors import InputError
-from converter.targets.exporting import export, named
+from converter.targets.exporting import export
+from converter.targets.interface import named
 from converter.verify import standalone
 from converter.verify.standalone import Call, Subject
 

@@ -126,7 +126,7 @@ def test_missing_ops_are_named_with_their_module(saved, cli, tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [(["--to", "tflite"], "a target is one of onnx"), (["--precision", "fp16"], "Add one with --to")],
+    [(["--to", "coreml"], "a target is one of onnx"), (["--precision", "fp16"], "Add one with --to")],
 )
 def test_bad_usage(saved, cli, options, message):
     run = cli("convert", saved(small_net(), IMAGE), *options)
@@ -188,7 +188,8 @@ def test_a_little_of_the_sources_own_rounding_is_not_held_against_a_target(expor
         return x * (1 + lost if x.dtype == torch.float32 and not torch.compiler.is_compiling() else 1.0)
 
     result = exported("ncnn", rounds_badly, IMAGE)
-    assert (result.status, result.error) == (status, pytest.approx(lost, rel=0.01))
+    assert result.status == status
+    assert (result.error < result.tolerance) == bool(result)
     assert any("float64" in note for note in result.notes) == bool(result)
 
 

@@ -1,0 +1,109 @@
+"""Run a target's files in its runtime, and hold what they give against the recorded results."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from converter.build import Progress
+from converter.errors import InputError
+from converter.targets.interface import RuntimeFailure, Target, named
+from converter.targets.job import Job, Sample
+from converter.targets.results import Port, TargetResult
+from converter.verify.standalone import RTOL, Comparison, Recording, Tolerance, describe, error_line
+
+_MOST_ROUNDING = 1e-3  # of a channel's magnitude, that the source's own rounding may account for
+
+Results = Sequence[torch.Tensor]
+
+
+def judge(target: Target, job: Job, folder: Path, result: TargetResult) -> None:
+    """Fill in the verdict, or raise a `RuntimeFailure`."""
+    samples = _fitting(job, result)
+    calls, expected = [sample.inputs for sample in samples], [sample.outputs for sample in samples]
+    ran = target.runtime.run(folder, calls)
+    tolerance = Tolerance(RTOL["float16"] if result.precision == "fp16" else None)
+    comparison = compare(job, ran.outputs, expected, tolerance)
+    if comparison.differences and 0 < comparison.error < _MOST_ROUNDING:
+        wide = _in_float64(job, samples, ran.outputs)
+        if wide is not None and not wide.differences:
+            result.notes.append(
+                f"that error is against model.py in float64: the source's own rounding is larger, "
+                f"and puts it {comparison.error:.1e} away"
+            )
+            comparison = wide
+    result.status = "failed" if comparison.differences else "verified"
+    result.problems, result.error = comparison.differences[:5], comparison.error
+    result.tolerance = comparison.bound if comparison.error else tolerance.rtol or RTOL["float32"]
+    result.checked, result.milliseconds = list(map(_sizes, samples)), ran.seconds * 1e3
+
+
+def check_again(
+    folder: Path, targets: Sequence[TargetResult], recording: Recording, progress: Progress
+) -> list[TargetResult]:
+    """A new verdict for each target that was written into the folder."""
+    results = [
+        replace(target, status="not verified", problems=[], checked=[], error=None, milliseconds=None, notes=[])
+        for target in targets
+    ]
+    try:
+        job = Job(folder, recording)
+    except Exception as error:  # model.py is its owner's to edit
+        return [replace(result, problems=[f"its calls cannot be made: {error_line(error)}"]) for result in results]
+    for result in results:
+        progress(f"Running {result.name}")
+        try:
+            target = named(result.name)
+            if missing := [name for name in result.files if not (folder / name).is_file()]:
+                raise RuntimeFailure(f"{missing[0]} is missing")
+            target.runtime.require()
+            if _fitting(job, result):
+                judge(target, job, folder.absolute(), result)
+            else:
+                result.problems = ["it takes other sizes or dtypes than the calls have"]
+        except InputError as error:
+            result.status, result.problems = "not installed", [error.message, *error.details]
+        except RuntimeFailure as error:
+            result.status, result.problems = "failed", [str(error)]
+    return results
+
+
+def compare(job: Job, got: Sequence[Results], expected: Sequence[Results], tolerance: Tolerance) -> Comparison:
+    comparison = Comparison(tolerance)
+    for number, (ours, theirs) in enumerate(zip(got, expected, strict=True), 1):
+        if len(ours) != len(theirs):
+            raise RuntimeFailure(f"call {number} gives {len(ours)} outputs instead of {len(theirs)}")
+        for name, *pair in zip(job.output_names, ours, theirs, strict=True):
+            comparison.compare(pair[0], pair[1], f"call {number}: {name}")
+    return comparison
+
+
+@torch.no_grad()
+def _in_float64(job: Job, samples: Sequence[Sample], got: Sequence[Results]) -> Comparison | None:
+    """Where a deep model is sensitive to its input, the recorded results can be further off than a target's."""
+    try:
+        module = copy.deepcopy(job.module).double()
+        wide = [module(*(x.double() if x.is_floating_point() else x for x in inputs)) for inputs, _ in samples]
+    except (RuntimeError, TypeError, ValueError):  # its code names float32, or takes nothing else
+        return None
+    expected = [[x.to(like.dtype) for x, like in zip(*pair, strict=True)] for pair in zip(wide, got, strict=True)]
+    return compare(job, got, expected, Tolerance())
+
+
+def _fitting(job: Job, result: TargetResult) -> list[Sample]:
+    ports = result.inputs
+    return [each for each in job.samples if len(each.inputs) == len(ports) and all(map(_fits, each.inputs, ports))]
+
+
+def _fits(tensor: torch.Tensor, port: Port) -> bool:
+    if (tensor.dim(), tensor.dtype) != (len(port.shape), getattr(torch, port.dtype)):
+        return False
+    return all(isinstance(size, str) or size == given for size, given in zip(port.shape, tensor.shape, strict=True))
+
+
+def _sizes(sample: Sample) -> str:
+    return describe(sample.inputs[0] if len(sample.inputs) == 1 else tuple(sample.inputs))

@@ -1,0 +1,91 @@
+"""What a second `convert` and a `check` do with the targets that a folder already holds."""
+
+import json
+import shutil
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import unjit
+
+X = torch.linspace(-1, 1, 8).view(2, 4)
+
+
+@pytest.fixture
+def source(saved):
+    return saved(nn.Sequential(nn.Linear(4, 3), nn.Tanh()), X)
+
+
+def targets_in(folder):
+    return [row["name"] for row in json.loads((folder / "report.json").read_text())["targets"]]
+
+
+def test_a_second_convert_keeps_the_earlier_targets(source, cli, tmp_path):
+    assert cli("convert", source, "--to", "tflite", "--precision", "fp16").status == 0
+    first = (tmp_path / "model/model.tflite").read_bytes()
+    assert "litert       kept" in cli("convert", source, "--to", "NCNN").out
+    assert cli("convert", source, "--no-verify").status == cli("convert", source).status == 0
+    assert targets_in(tmp_path / "model") == ["ncnn", "litert"]
+    assert (tmp_path / "model/model.tflite").read_bytes() == first
+    run = cli("check", "model")
+    assert (run.status, run.out.count("verified at 2x4")) == (0, 2)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ("source", "another source"),
+        ("--flat", "other options"),
+        ("--input=5x4", "other sizes"),
+        ("--force", "model.ncnn.bin has been changed"),
+    ],
+)
+def test_a_target_that_no_longer_holds_is_named_as_it_is_dropped(source, saved, cli, tmp_path, change, reason):
+    assert cli("convert", source, "--to", "ncnn").status == 0
+    if change == "--force":
+        (tmp_path / "model/model.ncnn.bin").write_text("mine")
+    words = [saved(nn.Linear(4, 3), X)] if change == "source" else [source, change]
+    run = cli("convert", *words, "-o", "model")
+    assert "dropped the earlier ncnn target, since" in run.out
+    assert reason in run.out
+    assert targets_in(tmp_path / "model") == []
+    assert [path.name for path in tmp_path.glob("model/*ncnn*")] == ["model.ncnn.bin"] * (change == "--force")
+
+
+@pytest.mark.parametrize(
+    ("target", "file"),
+    [("litert", "model.tflite"), ("ncnn", "model.ncnn.bin"), ("mnn", "model.mnn"), ("pnnx", "model.pnnx.bin")],
+)
+@pytest.mark.parametrize("damage", ["junk", "another model", "missing"])
+def test_check_runs_each_target(source, saved, cli, tmp_path, target, file, damage):
+    folder = unjit.convert(source, "model", to=[target]).folder
+    if damage == "junk":
+        (folder / file).write_bytes(b"junk" * 50)
+    elif damage == "missing":
+        (folder / file).unlink()
+    else:
+        other = unjit.convert(saved(nn.Sequential(nn.Linear(4, 3), nn.Tanh()), X), "other", to=[target]).folder
+        shutil.copy(other / file, folder)
+    run = cli("check", "model", *[source] * (damage == "missing"))
+    assert run.status == 1
+    assert f"differs      {target}: " in run.out
+
+
+def test_check_says_which_target_it_could_not_run(source, cli, tmp_path, monkeypatch):
+    assert cli("convert", source, "--to", "ncnn").status == 0
+    monkeypatch.setitem(sys.modules, "ncnn", None)
+    (tmp_path / "model/model.ncnn.bin").write_text("junk")
+    run = cli("check", "model")
+    assert run.status == 0
+    assert "not run, since ncnn is not installed" in run.out
+    assert "these files have changed: model.ncnn.bin" in run.out
+
+
+def test_a_target_that_was_removed_whole_is_not_missed(source, tmp_path):
+    conversion = unjit.convert(source, tmp_path / "out", to=["ncnn"])
+    for name in conversion.targets[0].files:
+        (conversion.folder / name).unlink()
+    verdict = unjit.check(conversion.folder)
+    assert (verdict.agrees, verdict.targets) == (True, [])
