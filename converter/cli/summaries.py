@@ -87,9 +87,7 @@ def of_check(verdict: Verdict, folder: Path, source: Path | None) -> Iterator[Te
     failed = [target for target in verdict.targets if target.status == "failed"]
     if failed:
         flags = [word for target in failed for word in ("--to", target.name)]
-        yield Text(
-            f"To write {listed([t.name for t in failed])} again, convert with: {shlex.join([*flags, '--force'])}"
-        )
+        yield Text(f"To write the files anew, convert again with: {shlex.join([*flags, '--force'])}")
     if source is None and len(verdict.differences) > sum(len(target.problems) for target in failed):
         yield Text(f"Find where they part with: {shlex.join(['unjit', 'check', str(folder), 'SOURCE'])}")
 

@@ -42,9 +42,7 @@ class Outcome:
         """The ncnn files are what the command is run for. Without the graph or the ONNX file it still succeeds."""
         if not self.conversion.verdict:
             return MismatchError.exit_status
-        return max(
-            (TARGET_STATUSES[each.status] for each in self.targets if each.name == "ncnn" and not each), default=0
-        )
+        return next((TARGET_STATUSES[each.status] for each in self.targets if each.name == "ncnn" and not each), 0)
 
 
 def run(request: Request, progress: Progress = silent) -> Outcome:

@@ -23,7 +23,7 @@ class Port:
 
 @dataclass
 class Nnapi:
-    """How a LiteRT graph fits NNAPI's documented limits. No driver has run it."""
+    """How a LiteRT graph fits LiteRT's NNAPI delegate. No driver has run it."""
 
     level: int | None  # the lowest feature level that has all its ops, if there is one
     obstacles: list[str]
@@ -51,8 +51,9 @@ class TargetResult:
 
     @classmethod
     def from_json(cls, row: dict[str, Any]) -> TargetResult:
-        ports: dict[str, Any] = {side: [Port(**port) for port in row[side]] for side in ("inputs", "outputs")}
-        return cls(**row | ports | {"nnapi": row["nnapi"] and Nnapi(**row["nnapi"])})
+        parts: dict[str, Any] = {side: [Port(**port) for port in row[side]] for side in ("inputs", "outputs")}
+        parts["nnapi"] = row["nnapi"] and Nnapi(**row["nnapi"])
+        return cls(**row | parts)
 
     def __bool__(self) -> bool:
         return self.status in ("verified", "not verified")

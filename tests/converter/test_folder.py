@@ -111,13 +111,8 @@ def test_force_in_a_project_replaces_only_what_unjit_writes(saved, tmp_path):
     unjit.convert(second, project, force=True)
     after = tree(project)
     assert before.items() < after.items()
-    assert after.keys() - before.keys() == {
-        "model.py",
-        "weights.safetensors",
-        "check.py",
-        "reference.pt",
-        "report.json",
-    }
+    added = sorted(after.keys() - before.keys())
+    assert added == ["check.py", "model.py", "reference.pt", "report.json", "weights.safetensors"]
     assert project.stat().st_ino == inode
     assert unjit.check(project, second)
 

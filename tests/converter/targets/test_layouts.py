@@ -123,7 +123,7 @@ def test_litert_pads_real_float16(exported, tmp_path):
     result = exported("litert", lambda x: F.pad(x, (2, 1, 3, 3, 3, 4, 1, 2)), numbered(1, 1, 2, 3, dtype=torch.half))
     assert_exact(result)
     assert litert_outputs(tmp_path)[0]["dtype"] == np.float16
-    assert result.nnapi.level == 3
+    assert result.nnapi.obstacles == ["PAD on float16"]
 
 
 def pad_quantized(x):
