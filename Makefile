@@ -4,7 +4,7 @@ BIN := .venv/bin
 SAMPLES := pad_chains residual_cnn masked_transformer
 OUT := build/demo
 
-.PHONY: demo test lint benchmarks op-coverage onnx-cases target-matrix paddle clean
+.PHONY: demo test test-arm test-gpu lint benchmarks op-coverage onnx-cases target-matrix paddle clean
 
 # Build each sample, convert it, run the generated module, and run its check.
 demo: .venv/.installed
@@ -20,6 +20,10 @@ demo: .venv/.installed
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -rs -n auto --maxprocesses 4
+
+# Run the targets' tests as a phone would: on an emulated ARM processor, and on a GPU that is a software Vulkan driver.
+test-arm test-gpu: test-%: .venv/.installed-dev .venv-%/.installed
+	UNJIT_DEVICE=$* OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 -m device tests/converter/targets
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -51,6 +55,20 @@ paddle: .venv-paddle/.installed
 .venv-paddle/.installed:
 	$(CONDA) create -q -y -p $(CURDIR)/.venv-paddle --override-channels -c conda-forge python=3.10 pip
 	.venv-paddle/bin/python -m pip install -q paddlelite==2.13rc0 'numpy<2'
+	@touch $@
+
+# Debian's Python for arm64, with the runtimes at the versions in .venv. It needs mmdebstrap and qemu-user-static.
+.venv-arm/.installed: .venv/.installed-dev
+	rm -rf .venv-arm
+	mmdebstrap --quiet --variant=extract --architectures=arm64 --include=python3.11,libstdc++6,libgomp1 bookworm .venv-arm
+	$(BIN)/python -m pip freeze | grep -iE '^(numpy|ncnn|mnn|ai.edge.litert|onnxruntime)==' > .venv-arm/wanted.txt
+	$(BIN)/python -m pip install -q --no-deps --only-binary :all: --python-version 3.11 -r .venv-arm/wanted.txt \
+		$(foreach minor,17 27 28 34 35,--platform manylinux_2_$(minor)_aarch64) --platform manylinux2014_aarch64 \
+		--target .venv-arm/usr/lib/python3/dist-packages
+	@touch $@
+
+.venv-gpu/.installed:
+	$(CONDA) create -q -y -p $(CURDIR)/.venv-gpu --override-channels -c conda-forge mesa-lavapipe libvulkan-loader
 	@touch $@
 
 clean:

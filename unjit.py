@@ -5,10 +5,11 @@ from converter.conversion import convert
 from converter.errors import InputError, MismatchError, TargetError, UnjitError, UnsupportedError
 from converter.inspection import inspect
 from converter.results import Conversion, Fault, Inspection, LayerError, ModuleSummary, Options, Verdict
-from converter.targets.results import Nnapi, Port, TargetResult
+from converter.targets.results import Defaults, Nnapi, Port, TargetResult
 
 __all__ = [
     "Conversion",
+    "Defaults",
     "Fault",
     "InputError",
     "Inspection",

@@ -57,6 +57,7 @@ def _summary(outcome: "Outcome") -> Iterator[Text]:
     for target in filter(None, outcome.targets):
         error = f"error {summaries.closeness(target.error, target.tolerance)}" if target.error else "no error"
         yield summaries.row(target.name, f"verified, {error}" if target.status == "verified" else target.status)
+        yield from summaries.duties(target)
     if verdict:
         yield summaries.row("wrote", ", ".join(map(str, outcome.files)) or "nothing")
     else:

@@ -67,7 +67,16 @@ def of_target(target: TargetResult) -> Iterator[Text]:
         level = f"feature level {nnapi.level}" if nnapi.level else f"kept off by {listed(nnapi.obstacles)}"
         relaxed = "fit float16" if nnapi.fits_float16 else "exceed float16, so do not relax the precision"
         yield row("", f"NNAPI, by a static check: {level}; its values {relaxed}")
+    if (defaults := target.defaults) is not None:
+        yield row("", f"{defaults.how}: error {closeness(defaults.error, defaults.tolerance)}")
+    if target.name == "ncnn" and target.precision == "fp32":
+        yield row("", "its layers are marked as float32, and so run on the CPU; --precision fp16 frees those that can")
     yield from (row("", note) for note in target.notes)
+    yield from duties(target)
+
+
+def duties(target: TargetResult) -> Iterator[Text]:
+    yield from (row("", f"an app must {duty}") for duty in target.duties)
 
 
 def _verified(target: TargetResult) -> Text:

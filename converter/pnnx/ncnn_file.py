@@ -44,9 +44,6 @@ def test_inference():
 {drawing}
 
     with ncnn.Net() as net:
-        # The model was verified with float32 arithmetic. ncnn's default is faster on some processors, and coarser.
-        net.opt.use_fp16_packed = net.opt.use_fp16_storage = net.opt.use_fp16_arithmetic = False
-        net.opt.use_bf16_storage = False
         check(net.load_param(str(HERE / {param!r})), "load the graph")
         check(net.load_model(str(HERE / {weights!r})), "load the weights")
         with net.create_extractor() as extractor:

@@ -6,7 +6,7 @@ import copy
 import functools
 import tempfile
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -14,13 +14,14 @@ import torch
 from converter.build import Progress, silent
 from converter.errors import InputError, UnsupportedError
 from converter.source import Source
-from converter.targets.interface import RuntimeFailure, Target, Written, named
+from converter.targets.interface import RuntimeFailure, Target, named
 from converter.targets.job import Job
 from converter.targets.judging import judge
 from converter.targets.results import Precision, TargetResult
 from converter.targets.running.child import typical_seconds
 from converter.targets.running.frame import save_arrays
 from converter.verify.standalone import Call, Recording, error_line
+from converter.wording import listed
 from passes.ir import Program
 
 STATE_FILE = "initial_state.npz"
@@ -71,10 +72,12 @@ def _export(
             progress(f"Writing {result.name}")
             job = get_job()
             written = target.write(job, scratch)
-            _add_calling_notes(job, written, scratch)
             target.runtime.write_script(scratch, written)
-            result.inputs, result.outputs = written.inputs, written.outputs
-            result.notes, result.nnapi = written.notes, written.nnapi
+            result.inputs, result.outputs = written.inputs, [port for port in written.outputs if not port.alarms]
+            result.alarm = next((port for port in written.outputs if port.alarms), None)
+            result.notes, result.nnapi, result.defaults = written.notes, written.nnapi, written.defaults
+            result.duties = [*_duties_of_ports(result), *written.duties]
+            _add_calling_notes(job, result, scratch)
             if verify:
                 progress(f"Running {result.name}")
                 judge(target, job, scratch, result)
@@ -95,12 +98,23 @@ def _export(
     return result
 
 
-def _add_calling_notes(job: Job, written: Written, folder: Path) -> None:
+def _duties_of_ports(result: TargetResult) -> Iterator[str]:
+    names: dict[str, list[str]] = {}
+    for port in result.inputs:
+        if condition := f"from {port.range[0]:,} to {port.range[1]:,}" if port.range else port.values:
+            names.setdefault(condition, []).append(port.name)
+    yield from (f"keep {listed(own)} {condition}" for condition, own in names.items())
+    if alarm := result.alarm:
+        causes = listed(alarm.alarms or [], 2)
+        yield f"discard the results unless the output {alarm.name} is all zeros. It is not when {causes}"
+
+
+def _add_calling_notes(job: Job, result: TargetResult, folder: Path) -> None:
     if job.fixed:
-        written.notes.append(f"it holds only for {', '.join(job.fixed)}")
+        result.notes.append(f"it holds only for {', '.join(job.fixed)}")
     if count := job.state_count:
-        ports, values = written.inputs[-count:], job.samples[0].inputs[-count:]
+        ports, values = result.inputs[-count:], job.samples[0].inputs[-count:]
         save_arrays(folder / STATE_FILE, {port.name: x.numpy() for port, x in zip(ports, values, strict=True)})
-        pairs = zip(written.outputs[-count:], ports, strict=True)
+        pairs = zip(result.outputs[-count:], ports, strict=True)
         loop = ", ".join(f"{new.name} as {old.name}" for new, old in pairs)
-        written.notes.append(f"the state is the caller's: start from {STATE_FILE}, then pass {loop}")
+        result.notes.append(f"the state is the caller's: start from {STATE_FILE}, then pass {loop}")

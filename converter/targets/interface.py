@@ -12,17 +12,20 @@ from torch import Tensor
 
 from converter.targets import TARGETS
 from converter.targets.job import Job
-from converter.targets.results import Nnapi, Port
+from converter.targets.results import Defaults, Nnapi, Port
 
 
 @dataclass
 class Written:
-    """What the files of a target take and give, in the order of the job's inputs and outputs."""
+    """What the files of a target take and give, in the order of the job's inputs and outputs. An alarm is last."""
 
     inputs: list[Port]
     outputs: list[Port]
     notes: list[str] = field(default_factory=list)
     nnapi: Nnapi | None = None
+    defaults: Defaults | None = None
+    duties: list[str] = field(default_factory=list)  # beyond what the ports say
+    settings: dict[str, bool] = field(default_factory=dict)  # for the script's `start`
 
 
 class Ran(NamedTuple):
@@ -49,6 +52,8 @@ class Runtime(Protocol):
 class Target:
     write: Callable[[Job, Path], Written]  # into an empty folder; raises `UnsupportedError` for what it lacks
     runtime: Runtime
+    # If the script sets options: the runtime without them, and what an app must do where that gives other results.
+    with_defaults: tuple[Runtime, str] | None = None
 
 
 def named(name: str) -> Target:

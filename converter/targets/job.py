@@ -84,10 +84,7 @@ class Job:
     @cached_property
     def graph(self) -> Graph:
         """The model in the small op set, at the first sample's sizes."""
-        return self.graph_at(self.samples[0])
-
-    def graph_at(self, sample: Sample) -> Graph:
-        return simplified(capture(self.module, self.module.model, sample.inputs))
+        return simplified(capture(self.module, self.module.model, self.samples[0].inputs))
 
     def ports(self) -> tuple[list[Port], list[Port]]:
         """The inputs and outputs as the model has them, at the first sample's sizes."""

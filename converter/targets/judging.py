@@ -13,10 +13,11 @@ from converter.build import Progress
 from converter.errors import InputError
 from converter.targets.interface import RuntimeFailure, Target, named
 from converter.targets.job import Job, Sample
-from converter.targets.results import Port, TargetResult
+from converter.targets.results import Defaults, Port, TargetResult
 from converter.verify.standalone import RTOL, Comparison, Recording, Tolerance, describe, error_line
 
 _MOST_ROUNDING = 1e-3  # of a channel's magnitude, that the source's own rounding may account for
+DEFAULTS_TOLERANCE = 2e-2  # for a runtime's defaults, which trade digits for speed
 
 Results = Sequence[torch.Tensor]
 
@@ -40,6 +41,13 @@ def judge(target: Target, job: Job, folder: Path, result: TargetResult) -> None:
     result.problems, result.error = comparison.differences[:5], comparison.error
     result.tolerance = comparison.bound if comparison.error else tolerance.rtol or RTOL["float32"]
     result.checked, result.milliseconds = list(map(_sizes, samples)), ran.seconds * 1e3
+    if result and target.with_defaults:
+        runtime, duty = target.with_defaults
+        comparison = compare(job, runtime.run(folder, calls).outputs, expected, Tolerance(DEFAULTS_TOLERANCE))
+        result.defaults = Defaults(
+            "with no option set", not comparison.differences, comparison.error, DEFAULTS_TOLERANCE
+        )
+        result.duties = list(dict.fromkeys([*result.duties, *[duty] * (not result.defaults)]))
 
 
 def check_again(
@@ -62,7 +70,8 @@ def check_again(
                 raise RuntimeFailure(f"{missing[0]} is missing")
             target.runtime.require()
             if _fitting(job, result):
-                judge(target, job, folder.absolute(), result)
+                # The verdict rests on the script as it is, and one that an earlier release wrote takes no options.
+                judge(replace(target, with_defaults=None), job, folder.absolute(), result)
             else:
                 result.problems = ["it takes other sizes or dtypes than the calls have"]
         except InputError as error:

@@ -19,6 +19,24 @@ class Port:
     batch_axis: int | None = None  # an axis of size 1 that the runtime's tensor lacks
     runtime_shape: list[int] | None = None  # these two are given where the runtime's tensor is of another kind
     runtime_dtype: str | None = None
+    # An input's values, where the target does not take all that its dtype holds.
+    range: list[int] | None = None  # the least and the greatest integer
+    values: Literal["finite", "finite or -inf", "free of NaN"] | None = None
+    # Only for the output that is no result: what each of its numbers means, if it is not 0.
+    alarms: list[str] | None = None
+
+
+@dataclass
+class Defaults:
+    """A further check of a target, as its runtime computes when an app sets no option. It is true if it agrees."""
+
+    how: str
+    agrees: bool
+    error: float  # these two are shares of a channel's magnitude
+    tolerance: float
+
+    def __bool__(self) -> bool:
+        return self.agrees
 
 
 @dataclass
@@ -48,11 +66,15 @@ class TargetResult:
     source_milliseconds: float | None = None
     nnapi: Nnapi | None = None
     notes: list[str] = field(default_factory=list)
+    defaults: Defaults | None = None  # where those differ from how it was verified
+    alarm: Port | None = None  # a last output, beside `outputs`
+    duties: list[str] = field(default_factory=list)  # what an app must do, and the script does
 
     @classmethod
     def from_json(cls, row: dict[str, Any]) -> TargetResult:
         parts: dict[str, Any] = {side: [Port(**port) for port in row[side]] for side in ("inputs", "outputs")}
-        parts["nnapi"] = row["nnapi"] and Nnapi(**row["nnapi"])
+        for name, kind in (("nnapi", Nnapi), ("defaults", Defaults), ("alarm", Port)):
+            parts[name] = row.get(name) and kind(**row[name])
         return cls(**row | parts)
 
     def __bool__(self) -> bool:

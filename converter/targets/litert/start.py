@@ -1,6 +1,8 @@
 """Run model.tflite in LiteRT.
 
 The file takes and gives tensors in torch's order too, batch axis included, and turns images to NHWC inside.
+
+`load(gpu=True)` uses the GPU accelerator. That computes in float16, unless SETTINGS say that this model needs more.
 """
 
 from collections.abc import Callable
@@ -11,7 +13,11 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
 
-def start(folder: Path, inputs: list[Any], outputs: list[Any], threads: int) -> Callable[..., list[np.ndarray]]:
+def start(
+    folder: Path, inputs: list[Any], outputs: list[Any], threads: int, gpu: bool = False, enforce_f32: bool = False
+) -> Callable[..., Any]:
+    if gpu:
+        return start_on_gpu(folder / "model.tflite", outputs, enforce_f32)
     interpreter = Interpreter(model_path=str(folder / "model.tflite"), num_threads=threads)
     interpreter.allocate_tensors()
     input_indices = [details["index"] for details in interpreter.get_input_details()]
@@ -22,5 +28,27 @@ def start(folder: Path, inputs: list[Any], outputs: list[Any], threads: int) -> 
             interpreter.set_tensor(index, array)
         interpreter.invoke()
         return [np.asarray(interpreter.get_tensor(index)) for index in output_indices]
+
+    return run
+
+
+def start_on_gpu(path: Path, outputs: list[Any], enforce_f32: bool) -> Callable[..., Any]:
+    """What the accelerator lacks runs on the CPU."""
+    from ai_edge_litert.compiled_model import CompiledModel
+    from ai_edge_litert.options import GpuOptions, HardwareAccelerator, Options
+
+    options = Options(HardwareAccelerator.GPU | HardwareAccelerator.CPU, None, GpuOptions(enforce_f32=enforce_f32))
+    model = CompiledModel.from_file(str(path), options=options)
+    given, results = model.create_input_buffers(0), model.create_output_buffers(0)
+    forms = [(port.get("runtime_shape", port["shape"]), port.get("runtime_dtype", port["dtype"])) for port in outputs]
+
+    def run(arrays: list[np.ndarray]) -> list[np.ndarray]:
+        for buffer, array in zip(given, arrays, strict=True):
+            buffer.write(array)
+        model.run_by_index(0, given, results)
+        return [
+            buffer.read(int(np.prod(shape)), np.dtype(dtype)).reshape(shape)
+            for buffer, (shape, dtype) in zip(results, forms, strict=True)
+        ]
 
     return run

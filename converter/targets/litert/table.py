@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,11 +12,23 @@ import torch
 
 from converter.targets.litert.model import Held, Model, Operand
 from converter.targets.lowering import expansions, ops
-from converter.targets.lowering.graph import Limit, Node, Shape
+from converter.targets.lowering.float16 import LARGEST_HALF, is_beyond
+from converter.targets.lowering.graph import Limit, Node, Shape, in_order
+from converter.targets.lowering.kernels import Kernels
 
 _NHWC = (0, 2, 3, 1)
 _SAME, _VALID = 0, 1
+_INT32 = 2
 _MOST_AXES = 5
+
+KERNELS = Kernels(
+    "LiteRT",
+    largest_integer=2**31 - 1,
+    exact=frozenset({"div"}),
+    selects=True,
+    largest_angle=2**20,
+    lowest_pooled=-1e4,  # on the GPU
+)
 
 
 def _in_order(values: Sequence[Any], order: Shape) -> list[Any]:
@@ -77,10 +90,14 @@ def _slice(model: Model, node: Node) -> Held:
     )
 
 
-def _pad(model: Model, node: Node) -> Held:
+def _pad(model: Model, node: Node) -> Held | Node:
+    """The GPU accelerator is wrong for a fill beyond float16, and on three axes of which the first is longer than 1."""
     _require_axes(node)
-    if node["mode"] not in ("constant", "reflect") or node.dtype == torch.bool:
-        raise Limit(f"a {node['mode']} pad")
+    if node["mode"] not in ("constant", "reflect") or node.dtype == torch.bool or abs(node["value"]) > LARGEST_HALF:
+        raise Limit(f"this {node['mode']} pad")
+    if node.rank == 3 and node.shape[0] > 1:
+        image = ops.reshape(node.inputs[0], (1, *node.inputs[0].shape))
+        return ops.reshape(ops.pad(image, node["amounts"], node["mode"], node["value"]), node.shape)
     if node["mode"] == "reflect":
         return _anyhow(
             model, node, "MIRROR_PAD", lambda order: [_in_order(node["amounts"], order)], ("MirrorPad", {"mode": 0})
@@ -114,6 +131,28 @@ def _elementwise(kind: str, options: Any, model: Model, node: Node) -> Held | No
     if len(node.inputs) > 1 and node.rank > 4:
         return expansions.fewer_axes(node, 4)
     return _anyhow(model, node, kind, options=options)
+
+
+def _mul(model: Model, node: Node) -> Held | Node:
+    """In float16 a large factor is infinite, so the zeros of `(1 - mask) * lowest` would be NaN."""
+    for x, factor in (node.inputs, node.inputs[::-1]):
+        if factor.data is not None and is_beyond(factor.data) and not node.attrs:
+            return ops.where(ops.binary("eq", x, 0), ops.cast(0, x.dtype), replace(node, attrs={"is_guarded": True}))
+    return _elementwise("MUL", ("Mul", {}), model, node)
+
+
+def _pow(model: Model, node: Node) -> Held | Node:
+    """The GPU accelerator is wrong for a constant base, so that is made to look computed."""
+    base, exponent = node.inputs
+    if base.data is not None:
+        return ops.binary("pow", ops.add(ops.mul(exponent, 0), base), exponent)
+    return _elementwise("POW", None, model, node)
+
+
+def _floor_divide(model: Model, node: Node) -> Held | Node:
+    if node.dtype.is_floating_point:
+        raise Limit("floats, of which it floors the rounded quotient")
+    return _elementwise("FLOOR_DIV", None, model, node)
 
 
 def _of_floats(kind: str, model: Model, node: Node) -> Held:
@@ -153,10 +192,24 @@ def _reduce(kind: str, model: Model, node: Node) -> Held:
     return _anyhow(model, node, kind, lambda order: [sorted(order.index(axis) for axis in node["axes"])], options)
 
 
-def _softmax(model: Model, node: Node) -> Held:
+def _argmax(model: Model, node: Node) -> Held:
+    (x,), order = node.inputs, model.shared_order(node)
+    axis, shape = order.index(node["axis"]), tuple(_in_order(node.shape, order))
+    options = "ArgMax", {"outputType": _INT32}
+    places = model.add("ARG_MAX", [model.ordered(x, order), [axis]], ops.with_size(shape, axis), torch.int32, options)
+    return Held(model.reshaped(places, shape), order)
+
+
+def _softmax(model: Model, node: Node) -> Held | Node:
+    """In float16 a mask's large fill is infinite. A row of nothing else must stay uniform, as in float32."""
+    (x,) = node.inputs
+    masks = in_order([x], skip=lambda other: other.op in ("matmul", "linear", "conv"))
+    if not node.attrs.get("is_alive") and any(other.data is not None and is_beyond(other.data) for other in masks):
+        is_alive = ops.binary("gt", ops.reduce("amax", x, [node["axis"]]), -math.inf)
+        return ops.along("softmax", ops.where(is_alive, x, ops.cast(0, x.dtype)), node["axis"], is_alive=True)
     order = (*(axis for axis in model.shared_order(node) if axis != node["axis"]), node["axis"])
-    x = model.ordered(node.inputs[0], order)
-    return Held(model.add("SOFTMAX", [x], x.shape, options=("Softmax", {"beta": 1.0})), order)
+    rows = model.ordered(x, order)
+    return Held(model.add("SOFTMAX", [rows], rows.shape, options=("Softmax", {"beta": 1.0})), order)
 
 
 # Layers
@@ -227,7 +280,7 @@ def _conv_transpose(model: Model, node: Node) -> Held:
 
 
 def _pool(kind: str, model: Model, node: Node) -> Held:
-    x, options = _padded(model, node, node["kernel"], -math.inf)
+    x, options = _padded(model, node, node["kernel"], KERNELS.lowest_pooled)
     options |= dict(zip(("filterHeight", "filterWidth"), node["kernel"], strict=True))
     return _image(model, node, kind, [x], ("Pool2D", options))
 
@@ -240,8 +293,8 @@ def _resize(model: Model, node: Node) -> Held:
     return _image(model, node, "RESIZE_BILINEAR", inputs, ("ResizeBilinear", options))
 
 
-_SAME_NAME = ("neg", "floor", "ceil", "round", "sqrt", "exp", "log", "sin", "cos", "tanh", "pow", "maximum", "minimum")
-_RENAMED = {"sigmoid": "LOGISTIC", "hardswish": "HARD_SWISH", "floor_divide": "FLOOR_DIV", "where": "SELECT_V2"}
+_SAME_NAME = ("neg", "floor", "ceil", "round", "sqrt", "exp", "log", "sin", "cos", "tanh", "maximum", "minimum")
+_RENAMED = {"sigmoid": "LOGISTIC", "hardswish": "HARD_SWISH", "where": "SELECT_V2"}
 _RENAMED |= {"eq": "EQUAL", "ne": "NOT_EQUAL", "lt": "LESS", "le": "LESS_EQUAL", "gt": "GREATER", "ge": "GREATER_EQUAL"}
 _REDUCTIONS = {"sum": "SUM", "mean": "MEAN", "prod": "REDUCE_PROD", "amax": "REDUCE_MAX", "amin": "REDUCE_MIN"}
 
@@ -261,7 +314,10 @@ TABLE: dict[str, Callable[[Model, Node], Held | Node]] = {
     "int_repr": _int_repr,
     **{op: partial(_elementwise, op.upper(), None) for op in _SAME_NAME},
     **{op: partial(_elementwise, kind, None) for op, kind in _RENAMED.items()},
-    **{op: partial(_elementwise, op.upper(), (op.capitalize(), {})) for op in ("add", "sub", "mul", "div")},
+    **{op: partial(_elementwise, op.upper(), (op.capitalize(), {})) for op in ("add", "sub", "div")},
+    "mul": _mul,
+    "pow": _pow,
+    "floor_divide": _floor_divide,
     **{op: partial(_of_floats, op.upper()) for op in ("abs", "relu")},
     "clip": _clip,
     "leaky_relu": lambda model, node: _anyhow(
@@ -269,6 +325,7 @@ TABLE: dict[str, Callable[[Model, Node], Held | Node]] = {
     ),
     "gelu": partial(_elementwise, "GELU", ("Gelu", {"approximate": False})),
     **{op: partial(_reduce, kind) for op, kind in _REDUCTIONS.items()},
+    "argmax": _argmax,
     "softmax": _softmax,
     "linear": _linear,
     "matmul": _matmul,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,9 @@ from converter.targets.interface import Written
 from converter.targets.job import Job
 from converter.targets.litert import nnapi
 from converter.targets.litert.model import Model, Operand, Operator
-from converter.targets.litert.table import TABLE
+from converter.targets.litert.table import KERNELS, TABLE
+from converter.targets.lowered import Lowered
+from converter.targets.lowering.float16 import has_headroom
 from converter.targets.lowering.writer import held_as
 from converter.verify.standalone import dtype_name
 
@@ -24,7 +27,8 @@ _ALIGNMENT = 16
 
 
 def write(job: Job, folder: Path) -> Written:
-    graph = job.graph
+    lowered = Lowered(job, KERNELS)
+    graph, ports = lowered.graph, (lowered.inputs, lowered.outputs)
     model = Model(TABLE, graph, half=job.precision == "fp16")
     model.write(graph)
     inputs, outputs = [model[node].operand for node in graph.inputs], []
@@ -32,17 +36,22 @@ def write(job: Job, folder: Path) -> Written:
         if operand.data is not None or operand in inputs or operand in outputs:  # an output needs a tensor of its own
             operand = model.add("RESHAPE", [operand, operand.shape], operand.shape)
         outputs.append(operand)
-    for operand, name in zip([*inputs, *outputs], [*job.input_names, *job.output_names], strict=True):
-        operand.name = name
+    for operand, port in zip([*inputs, *outputs], itertools.chain(*ports), strict=True):
+        operand.name = port.name
     try:
         (folder / "model.tflite").write_bytes(_flatbuffer(model.operators, inputs, outputs))
     except flatbuffers.builder.BuilderSizeError as error:
         raise UnsupportedError("the weights take more than the 2 GB of a flatbuffer") from error
-    ports = (
+    held = (
         [held_as(port, operand.shape, operand.dtype) for port, operand in zip(own, operands, strict=True)]
-        for own, operands in zip(job.ports(), (inputs, outputs), strict=True)
+        for own, operands in zip(ports, (inputs, outputs), strict=True)
     )
-    return Written(next(ports), next(ports), nnapi=nnapi.check(model.operators, graph.peak))
+    written = Written(next(held), next(held), nnapi=nnapi.check(model.operators, graph.peak))
+    written.defaults = lowered.in_float16("on a GPU", lambda node: True, model.instead)
+    if not written.defaults or not has_headroom(graph, lowered.examples, model.instead):
+        written.duties.append("set enforce_f32 if it uses the GPU accelerator, since float16 is not enough")
+        written.settings["enforce_f32"] = True
+    return written
 
 
 def _flatbuffer(operators: Sequence[Operator], inputs: list[Operand], outputs: list[Operand]) -> bytes:

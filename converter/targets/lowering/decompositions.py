@@ -15,9 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from converter.targets.lowering.graph import Limit
-
-_NEVER = 1e30  # a score that a softmax ignores. Unlike infinity, it can be multiplied by 0.
+_NEAR_ZERO = 0.03  # below this, four terms of a series have more digits than a difference from 1
+_FAR_FROM_ZERO = 1e9  # from where 1 counts for nothing beside a square
 
 
 def _split(x: Tensor, sizes: int | Sequence[int], dim: int) -> list[Tensor]:
@@ -31,21 +30,6 @@ def _tensor_split(x: Tensor, places: Any, dim: int) -> Any:
     if not isinstance(places, Tensor):
         return NotImplemented
     return x.tensor_split(list(map(int, places)) if places.dim() else int(places), dim)
-
-
-def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *settings: Any) -> Tensor:
-    dropout, is_causal, scale, is_grouped = settings
-    if dropout:
-        raise Limit("random numbers")
-    if is_grouped:
-        key, value = (x.repeat_interleave(query.size(-3) // x.size(-3), -3) for x in (key, value))
-    scores = (query * (query.size(-1) ** -0.5 if scale is None else scale)) @ key.transpose(-1, -2)
-    if is_causal:
-        scores = scores + torch.full(scores.shape[-2:], -_NEVER).triu(1)
-    if mask is None or mask.is_floating_point():
-        return (scores if mask is None else scores + mask).softmax(-1) @ value
-    allowed = mask.to(scores.dtype)  # a query that may attend to nothing gives zeros
-    return (scores + (allowed - 1) * _NEVER).softmax(-1) @ value * allowed.amax(-1, keepdim=True)
 
 
 def _extreme(name: str, x: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
@@ -73,12 +57,12 @@ def _deviation(x: Tensor, *settings: Any) -> Any:
 def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Any:
     if threshold < 20:
         return NotImplemented
-    return (torch.relu(x * beta) + (1 + (-(x * beta).abs()).exp()).log()) / beta
+    return (torch.relu(x * beta) + (-(x * beta).abs()).exp().log1p()) / beta
 
 
 def _log_softmax(x: Tensor, dim: int, *_: Any) -> Tensor:
     shifted = x - x.amax(dim, keepdim=True)
-    return shifted - shifted.exp().sum(dim, keepdim=True).log()
+    return shifted - shifted.exp().sum(dim, keepdim=True).clamp_min(1).log()  # it is 1 or more already
 
 
 def _trunc(x: Tensor) -> Tensor:
@@ -88,8 +72,43 @@ def _trunc(x: Tensor) -> Tensor:
 def _div(first: Tensor, second: Any, rounding: str | None = None) -> Any:
     if rounding != "trunc":
         return NotImplemented
+    if torch.result_type(first, second).is_floating_point:
+        return _trunc(first / second)
     second = torch.as_tensor(second)
     return first.abs() // second.abs() * first.sign() * second.sign()
+
+
+def _fmod(first: Tensor, second: Any) -> Tensor:
+    return first.abs() % abs(second) * first.sign()
+
+
+def _series_near_zero(x: Tensor, coefficients: Sequence[float], otherwise: Tensor) -> Tensor:
+    """The coefficients are those of x, its square and so on."""
+    near = x.clamp(-_NEAR_ZERO, _NEAR_ZERO)
+    series = near * coefficients[-1]
+    for coefficient in reversed(coefficients[:-1]):
+        series = (series + coefficient) * near
+    return torch.where(x.abs() < _NEAR_ZERO, series, otherwise)
+
+
+def _halves_of_exp(x: Tensor) -> tuple[Tensor, Tensor]:
+    return (x - math.log(2)).exp(), (-x - math.log(2)).exp()
+
+
+def _inverse_hyperbolic(x: Tensor, one: int) -> Tensor:
+    """The logarithm of x + sqrt(x * x + one), without squaring a large x."""
+    near = x.clamp(-_FAR_FROM_ZERO, _FAR_FROM_ZERO)
+    root = (near * near + 1 if one > 0 else (near - 1) * (near + 1)).sqrt()
+    return (near + root).log() + (x / _FAR_FROM_ZERO).clamp_min(1).log()
+
+
+def _asinh(x: Tensor) -> Tensor:
+    return _series_near_zero(x, (1, 0, -1 / 6), _inverse_hyperbolic(x.abs(), 1) * x.sign())
+
+
+def _logaddexp(first: Tensor, second: Tensor) -> Tensor:
+    distance = torch.where(first == second, 0, (first - second).abs())  # two infinities are no distance apart
+    return first.maximum(second) + (-distance).exp().log1p()
 
 
 def _channel_shuffle(x: Tensor, groups: int) -> Tensor:
@@ -119,7 +138,6 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "channel_shuffle": _channel_shuffle,
     "im2col": _unfold,
     "fill": lambda x, value: torch.as_tensor(value).expand(x.shape),
-    "scaled_dot_product_attention": _attention,
     "max": partial(_extreme, "max"),
     "min": partial(_extreme, "min"),
     "var": _variance,
@@ -129,21 +147,21 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "log_sigmoid": lambda x: -_softplus(-x),
     "_prelu_kernel": lambda x, slope: x.clamp_min(0) + x.clamp_max(0) * slope,
     "reciprocal": lambda x: torch.div(torch.ones(()), x),
-    "log1p": lambda x: (x + 1).log(),
-    "expm1": lambda x: x.exp() - 1,
+    "log1p": lambda x: _series_near_zero(x, (1, -1 / 2, 1 / 3, -1 / 4), (x + 1).log()),
+    "expm1": lambda x: _series_near_zero(x, (1, 1 / 2, 1 / 6, 1 / 24), x.exp() - 1),
     "log2": lambda x: x.log() / math.log(2),
     "log10": lambda x: x.log() / math.log(10),
-    "exp2": lambda x: (x * math.log(2)).exp(),
+    "exp2": lambda x: torch.pow(2.0, x),
     "erfc": lambda x: 1 - x.erf(),
-    "sinh": lambda x: (x.exp() - (-x).exp()) / 2,
-    "cosh": lambda x: (x.exp() + (-x).exp()) / 2,
-    "asinh": lambda x: (x.abs() + (x * x + 1).sqrt()).log() * x.sign(),
-    "acosh": lambda x: (x + (x * x - 1).sqrt()).log(),
-    "atanh": lambda x: ((1 + x) / (1 - x)).log() / 2,
+    "sinh": lambda x: _series_near_zero(x, (1, 0, 1 / 6), torch.sub(*_halves_of_exp(x))),
+    "cosh": lambda x: torch.add(*_halves_of_exp(x)),
+    "asinh": _asinh,
+    "acosh": lambda x: _inverse_hyperbolic(x, -1) + (x.clamp_max(1) - 1).sqrt(),  # which is NaN below 1
+    "atanh": lambda x: (x.log1p() - (-x).log1p()) / 2,
+    "logaddexp": _logaddexp,
     "sign": lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
     "trunc": _trunc,
     "div": _div,
-    "remainder": lambda first, second: first - first // second * second,
-    "fmod": lambda first, second: first - _div(first, second, "trunc") * second,
+    "fmod": _fmod,
     "isnan": lambda x: x != x,
 }

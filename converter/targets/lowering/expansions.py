@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from converter.targets.lowering import ops
+from converter.targets.lowering import division, ops
 from converter.targets.lowering.graph import Limit, Node
 from converter.targets.lowering.ops import add, div, mul, sub, unary
 
@@ -125,7 +125,7 @@ def _erf(node: Node, x: Node) -> Node:
     series = mul(t, 1.061405429)
     for coefficient in (-1.453152027, 1.421413741, -0.284496736, 0.254829592):
         series = mul(add(series, coefficient), t)
-    sign = ops.clip(mul(x, 1e20), -1, 1)
+    sign = ops.clip(mul(mul(x, 1e4), 1e4), -1, 1)
     return mul(sub(1, mul(series, unary("exp", mul(mul(x, x), -1)))), sign)
 
 
@@ -142,15 +142,20 @@ def _elu(node: Node, x: Node) -> Node:
     return add(unary("relu", x), mul(sub(unary("exp", ops.binary("minimum", x, 0)), 1), node["alpha"]))
 
 
-def _floor_divide(node: Node, first: Node, second: Node) -> Node:
-    if not node.dtype.is_floating_point:
+def _divided(node: Node, first: Node, second: Node) -> Node:
+    if node.dtype.is_floating_point:
+        return division.divided(first, second)[node.op == "remainder"]
+    if node.op == "floor_divide":
         raise Limit("integers")
-    return unary("floor", div(first, second))
+    return sub(first, mul(ops.binary("floor_divide", first, second), second))
 
 
-def floor_divide_as_floats(node: Node) -> Node:
-    """For a runtime that has only floats, as is the next."""
-    return unary("floor", div(*(ops.cast(x, torch.float32) for x in node.inputs)))
+def _round(node: Node, x: Node) -> Node:
+    """To the nearest whole number, and from a half to the even one."""
+    below = unary("floor", ops.clip(x, -(2.0**23), 2.0**23))  # from there on, every float is whole
+    rest, is_odd = sub(ops.clip(x, -(2.0**23), 2.0**23), below), sub(below, mul(unary("floor", mul(below, 0.5)), 2))
+    is_over, is_half = (ops.cast(ops.binary(test, rest, 0.5), x.dtype) for test in ("gt", "eq"))
+    return add(unary("floor", x), add(is_over, mul(is_half, is_odd)))
 
 
 def where_as_floats(node: Node) -> Node:
@@ -189,6 +194,13 @@ def on_three_axes(node: Node) -> Node:
     return ops.reshape(inner, node.shape)
 
 
+def along_the_last_axis(node: Node) -> Node:
+    """An op that has an `axis` and keeps the shape, with that as the last one."""
+    x = ops.swap(node.inputs[0], node["axis"], node.rank - 1)
+    inner = replace(node, inputs=(x,), shape=x.shape, attrs={**node.attrs, "axis": node.rank - 1})
+    return ops.swap(inner, node["axis"], node.rank - 1)
+
+
 def reduce_in_turn(node: Node) -> Node:
     """Each axis on its own, as the middle one of three."""
     x = node.inputs[0]
@@ -202,7 +214,9 @@ def _argmax(node: Node, x: Node) -> Node:
     axis, size = node["axis"], x.shape[node["axis"]]
     is_largest = ops.cast(ops.binary("ge", x, ops.reduce("amax", x, [axis])), torch.float32)
     remaining = torch.arange(size, 0, -1).view(-1, *[1] * (x.rank - 1 - axis))
-    return ops.cast(sub(size, ops.reduce("amax", mul(is_largest, remaining), [axis])), node.dtype)
+    furthest = ops.reduce("amax", mul(is_largest, remaining), [axis])
+    # A kernel's maximum of nothing but minus infinity may be finite. No place holds that, and the answer is 0.
+    return ops.cast(mul(sub(size, furthest), ops.binary("minimum", furthest, 1)), node.dtype)
 
 
 def _cumsum(node: Node, x: Node) -> Node:
@@ -265,8 +279,8 @@ def _conv(node: Node, x: Node) -> Node:
 def _conv_transpose(node: Node, x: Node) -> Node:
     """Zeros between the elements, then a convolution with the mirrored kernel."""
     for axis, step in enumerate(node["stride"], 2):
-        rows = ops.reshape(x, (math.prod(x.shape[: axis + 1]), 1, -1))
-        spread = ops.reshape(ops.pad_axis(rows, 1, (0, step - 1)), ops.with_size(x.shape, axis, -1))
+        rows = ops.reshape(x, (1, math.prod(x.shape[: axis + 1]), 1, -1))
+        spread = ops.reshape(ops.pad_axis(rows, 2, (0, step - 1)), ops.with_size(x.shape, axis, -1))
         x = ops.narrow(spread, axis, 0, spread.shape[axis] - step + 1)
     weight, dilation = node["weight"].flip(list(range(2, x.rank))), node["dilation"]
     padding = [(gap * (taps - 1),) * 2 for gap, taps in zip(dilation, weight.shape[2:], strict=True)]
@@ -281,6 +295,17 @@ def _pool(node: Node, x: Node) -> Node:
     x = ops.pool(node.op, ops.reshape(x, (x.shape[0], -1, *x.shape[3:])), kernel[1:], stride[1:], padding[1:])
     x = ops.reshape(x, (*node.shape[:2], -1, math.prod(x.shape[2:])))
     return ops.reshape(ops.pool(node.op, x, (kernel[0], 1), (stride[0], 1), (padding[0], (0, 0))), node.shape)
+
+
+def max_of_taps(node: Node, fill: float) -> Node:
+    """A max pool as the maximum of shifted slices, along one axis after the other. No value is below the fill."""
+    x = ops.pad(node.inputs[0], node["padding"], value=fill)
+    gaps = node.attrs.get("dilation", [1] * (x.rank - 2))
+    for axis, (taps, step, gap) in enumerate(zip(node["kernel"], node["stride"], gaps, strict=True), 2):
+        last = (node.shape[axis] - 1) * step
+        shifted = [ops.narrow(x, axis, at, at + last + 1, step) for at in range(0, taps * gap, gap)]
+        x = functools.reduce(functools.partial(ops.binary, "maximum"), shifted)
+    return x
 
 
 def _recurrent(node: Node, x: Node, *state: Node) -> Node:
@@ -330,7 +355,8 @@ EXPANSIONS: dict[str, Callable[..., Node]] = {
     "hardswish": lambda node, x: mul(x, unary("hardsigmoid", x)),
     "gelu": lambda node, x: mul(mul(x, 0.5), add(unary("erf", mul(x, math.sqrt(0.5))), 1)),
     "gelu_tanh": _gelu_tanh,
-    "floor_divide": _floor_divide,
+    **dict.fromkeys(("floor_divide", "remainder"), _divided),
+    "round": _round,
     "amin": lambda node, x: unary("neg", ops.reduce("amax", unary("neg", x), node["axes"])),
     "argmax": _argmax,
     "cumsum": _cumsum,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -45,6 +44,36 @@ def _convolution(out: Tensor, x: Node, weight: Node, bias: Node | None, *geometr
         return ops.pad(ops.conv_transpose(x, kernel, offset, stride, dilation, groups), borders)
     spread = ops.conv_transpose(x, kernel, torch.zeros_like(offset), stride, dilation, groups)
     return ops.add(ops.pad(spread, borders), offset.view(-1, *[1] * rank))
+
+
+def _attention(out: Tensor, query: Node, key: Node, value: Node, mask: Node | None, *settings: Any) -> Node:
+    """A query that may attend to nothing gives zeros. The softmax gets such a row unmasked, so that it makes no NaN."""
+    dropout, is_causal, scale, is_grouped = settings
+    if dropout:
+        raise Limit("random numbers")
+    if is_grouped:
+        key, value = (_for_each_head(x, query.shape[-3]) for x in (key, value))
+    query = ops.mul(query, query.shape[-1] ** -0.5 if scale is None else scale)
+    scores = ops.matmul(query, ops.swap(key, key.rank - 2, key.rank - 1))
+    if is_causal:
+        scores = ops.add(scores, torch.full(scores.shape[-2:], -math.inf).triu(1))
+    if mask is None:
+        return ops.matmul(ops.along("softmax", scores, scores.rank - 1, is_alive=True), value)
+    zero, last = ops.cast(0, scores.dtype), [mask.rank - 1]
+    if mask.dtype == torch.bool:
+        is_alive = ops.binary("gt", ops.reduce("amax", ops.cast(mask, scores.dtype), last), 0)
+        mask = ops.where(mask, zero, ops.cast(-math.inf, scores.dtype))
+    else:
+        is_alive = ops.binary("gt", ops.reduce("amax", mask, last), -math.inf)
+    scores = ops.add(scores, ops.where(is_alive, ops.cast(mask, scores.dtype), zero))
+    result = ops.matmul(ops.along("softmax", scores, scores.rank - 1, is_alive=True), value)
+    return ops.mul(result, ops.cast(is_alive, result.dtype))
+
+
+def _for_each_head(x: Node, heads: int) -> Node:
+    groups, rest = x.shape[:-2], x.shape[-2:]
+    repeated = ops.expand(ops.reshape(x, (*groups, 1, *rest)), (*groups, heads // groups[-1], *rest))
+    return ops.reshape(repeated, (*groups[:-1], heads, *rest))
 
 
 # Norms
@@ -106,11 +135,7 @@ def _max_pool(rank: int, out: Tensor, x: Node, *geometry: Any) -> Node:
     amounts = _window_padding(out, x, reach, stride, padding)
     if reach == kernel:
         return ops.pool("max_pool", x, kernel, stride, amounts)
-    x = ops.pad(x, amounts, value=-math.inf)
-    for axis, (window, step, gap) in enumerate(zip(reach, stride, dilation, strict=True), 2):
-        taps = [ops.narrow(x, axis, at, x.shape[axis] - window + at + 1, step) for at in range(0, window, gap)]
-        x = functools.reduce(partial(ops.binary, "maximum"), taps)
-    return x
+    return ops.dilated_max_pool(x, kernel, stride, amounts, dilation)
 
 
 def _listed(arguments: Sequence[Any]) -> list[list[int]]:
@@ -167,9 +192,12 @@ def _upsample(name: str, rank: int, out: Tensor, x: Node, *settings: Any) -> Any
     # Every mode is a linear map along each axis in turn. Its matrix is what it makes of the unit vectors.
     op = getattr(torch.ops.aten, name).default
     for axis, (size, count, scale) in enumerate(axes):
+        # The other axes have two elements, since antialiasing skips an image that is one wide.
         units = torch.eye(size).view(1, size, *ops.with_size([1] * rank, axis, size))
+        units = units.expand(1, size, *ops.with_size([2] * rank, axis, size))
         only = [scale if at == axis else None for at in range(rank)]
-        matrix = op(units, ops.with_size([1] * rank, axis, count), *[align] * (not is_nearest), *only).view(size, count)
+        scaled = op(units, ops.with_size([2] * rank, axis, count), *[align] * (not is_nearest), *only)
+        matrix = scaled.movedim(axis + 2, 2).reshape(size, count, -1)[..., 0]
         x = ops.swap(ops.linear(ops.swap(x, axis + 2, x.rank - 1), matrix.T), axis + 2, x.rank - 1)
     return x
 
@@ -211,6 +239,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "linear": _linear,
     **dict.fromkeys(("matmul", "mm", "bmm", "mv", "dot"), _matmul),
     **dict.fromkeys(("convolution", "_convolution"), _convolution),
+    "scaled_dot_product_attention": _attention,
     "layer_norm": _layer_norm,
     "group_norm": _group_norm,
     "batch_norm": partial(_batch_norm, False),

@@ -23,10 +23,12 @@ UNARY = (
     *("sin", "cos", "tan", "asin", "acos", "atan"),
     *("relu", "sigmoid", "tanh", "silu", "mish", "hardswish", "hardsigmoid"),
 )
-BINARY = ("add", "sub", "mul", "div", "floor_divide", "pow", "maximum", "minimum", "atan2")
+BINARY = ("add", "sub", "mul", "div", "floor_divide", "remainder", "pow", "maximum", "minimum", "atan2")
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 REDUCTIONS = ("sum", "mean", "prod", "amax", "amin")
 LAYOUT = ("reshape", "transpose", "slice", "pad", "concat")
+INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+_FOLDED = {*BINARY, *COMPARISONS, "where"} - {"div"}  # which rounds integers in a runtime
 
 
 def constant(data: Tensor) -> Node:
@@ -130,6 +132,11 @@ def take(x: Node, axis: int, indices: Node) -> Node:
     return reshape(x, shape)
 
 
+def bounded(x: Node, low: int, high: int) -> Node:
+    """Integers that torch rejects outside these bounds. `exact.py` leaves no such node."""
+    return x if x.data is not None else _like("bounded", x, x.shape, low=low, high=high)
+
+
 def _with_rank(x: Node, rank: int) -> Node:
     return reshape(x, (1,) * (rank - x.rank) + x.shape)
 
@@ -150,6 +157,8 @@ def cast(x: Operand, dtype: torch.dtype) -> Node:
 
 def unary(op: str, x: Node, **attrs: float) -> Node:
     """One of `UNARY`, or gelu, gelu_tanh, leaky_relu (slope), elu (alpha), or clip (low, high)."""
+    if x.data is not None and op in UNARY:
+        return constant((getattr(torch, op, None) or getattr(torch.nn.functional, op))(x.data))
     return _like(op, x, x.shape, **attrs)
 
 
@@ -187,6 +196,8 @@ def _broadcast(op: str, operands: Sequence[Node], dtype: torch.dtype) -> Node:
     rank = max(x.rank for x in operands)
     operands = [_with_rank(x, rank) for x in operands]
     shape = tuple(max(sizes) if all(sizes) else 0 for sizes in zip(*(x.shape for x in operands), strict=True))
+    if op in _FOLDED and all(x.data is not None for x in operands):
+        return constant(getattr(torch, op)(*(x.data for x in operands)))
     return Node(op, tuple(operands), shape, dtype)
 
 
@@ -208,9 +219,9 @@ def argmax(x: Node, axis: int) -> Node:
     return Node("argmax", (x,), with_size(x.shape, axis, 1), torch.int64, {"axis": axis})
 
 
-def along(op: str, x: Node, axis: int) -> Node:
-    """softmax or cumsum."""
-    return _like(op, x, x.shape, axis=axis)
+def along(op: str, x: Node, axis: int, **attrs: bool) -> Node:
+    """softmax or cumsum. A softmax `is_alive` if each row is known to have a finite number."""
+    return _like(op, x, x.shape, axis=axis, **attrs)
 
 
 def normalize(x: Node, epsilon: float) -> Node:
@@ -261,6 +272,13 @@ def pool(op: str, x: Node, kernel: Shape, stride: Shape, padding: Amounts | None
     padding = tuple(padding or [(0, 0)] * len(kernel))
     shape = (*x.shape[:2], *_windows(x, kernel, stride, padding))
     return _like(op, x, shape, kernel=kernel, stride=stride, padding=padding)
+
+
+def dilated_max_pool(x: Node, kernel: Shape, stride: Shape, padding: Amounts, dilation: Shape) -> Node:
+    """No runtime has it, and `exact.py` leaves no such node."""
+    reach = [gap * (taps - 1) + 1 for gap, taps in zip(dilation, kernel, strict=True)]
+    shape = (*x.shape[:2], *_windows(x, reach, stride, padding))
+    return _like("max_pool", x, shape, kernel=kernel, stride=stride, padding=tuple(padding), dilation=dilation)
 
 
 def _windows(x: Node, reach: Sequence[int], stride: Shape, padding: Amounts) -> list[int]:

@@ -92,10 +92,15 @@ def _index(out: Tensor, x: Node, indices: Sequence[Node | None]) -> Node:
         axis, index = given[0]
         if index.data is not None:
             return ops.take(x, axis, ops.constant(index.data % x.shape[axis]))
+        index = ops.bounded(index, -x.shape[axis], x.shape[axis] - 1)
         return ops.take(x, axis, ops.where(ops.binary("lt", index, 0), ops.add(index, x.shape[axis]), index))
     if any(index.data is None for _, index in given):
         raise Limit("several indices that are computed from the input")
     return picked(x, lambda places: torch.ops.aten.index(places, [index and index.data for index in indices]))
+
+
+def _rows(x: Node, axis: int, index: Node) -> Node:
+    return ops.take(x, axis, ops.bounded(index, 0, x.shape[axis] - 1))
 
 
 def _index_put(out: Tensor, x: Node, indices: Sequence[Node | None], values: Node, accumulates: bool) -> Node:
@@ -117,6 +122,7 @@ def _gather(out: Tensor, x: Node, dim: int, index: Node, *_: Any) -> Node:
         return picked(x, lambda places: places.gather(dim, fixed))
     places = torch.arange(math.prod(x.shape)).view(x.shape)
     firsts = places.gather(dim, torch.zeros(index.shape, dtype=torch.int64))
+    index = ops.bounded(index, 0, x.shape[dim] - 1)
     return ops.take(ops.reshape(x, [-1]), 0, ops.add(ops.mul(index, places.stride(dim)), firsts))
 
 
@@ -142,18 +148,27 @@ def _div(out: Tensor, first: Any, second: Any, rounding: str | None = None) -> A
 
 
 def _pow(out: Tensor, base: Any, exponent: Any) -> Node:
-    """Runtimes go through a logarithm, which a negative base does not survive."""
     base = ops.cast(base, out.dtype)
     if isinstance(exponent, Node) and exponent.data is not None and exponent.data.numel() == 1:
         exponent = exponent.data.item()
-    if isinstance(exponent, Node) or not exponent:
-        return _binary("pow", out, base, exponent)
-    if exponent in range(-8, 9):
-        power = functools.reduce(ops.mul, [base] * abs(int(exponent)))
+    if isinstance(exponent, Node):
+        if not out.is_floating_point():
+            raise Limit("integers to a power that is no constant")
+    elif exponent == 0:
+        return ops.constant(torch.ones_like(out))
+    elif exponent in range(-64, 65) or not out.is_floating_point():
+        power = _product(base, abs(int(exponent)))
         return power if exponent > 0 else ops.div(1, power)
-    if abs(exponent) == 0.5:
+    elif abs(exponent) == 0.5:
         return ops.unary("sqrt" if exponent > 0 else "rsqrt", base)
     return _binary("pow", out, base, exponent)
+
+
+def _product(x: Node, count: int) -> Node:
+    if count == 1:
+        return x
+    root = _product(x, count // 2)
+    return ops.mul(ops.mul(root, root), x) if count % 2 else ops.mul(root, root)
 
 
 def _compare(op: str, out: Tensor, *operands: Any) -> Node:
@@ -230,8 +245,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "cat": _cat,
     "repeat": _repeat,
     "flip": lambda out, x, dims: functools.reduce(ops.flip, _axes(x, dims) if dims else [], x),
-    "embedding": lambda out, weight, indices, *_: ops.take(weight, 0, indices),
-    "index_select": lambda out, x, dim, index: ops.take(x, _axis(x, dim), index),
+    "embedding": lambda out, weight, indices, *_: _rows(weight, 0, indices),
+    "index_select": lambda out, x, dim, index: _rows(x, _axis(x, dim), index),
     **dict.fromkeys(("index", "_unsafe_index"), _index),
     "index_put": _index_put,
     "gather": _gather,

@@ -16,8 +16,6 @@ from converter.verify.standalone import dtype_name
 
 T = TypeVar("T")
 
-_NARROW_INTEGERS = (torch.uint8, torch.int8, torch.int16)
-_MAY_WRAP = ("add", "sub", "mul", "neg", "pow", "matmul")
 _DEEPEST = 40  # expansions within expansions; any more go round in a circle
 
 
@@ -33,11 +31,14 @@ class Writer(Generic[T]):
         self._target, self._table = target, table
         self._written: dict[Node, T] = {}
         self._depth = 0
+        self.instead: dict[Node, Node] = {}  # for each node that was written as another
+        self.current: Node | None = None  # of the graph's own nodes
 
     def write(self, graph: Graph) -> list[T]:
         """Returns the outputs, or raises an `UnsupportedError` that names every op that the target lacks."""
         obstacles = []
         for node in in_order([*graph.inputs, *graph.outputs]):
+            self.current = node
             try:
                 if node.op != "constant" or node in graph.outputs:
                     self[node]
@@ -45,6 +46,7 @@ class Writer(Generic[T]):
                 obstacles.append((*(node.origin or ("forward", "")), str(limit)))
                 stand_in = Node("input", (), tuple(max(size, 1) for size in node.shape), torch.float32)
                 self._written[node] = self[stand_in]
+        self.current = None
         if obstacles:
             raise refusal(self._target, obstacles)
         return [self[node] for node in graph.outputs]
@@ -62,8 +64,6 @@ class Writer(Generic[T]):
             raise Limit(dtype_name(node.dtype))
         if node.dtype in (torch.quint8, torch.qint8, torch.qint32) and "quantize" not in self._table:
             raise Limit("a quantized tensor")
-        if node.dtype in _NARROW_INTEGERS and node.op in _MAY_WRAP:
-            raise Limit(f"arithmetic on {dtype_name(node.dtype)}")
         try:
             if node.op not in self._table:
                 raise Limit(f"it has no {node.op}")
@@ -74,6 +74,7 @@ class Writer(Generic[T]):
             result = EXPANSIONS[node.op](node, *node.inputs)
         if not isinstance(result, Node):
             return result
+        self.instead[node] = result
         self._depth += 1
         try:
             return self[result]
@@ -95,9 +96,3 @@ def as_int32(data: torch.Tensor) -> torch.Tensor:
     if data.dtype == torch.int64 and not torch.equal(data.int().long(), data):
         raise Limit("an integer that needs more than 32 bits")
     return data.int()
-
-
-def float_integer_notes(graph: Graph) -> list[str]:
-    """For a runtime that has only floats."""
-    has_integers = any(node.dtype in (torch.int32, torch.int64) for node in (*graph.inputs, *graph.outputs))
-    return ["integers are computed as float32, which is exact up to 16,777,216"] * has_integers

@@ -1,20 +1,24 @@
 """MNN, through its native converter. It is given ONNX that holds only the cases that it gets right."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from converter.targets.interface import RuntimeFailure, Target, Written
 from converter.targets.job import Job
+from converter.targets.lowered import Lowered
 from converter.targets.lowering.writer import held_as
-from converter.targets.mnn.table import Onnx, held_dtype
+from converter.targets.mnn.table import KERNELS, Onnx, held_dtype
 from converter.targets.running.runtime import ChildRuntime, last_words
 
 RUNTIME = ChildRuntime("MNN", "mnn", Path(__file__).with_name("start.py"), "run_mnn.py")
 
 
 def write(job: Job, folder: Path) -> Written:
-    graph, source, result = job.graph, folder / "model.onnx", folder / "model.mnn"
+    model = Lowered(job, KERNELS)
+    graph, source, result = model.graph, folder / "model.onnx", folder / "model.mnn"
     half = job.precision == "fp16"
-    source.write_bytes(Onnx(half=half).model(graph, job.input_names, job.output_names).SerializeToString())
+    names = ([port.name for port in ports] for ports in (model.inputs, model.outputs))
+    source.write_bytes(Onnx(half=half).model(graph, *names).SerializeToString())
     options = ["--fp16"] if half else []
     printed = RUNTIME.call(
         Path(__file__).with_name("convert.py"), "--modelFile", source, "--MNNModel", result, *options
@@ -24,7 +28,7 @@ def write(job: Job, folder: Path) -> Written:
     source.unlink()
     inputs, outputs = (
         [held_as(port, node.shape or [1], held_dtype(node.dtype)) for port, node in zip(ports, nodes, strict=True)]
-        for ports, nodes in zip(job.ports(), (graph.inputs, graph.outputs), strict=True)
+        for ports, nodes in zip((model.inputs, model.outputs), (graph.inputs, graph.outputs), strict=True)
     )
     for index, node in enumerate(graph.outputs):
         if node.op == "pad_by":
@@ -33,4 +37,5 @@ def write(job: Job, folder: Path) -> Written:
     return Written(inputs, outputs)
 
 
-TARGET = Target(write, RUNTIME)
+_DUTY = "switch Winograd off, with the hint WINOGRAD_MEMORY_LEVEL at 0, and set the precision to high"
+TARGET = Target(write, RUNTIME, with_defaults=(replace(RUNTIME, options=("defaults",)), _DUTY))

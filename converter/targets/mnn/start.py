@@ -1,6 +1,8 @@
 """Run model.mnn in MNN.
 
 Its tensors are in the NCHW format, batch axis included. MNN holds integers and truth values as int32.
+
+`load(defaults=True)` sets no option. Convolutions are then often faster, and lose about two digits.
 """
 
 from collections.abc import Callable
@@ -10,14 +12,19 @@ from typing import Any
 import MNN
 import numpy as np
 
-WINOGRAD_LEVEL = 3  # the hint's number. The default level costs two digits of accuracy.
+WINOGRAD_LEVEL = 3  # the hint's number
 
 
-def start(folder: Path, inputs: list[Any], outputs: list[Any], threads: int) -> Callable[..., list[np.ndarray]]:
-    manager = MNN.nn.create_runtime_manager(({"backend": "CPU", "precision": "high", "numThread": threads},))
-    manager.set_hint(WINOGRAD_LEVEL, 0)
+def start(
+    folder: Path, inputs: list[Any], outputs: list[Any], threads: int, defaults: bool = False
+) -> Callable[..., Any]:
+    options = {"thread_num": threads}
+    if not defaults:
+        manager = MNN.nn.create_runtime_manager(({"backend": "CPU", "precision": "high", "numThread": threads},))
+        manager.set_hint(WINOGRAD_LEVEL, 0)
+        options = {"runtime_manager": manager}
     names = [port["name"] for port in inputs], [port["name"] for port in outputs]
-    module = MNN.nn.load_module_from_file(str(folder / "model.mnn"), *names, runtime_manager=manager)
+    module = MNN.nn.load_module_from_file(str(folder / "model.mnn"), *names, **options)
     types = {"float32": MNN.expr.float, "int32": MNN.expr.int}
 
     def run(arrays: list[np.ndarray]) -> list[np.ndarray]:

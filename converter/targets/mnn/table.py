@@ -12,14 +12,24 @@ from onnx import helper, numpy_helper
 from torch import Tensor
 
 from converter.errors import UnsupportedError
-from converter.targets.lowering import expansions, ops
+from converter.targets.lowering import division, expansions, ops
 from converter.targets.lowering.graph import Graph, Limit, Node
+from converter.targets.lowering.kernels import Kernels
 from converter.targets.lowering.writer import Writer, as_int32
 
 _OPSET = 17
 _TYPES = {torch.float32: onnx.TensorProto.FLOAT, torch.int32: onnx.TensorProto.INT32}
 _MOST_AXES = 6
 _MOST_BYTES = 2_000_000_000
+
+KERNELS = Kernels(
+    "MNN",
+    largest_integer=2**24,  # it holds int32, but some of its kernels go through float32
+    exact=frozenset({"div", "log"}),
+    selects=True,
+    rounds_quotients=False,
+    lowest_pooled=-(2**23),
+)
 
 
 def held_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -132,6 +142,13 @@ def _of_floats(kind: str, out: Onnx, node: Node) -> str:
     return _plain(kind, out, node)
 
 
+def _equal(out: Onnx, node: Node) -> str:
+    """Its Equal compares bits, which tell -0 from 0."""
+    if not node.inputs[0].dtype.is_floating_point:
+        return _plain("Equal", out, node)
+    return out.add("Mul", _plain("GreaterOrEqual", out, node), _plain("LessOrEqual", out, node))
+
+
 def _where(out: Onnx, node: Node) -> str:
     return out.add("Where", *(ops.expand(x, node.shape) for x in node.inputs))
 
@@ -142,6 +159,13 @@ def _reduce(kind: str, out: Onnx, node: Node) -> str:
     if kind == "ReduceMean" and node.rank == 4 and node["axes"] == (2, 3):
         return _plain("GlobalAveragePool", out, node)
     return _plain(kind, out, node, axes=node["axes"], keepdims=1)
+
+
+def _softmax(out: Onnx, node: Node) -> str | Node:
+    """Along any other axis than the last, it is wrong where the rows differ much in size."""
+    if node["axis"] < node.rank - 1:
+        return expansions.along_the_last_axis(node)
+    return _plain("Softmax", out, node, axis=node["axis"])
 
 
 def _normalize(out: Onnx, node: Node) -> str:
@@ -197,7 +221,7 @@ def _resize(out: Onnx, node: Node) -> str:
 
 _SAME_NAME = ["abs", "neg", "floor", "ceil", "sqrt", "exp", "log", "erf", "sin", "cos", "tan", "asin", "acos", "atan"]
 _SAME_NAME += ["sigmoid", "tanh", "add", "sub", "mul", "div", "pow"]
-_COMPARISONS = {"eq": "Equal", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
+_COMPARISONS = {"le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
 
 TABLE: dict[str, Callable[[Onnx, Node], str | Node]] = {
     "input": lambda out, node: out.input_names.get(node, "refused"),
@@ -220,10 +244,12 @@ TABLE: dict[str, Callable[[Onnx, Node], str | Node]] = {
     "minimum": partial(_plain, "Min"),
     **{op: partial(_plain, kind) for op, kind in _COMPARISONS.items()},
     "lt": lambda out, node: out.add("Greater", *node.inputs[::-1]),  # its Less is wrong for negative floats
-    "ne": lambda out, node: out.add("Sub", [1], _plain("Equal", out, node)),
+    "eq": _equal,
+    "ne": lambda out, node: out.add("Sub", [1], _equal(out, node)),
+    "floor_divide": lambda out, node: division.floor_divide_by_truncating(node),
     "where": _where,
     **{op: partial(_reduce, f"Reduce{op.removeprefix('a').capitalize()}") for op in ops.REDUCTIONS},
-    "softmax": lambda out, node: _plain("Softmax", out, node, axis=node["axis"]),
+    "softmax": _softmax,
     "normalize": _normalize,
     "linear": _linear,
     "matmul": _matmul,

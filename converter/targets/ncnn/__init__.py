@@ -1,6 +1,5 @@
 """ncnn: a text file of layers, and a file of their weights."""
 
-from functools import partial
 from pathlib import Path
 
 from converter.targets.interface import Target
@@ -8,4 +7,3 @@ from converter.targets.ncnn.writer import write
 from converter.targets.running.runtime import ChildRuntime
 
 TARGET = Target(write, ChildRuntime("ncnn", "ncnn", Path(__file__).with_name("start.py"), "run_ncnn.py"))
-FREE_SIZES = Target(partial(write, free_sizes=True), TARGET.runtime)  # as pnnx's inputshape2 asks

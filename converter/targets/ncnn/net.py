@@ -44,7 +44,8 @@ class Net(Writer[Blob]):
         weights: Sequence[bytes] = (),
     ) -> Blob:
         name = str(len(self.layers))
-        self.producers[name] = Layer(kind, [blob.name for blob in inputs], [name], settings or {}, list(weights))
+        sources = [blob.name for blob in inputs]
+        self.producers[name] = Layer(kind, sources, [name], settings or {}, list(weights), [self.current])
         self.layers.append(self.producers[name])
         return Blob(name, tuple(shape))
 
@@ -65,9 +66,7 @@ class Net(Writer[Blob]):
     def reshaped(self, blob: Blob, shape: Shape) -> Blob:
         if shape == blob.shape:
             return blob
-        result = self._once((blob, shape), lambda: self.add("Reshape", [blob], shape, sizes(shape)))
-        self.producers[result.name].relative = {key: 0 for key, _ in sizes(shape).items() & sizes(blob.shape).items()}
-        return result
+        return self._once((blob, shape), lambda: self.add("Reshape", [blob], shape, sizes(shape)))
 
     def _once(self, key: tuple[object, Shape | None], make: Callable[[], Blob]) -> Blob:
         if key not in self._forms:

@@ -2,6 +2,8 @@
 
 A Mat has no batch axis: `batch_axis` is the axis of size 1 that it lacks, and `runtime_shape` is its shape, with w
 last. So a 1x3xHxW image is a Mat of w=W, h=H, c=3. Integer inputs are int32, and all else is float32.
+
+An app needs to set no option, since the file says which layers must stay in float32. `load(gpu=True)` uses Vulkan.
 """
 
 from collections.abc import Callable
@@ -12,12 +14,11 @@ import ncnn
 import numpy as np
 
 
-def start(folder: Path, inputs: list[Any], outputs: list[Any], threads: int) -> Callable[..., list[np.ndarray]]:
+def start(folder: Path, inputs: list[Any], outputs: list[Any], threads: int, gpu: bool = False) -> Callable[..., Any]:
+    if gpu and not ncnn.get_gpu_count():
+        raise RuntimeError("ncnn finds no Vulkan device")
     net = ncnn.Net()
-    net.opt.num_threads = threads
-    # These are on by default, and cost two digits of accuracy.
-    net.opt.use_fp16_packed = net.opt.use_fp16_storage = net.opt.use_fp16_arithmetic = False
-    net.opt.use_bf16_packed = net.opt.use_bf16_storage = False
+    net.opt.num_threads, net.opt.use_vulkan_compute = threads, gpu
     if net.load_param(str(folder / "model.ncnn.param")) or net.load_model(str(folder / "model.ncnn.bin")):
         raise RuntimeError("ncnn cannot load the model")
 

@@ -10,14 +10,23 @@ from typing import Any
 
 import torch
 
-from converter.targets.lowering import expansions, ops
+from converter.targets.lowering import division, expansions, ops
 from converter.targets.lowering.graph import Limit, Node
+from converter.targets.lowering.kernels import Kernels
 from converter.targets.ncnn.files import raw
 from converter.targets.ncnn.net import MOST_AXES, Blob, Net, mat_shape, sizes, spare_axes
 
 _LARGEST = torch.finfo(torch.float32).max  # a setting cannot be infinite
-_TO_THE_END = 2**31 - 1
 _MOST_ROWS_BY_PRODUCT = 4096  # of a table whose rows are picked by a product with one-hot vectors
+
+KERNELS = Kernels(
+    "ncnn",
+    largest_integer=2**24,
+    exact=frozenset({"div", "exp", "log"}),
+    gathers=False,
+    rounds_quotients=False,
+    largest_angle=2**20,
+)
 
 
 def _input(net: Net, node: Node) -> Blob:
@@ -58,13 +67,7 @@ def _slice(net: Net, node: Node) -> Blob:
     if any(kept.step > 1 for kept in cut.values()):
         raise Limit("a step")
     starts, stops = [kept.start for kept in cut.values()], [kept.stop for kept in cut.values()]
-    blob = _plain(net, node, "Crop", spare, {9: starts, 10: stops, 11: list(cut)})
-    lengths = [whole[axis + spare] for axis in cut]
-    net.producers[blob.name].relative = {
-        9: [start - length for start, length in zip(starts, lengths, strict=True)],
-        10: [stop - length or _TO_THE_END for stop, length in zip(stops, lengths, strict=True)],
-    }
-    return blob
+    return _plain(net, node, "Crop", spare, {9: starts, 10: stops, 11: list(cut)})
 
 
 def _pad(net: Net, node: Node) -> Blob:
@@ -118,6 +121,7 @@ def _activation(kind: str, fused: int, numbers: Callable[[Node], Sequence[float]
         layer = net.producers[net[x].name]
         if layer.type.startswith(("Convolution", "Deconvolution", "InnerProduct")):
             layer.settings |= {9: fused, 10: values} if values else {9: fused}
+            layer.nodes.append(net.current)
             return net[x]
     return _elementwise(kind, dict(enumerate(values)), net, node)
 
@@ -139,10 +143,43 @@ def _binary(code: int, swapped_code: int, net: Net, node: Node) -> Blob | Node:
     return _plain(net, node, "BinaryOp", _spare(node), {0: code})
 
 
+def _div(net: Net, node: Node) -> Node:
+    """BinaryOp gives NaN for a divisor of zero or infinity. The Power layer is the C library's."""
+    first, second = node.inputs
+    return ops.mul(first, ops.binary("pow", second, -1) if second.data is None else second.data.reciprocal())
+
+
+def _pow(net: Net, node: Node) -> Blob | Node:
+    base, exponent = node.inputs
+    if exponent.data is not None and exponent.data.numel() == 1:  # adding -0 keeps the sign of a zero
+        return _elementwise("Power", {0: float(exponent.data), 1: 1.0, 2: -0.0}, net, node)
+    if base.data is not None and base.data.numel() == 1 and base.data > 0:
+        power = net.floats(exponent)
+        return net.add("Exp", [power], power.shape, {0: float(base.data)})
+    return ops.unary("exp", ops.mul(ops.unary("log", base), exponent))
+
+
+def _angle(net: Net, node: Node) -> Node:
+    """On ARM, its own asin and acos are off by 5e-4 near 1."""
+    (x,) = node.inputs
+    other = ops.unary("sqrt", ops.mul(ops.sub(1, x), ops.add(x, 1)))
+    return ops.binary("atan2", *((x, other) if node.op == "asin" else (other, x)))
+
+
+def _atan2(net: Net, node: Node) -> Node:
+    """On x86 it takes -0 for 0."""
+    first, second = node.inputs
+    is_negative = ops.cast(ops.binary("lt", ops.div(1, first), 0), node.dtype)
+    return ops.mul(ops.binary("upper_atan2", ops.unary("abs", first), second), ops.sub(1, ops.mul(is_negative, 2)))
+
+
+def _mish(net: Net, node: Node) -> Node:
+    """On x86 it does not fade for a very negative operand, but grows by 6e-8 of it."""
+    return ops.unary("plain_mish", ops.clip(node.inputs[0], -20, math.inf))
+
+
 def _compare(net: Net, node: Node) -> Node:
     """By the sign of the difference."""
-    if node.inputs[0] is node.inputs[1]:
-        raise Limit("a test for NaN")
     first, second = (ops.cast(x, torch.float32) for x in node.inputs)
     difference = ops.sub(second, first) if node.op in ("lt", "ge") else ops.sub(first, second)
     result = ops.unary("is_positive", ops.unary("abs", difference) if node.op in ("eq", "ne") else difference)
@@ -249,11 +286,11 @@ def _recurrent(net: Net, node: Node) -> Blob | Node:
     return net.add("Concat", [output, states[1]], (node.shape[0], size), {0: 0}) if node["cell"] == "lstm" else output
 
 
-_UNARY_CODES = {"abs": 0, "neg": 1, "floor": 2, "ceil": 3, "sqrt": 5, "exp": 7, "log": 8, "sin": 9, "cos": 10}
-_UNARY_CODES |= {"tan": 11, "asin": 12, "acos": 13, "atan": 14, "tanh": 16, "round": 18}
+_UNARY_CODES = {"abs": 0, "neg": 1, "floor": 2, "ceil": 3, "sqrt": 5, "sin": 9, "cos": 10}
+_UNARY_CODES |= {"tan": 11, "atan": 14, "tanh": 16, "round": 18}
 # The second is for when the operands have changed places.
-_BINARY_CODES = {"add": (0, 0), "sub": (1, 7), "mul": (2, 2), "div": (3, 8), "maximum": (4, 4), "minimum": (5, 5)}
-_BINARY_CODES |= {"pow": (6, 9), "atan2": (10, 11)}
+_BINARY_CODES = {"add": (0, 0), "sub": (1, 7), "mul": (2, 2), "maximum": (4, 4), "minimum": (5, 5)}
+_BINARY_CODES |= {"upper_atan2": (10, 11)}
 
 TABLE: dict[str, Callable[[Net, Node], Blob | Node]] = {
     "input": _input,
@@ -272,7 +309,11 @@ TABLE: dict[str, Callable[[Net, Node], Blob | Node]] = {
     "leaky_relu": partial(_activation, "ReLU", 2, lambda node: [node["slope"]]),
     "clip": partial(_activation, "Clip", 3, lambda node: [node["low"], node["high"]]),
     "sigmoid": partial(_activation, "Sigmoid", 4, lambda node: []),
-    "mish": partial(_activation, "Mish", 5, lambda node: []),
+    "mish": _mish,
+    "plain_mish": partial(_elementwise, "Mish", {}),
+    "exp": partial(_elementwise, "Exp", {}),  # UnaryOp's own are wrong at zero and infinity
+    "log": partial(_elementwise, "Log", {}),
+    **dict.fromkeys(("asin", "acos"), _angle),
     "hardswish": partial(_activation, "HardSwish", 6, lambda node: [1 / 6, 0.5]),
     "hardsigmoid": partial(_elementwise, "HardSigmoid", {0: 1 / 6, 1: 0.5}),
     "silu": partial(_elementwise, "Swish", {}),
@@ -282,7 +323,10 @@ TABLE: dict[str, Callable[[Net, Node], Blob | Node]] = {
     "elu": lambda net, node: _elementwise("ELU", {0: float(node["alpha"])}, net, node),
     "is_positive": partial(_elementwise, "Threshold", {0: 0.0}),
     **{op: partial(_binary, *codes) for op, codes in _BINARY_CODES.items()},
-    "floor_divide": lambda net, node: expansions.floor_divide_as_floats(node),
+    "div": _div,
+    "pow": _pow,
+    "atan2": _atan2,
+    "floor_divide": lambda net, node: division.floor_divide_as_floats(node),
     **dict.fromkeys(ops.COMPARISONS, _compare),
     "where": lambda net, node: expansions.where_as_floats(node),
     **{op: partial(_reduce, code) for op, code in {"sum": 0, "mean": 3, "amax": 4, "amin": 5, "prod": 6}.items()},

@@ -3,43 +3,37 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from converter.targets.interface import Written
 from converter.targets.job import Job
-from converter.targets.lowering.graph import Graph
-from converter.targets.lowering.writer import float_integer_notes, held_as
+from converter.targets.lowered import Lowered
+from converter.targets.lowering.float16 import tame_nodes
+from converter.targets.lowering.graph import Graph, Node
+from converter.targets.lowering.writer import held_as
 from converter.targets.ncnn.files import Layer, param_text
-from converter.targets.ncnn.free_sizes import merged
 from converter.targets.ncnn.net import Blob, Net, mat_shape, spare_axes
-from converter.targets.ncnn.table import TABLE
+from converter.targets.ncnn.table import KERNELS, TABLE
 from converter.targets.results import Port
-from converter.verify.standalone import describe
 
 
-def write(job: Job, folder: Path, *, free_sizes: bool = False) -> Written:
-    """With `free_sizes`, the files are made to serve the sizes of all the recorded calls, if the layers allow it."""
-    half = job.precision == "fp16"
-    layers, inputs, outputs = _layers(job.graph, half=half)
-    ports = job.ports()
-    notes = float_integer_notes(job.graph)
-    written = Written(list(map(_port, ports[0], inputs)), list(map(_port, ports[1], outputs)), notes)
-    samples = {describe(sample.inputs): sample for sample in job.samples}
-    if free_sizes and len(samples) > 1:
-        others = [_layers(job.graph_at(sample), half=half)[0] for sample in list(samples.values())[1:]]
-        free_inputs = list(map(_freed, written.inputs, zip(*(sample.inputs for sample in job.samples), strict=True)))
-        free_outputs = list(map(_freed, written.outputs, zip(*(sample.outputs for sample in job.samples), strict=True)))
-        free_ports = [port for port in (*free_inputs, *free_outputs) if port.example]
-        if (shared := merged([layers, *others])) and not any(port.runtime_shape for port in free_ports):
-            layers, written.inputs, written.outputs = shared, free_inputs, free_outputs
-            notes.append("it takes other sizes too, and is known to be right only at those that were verified")
+def write(job: Job, folder: Path) -> Written:
+    """ncnn computes in float16 wherever a layer does not forbid it. At fp32 every layer does."""
+    model, half = Lowered(job, KERNELS), job.precision == "fp16"
+    layers, inputs, outputs = _layers(model.graph, half=half)
+    written = Written(list(map(_port, model.inputs, inputs)), list(map(_port, model.outputs, outputs)))
+    written.duties.append("feed exactly these sizes, which ncnn does not check")
+    if half:
+        tame = tame_nodes(model.graph, model.examples)
+        if defaults := model.in_float16("on ARM and Vulkan", tame.__contains__):
+            written.defaults = defaults
+            _allow_float16(layers, tame)
         else:
-            notes.append("it takes only the first size, since its layers depend on it")
+            written.notes.append("float16 arithmetic would give other results, so every layer is marked as float32")
     (folder / "model.ncnn.param").write_text(param_text(layers))
     with (folder / "model.ncnn.bin").open("wb") as file:
         file.writelines(part for layer in layers for part in layer.weights)
@@ -65,18 +59,16 @@ def _layers(graph: Graph, *, half: bool) -> tuple[list[Layer], list[Blob], list[
     return net.layers, inputs, outputs
 
 
+def _allow_float16(layers: list[Layer], tame: Collection[Node]) -> None:
+    """Several nodes may share a reshape or a constant, so those go by their readers too."""
+    needs_float32: set[str] = set()
+    for layer in reversed(layers):
+        is_shared = layer.type in ("Reshape", "MemoryData") and not needs_float32.isdisjoint(layer.outputs)
+        layer.is_half = all(node in tame for node in layer.nodes) and not is_shared
+        if not layer.is_half:
+            needs_float32.update(layer.inputs)
+
+
 def _port(port: Port, blob: Blob) -> Port:
     port = replace(port, name=blob.name, batch_axis=0 if spare_axes(tuple(map(int, port.shape))) else None)
     return held_as(port, blob.shape, torch.int32 if blob.is_int32 else torch.float32)
-
-
-def _freed(port: Port, tensors: Sequence[Tensor]) -> Port:
-    """Its `runtime_shape` is left only where the Mat is not simply the tensor without its batch axis."""
-    by_axis = enumerate(zip(*(tensor.shape for tensor in tensors), strict=True))
-    shape: list[int | str] = [sizes[0] if len(set(sizes)) == 1 else f"{port.name}_{axis}" for axis, sizes in by_axis]
-    if shape == port.shape:
-        return port
-    is_plain = port.batch_axis == 0 and shape[0] == 1 and port.runtime_shape == port.shape[1:]
-    return replace(
-        port, shape=shape, example=list(tensors[0].shape), runtime_shape=None if is_plain else port.runtime_shape
-    )

@@ -12,9 +12,10 @@ import torch
 from converter.errors import InputError
 from converter.targets.interface import Target, Written
 from converter.targets.job import Job
-from converter.targets.lowering.writer import float_integer_notes, held_as
+from converter.targets.lowered import Lowered
+from converter.targets.lowering.writer import held_as
 from converter.targets.paddle_lite.program import Program
-from converter.targets.paddle_lite.table import TABLE
+from converter.targets.paddle_lite.table import BASIC_OPS, KERNELS, TABLE
 from converter.targets.running.runtime import ChildRuntime
 
 SETTING = "UNJIT_PADDLE_PYTHON"
@@ -44,17 +45,21 @@ RUNTIME = PaddleRuntime("paddlelite", "", Path(__file__).with_name("start.py"), 
 
 
 def write(job: Job, folder: Path) -> Written:
-    graph, program = job.graph, Program(TABLE, half=job.precision == "fp16")
-    program.save(graph, job.input_names, job.output_names, folder / "model.pdmodel", folder / "model.pdiparams")
+    model, program = Lowered(job, KERNELS), Program(TABLE, half=job.precision == "fp16")
+    graph, names = model.graph, [[port.name for port in ports] for ports in (model.inputs, model.outputs)]
+    program.save(graph, names[0], names[1], folder / "model.pdmodel", folder / "model.pdiparams")
     RUNTIME.call(Path(__file__).with_name("optimize.py"), folder)
     inputs, outputs = (
         [held_as(port, node.shape or [1], torch.float32) for port, node in zip(ports, nodes, strict=True)]
-        for ports, nodes in zip(job.ports(), (graph.inputs, graph.outputs), strict=True)
+        for ports, nodes in zip((model.inputs, model.outputs), (graph.inputs, graph.outputs), strict=True)
     )
     notes = ["model.nb is for x86. For ARM, run Paddle-Lite's opt on model.pdmodel; that build is not verified"]
     if job.precision == "fp16":
         notes.append("the weights are rounded to float16 but stored as float32: Paddle-Lite has float16 only on ARM")
-    return Written(inputs, outputs, notes + float_integer_notes(graph))
+    written = Written(inputs, outputs, notes)
+    if extra := sorted(program.kinds - BASIC_OPS):
+        written.duties.append(f"link a library built with --with_extra=ON, for {', '.join(extra)}")
+    return written
 
 
 TARGET = Target(write, RUNTIME)

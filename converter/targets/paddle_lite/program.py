@@ -30,6 +30,7 @@ class Program(Writer[str]):
         self._ops: list[bytes] = []
         self._weights: dict[str, bytes] = {}
         self._input_names: dict[Node, str] = {}
+        self.kinds: set[str] = set()  # of the ops that were added
 
     def add(
         self,
@@ -44,6 +45,7 @@ class Program(Writer[str]):
         """Returns the first of the op's outputs. It has one for each slot."""
         given = {slot: self._names(value) for slot, value in inputs.items()}
         outputs = {slot: [self._declare(f"{kind}.{len(self._variables)}", shape, dtype)] for slot in slots}
+        self.kinds.add(kind)
         self._ops.append(_op(kind, given, outputs, attributes or {}))
         return outputs[slots[0]][0]
 
@@ -65,7 +67,10 @@ class Program(Writer[str]):
     def save(self, graph: Graph, inputs: Sequence[str], outputs: Sequence[str], program: Path, weights: Path) -> None:
         self._input_names = dict(zip(graph.inputs, inputs, strict=True))
         for column, (result, node, name) in enumerate(zip(self.write(graph), graph.outputs, outputs, strict=True)):
-            self._ops.append(_op("assign", {"X": [result]}, {"Out": [self._declare(name, node.shape, FLOAT32)]}, {}))
+            # An output needs a variable of its own. The default libraries lack `assign`, so it is joined with nothing.
+            self._ops.append(
+                _op("concat", {"X": [result]}, {"Out": [self._declare(name, node.shape, FLOAT32)]}, {"axis": 0})
+            )
             self._ops.append(_op("fetch", {"X": [name]}, {"Out": ["fetch"]}, {"col": column}))
         block = _message((1, 0), (2, -1), (3, self._variables), (4, self._ops))
         program.write_bytes(_message((1, block)))

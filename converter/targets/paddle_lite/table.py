@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 
-from converter.targets.lowering import expansions, ops
+from converter.targets.lowering import division, expansions, ops
 from converter.targets.lowering.graph import Limit, Node
+from converter.targets.lowering.kernels import Kernels
 from converter.targets.paddle_lite.program import BOOL, FLOAT32, INT32, Program
 
 _MOST_AXES = 5
+
+KERNELS = Kernels("Paddle-Lite", largest_integer=2**24, largest_angle=2**20)
+# Those below that the default Android and iOS libraries have. The others are "extra" in Paddle-Lite's CMake lists.
+BASIC_OPS = {"reshape2", "transpose2", "slice", "concat", "pad2d", "cast", "softmax", "reduce_mean", "fc", "matmul"}
+BASIC_OPS |= {"conv2d", "conv2d_transpose", "pool2d", "nearest_interp", "bilinear_interp"}
+BASIC_OPS |= {"relu", "leaky_relu", "sigmoid", "tanh"}
+BASIC_OPS |= {f"elementwise_{op}" for op in ("add", "sub", "mul", "div", "pow", "max", "min")}
 
 
 def _plain(kind: str, attributes: dict[str, Any], program: Program, node: Node) -> str:
@@ -54,25 +61,24 @@ def _slice(program: Program, node: Node) -> str:
 
 
 def _pad(program: Program, node: Node) -> str | Node:
-    """pad3d fills with garbage in place of a constant, and pad has no other mode."""
+    """The default libraries have only pad2d. On ARM it cannot repeat an edge beyond the image's own size."""
     _require_axes(node)
-    (x,), amounts = node.inputs, node["amounts"]
-    if node["mode"] == "constant":
-        return _plain(
-            "pad", {"paddings": [*itertools.chain(*amounts)], "pad_value": float(node["value"])}, program, node
-        )
-    if any(map(any, amounts[:-3])):
-        raise Limit(f"a {node['mode']} pad of a leading axis")
-    if node.rank < _MOST_AXES:
-        volume = ops.reshape(x, (1,) * (_MOST_AXES - x.rank) + x.shape)
-        return ops.reshape(ops.pad(volume, amounts, node["mode"]), node.shape)
-    attributes = {
-        "paddings": [*itertools.chain(*amounts[:1:-1])],
-        "mode": node["mode"],
-        "value": 0.0,
-        "data_format": "NCDHW",
-    }
-    return _plain("pad3d", attributes, program, node)
+    (x,), amounts, mode = node.inputs, node["amounts"], node["mode"]
+    axes = expansions.padded_axes(node)
+    if mode == "circular" or (mode == "replicate" and any(max(amounts[axis]) >= x.shape[axis] for axis in axes)):
+        raise Limit(f"this {mode} pad")
+    if node.rank == 4 and axes[0] >= 2:
+        paddings = [*itertools.chain(*amounts[2:])]
+        how = {
+            "mode": "edge" if mode == "replicate" else mode,
+            "pad_value": float(node["value"]),
+            "data_format": "NCHW",
+        }
+        return _plain("pad2d", {"paddings": paddings, **how}, program, node)
+    if len(axes) > 1:
+        return expansions.pad_in_turn(node)
+    image = ops.reshape(x, (1, *expansions.around(x, axes[0]).shape))
+    return ops.reshape(ops.pad_axis(image, 2, amounts[axes[0]], mode, node["value"]), node.shape)
 
 
 def _take(program: Program, node: Node) -> str:
@@ -94,7 +100,14 @@ def _cast(program: Program, node: Node) -> str | Node:
 def _binary(kind: str, program: Program, node: Node) -> str | Node:
     if node.rank > _MOST_AXES:
         return expansions.fewer_axes(node, _MOST_AXES)
+    if kind == "pow" and node.inputs[0].shape != node.shape:  # on ARM, the operands would change places
+        return ops.binary("pow", ops.expand(node.inputs[0], node.shape), node.inputs[1])
     return program.add(f"elementwise_{kind}", {"X": node.inputs[0], "Y": node.inputs[1]}, node.shape, {"axis": -1})
+
+
+def _tanh(program: Program, node: Node) -> str:
+    """The optimizer fuses it into a kernel that overflows. From 10 on, it is 1 in float32."""
+    return program.add("tanh", {"X": ops.clip(node.inputs[0], -10, 10)}, node.shape)
 
 
 def _compare(program: Program, node: Node) -> str | Node:
@@ -104,8 +117,6 @@ def _compare(program: Program, node: Node) -> str | Node:
         attributes = {"axis": -1, "force_cpu": False}
         less = program.add("less_than", {"X": first, "Y": second}, node.shape, attributes, dtype=BOOL)
         return _converted(program, less, node, BOOL, FLOAT32)
-    if node.inputs[0] is node.inputs[1]:
-        raise Limit("a test for NaN")
     below, above = (ops.cast(ops.binary("lt", *pair), torch.float32) for pair in ((first, second), (second, first)))
     unequal = ops.add(below, above)
     return {"gt": above, "ge": ops.sub(1, below), "le": ops.sub(1, above), "ne": unequal, "eq": ops.sub(1, unequal)}[
@@ -123,6 +134,13 @@ def _reduce(kind: str, program: Program, node: Node) -> str | Node:
     if x.rank != 3 or axes != (1,):
         return expansions.reduce_in_turn(node)
     return _plain(f"reduce_{kind}", {"dim": axes, "keep_dim": True, "reduce_all": False}, program, node)
+
+
+def _softmax(program: Program, node: Node) -> str | Node:
+    """Along any other axis than the last, it overflows."""
+    if node["axis"] < node.rank - 1:
+        return expansions.along_the_last_axis(node)
+    return _plain("softmax", {"axis": node["axis"]}, program, node)
 
 
 def _normalize(program: Program, node: Node) -> str | Node:
@@ -177,7 +195,9 @@ _POOL = {"ksize": (1, 1), "strides": (1, 1), "paddings": (0, 0), "global_pooling
 def _pool(kind: str, program: Program, node: Node) -> str | Node:
     x = _image(node)
     if any(map(any, node["padding"])):
-        return ops.pool(node.op, ops.pad(x, node["padding"], value=-math.inf), node["kernel"], node["stride"])
+        return ops.pool(
+            node.op, ops.pad(x, node["padding"], value=KERNELS.lowest_pooled), node["kernel"], node["stride"]
+        )
     return _plain(
         "pool2d", {**_POOL, "pooling_type": kind, "ksize": node["kernel"], "strides": node["stride"]}, program, node
     )
@@ -190,7 +210,7 @@ def _resize(program: Program, node: Node) -> str:
 
 
 # Not abs, which the optimizer fuses into kernels that lack it.
-_SAME_NAME = ("floor", "sqrt", "exp", "log", "erf", "sin", "cos", "relu", "sigmoid", "tanh")
+_SAME_NAME = ("floor", "sqrt", "exp", "log", "erf", "sin", "cos", "relu", "sigmoid")
 _BINARY = {"add": "add", "sub": "sub", "mul": "mul", "div": "div", "pow": "pow", "maximum": "max", "minimum": "min"}
 
 TABLE: dict[str, Callable[[Program, Node], str | Node]] = {
@@ -204,17 +224,14 @@ TABLE: dict[str, Callable[[Program, Node], str | Node]] = {
     "take": _take,
     "cast": _cast,
     **{op: partial(_plain, op, {}) for op in _SAME_NAME},
+    "tanh": _tanh,
     "leaky_relu": lambda program, node: _plain("leaky_relu", {"alpha": float(node["slope"])}, program, node),
-    "clip": lambda program, node: _plain(
-        "clip", {"min": float(node["low"]), "max": float(node["high"])}, program, node
-    ),
-    "hardswish": partial(_plain, "hard_swish", {"threshold": 6.0, "scale": 6.0, "offset": 3.0}),
     **{op: partial(_binary, kind) for op, kind in _BINARY.items()},
-    "floor_divide": lambda program, node: expansions.floor_divide_as_floats(node),
+    "floor_divide": lambda program, node: division.floor_divide_as_floats(node),
     **dict.fromkeys(ops.COMPARISONS, _compare),
     "where": lambda program, node: expansions.where_as_floats(node),
     **{op: partial(_reduce, op.removeprefix("a")) for op in ops.REDUCTIONS},
-    "softmax": lambda program, node: _plain("softmax", {"axis": node["axis"]}, program, node),
+    "softmax": _softmax,
     "normalize": _normalize,
     "linear": _linear,
     "matmul": _matmul,

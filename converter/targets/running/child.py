@@ -1,4 +1,4 @@
-"""The child process: child.py SCRIPT FOLDER CALLS THREADS. It needs only numpy, and Python 3.10."""
+"""The child process: child.py SCRIPT FOLDER CALLS THREADS [OPTION]... It needs only numpy, and Python 3.10."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ def typical_seconds(call: Callable[[], object]) -> float:
     return statistics.median(times)
 
 
-def main(script: str, folder: Path, count: int, threads: int) -> None:
-    model = runpy.run_path(script)["load"](threads)
+def main(script: str, folder: Path, count: int, threads: int, options: list[str]) -> None:
+    model = runpy.run_path(script)["load"](threads, **dict.fromkeys(options, True))
     calls = [list(np.load(folder / f"inputs{number}.npz").values()) for number in range(count)]
     for number, inputs in reversed(list(enumerate(calls))):  # the first last, since it is the one that is timed
         np.savez(folder / f"outputs{number}.npz", *model(*inputs))
@@ -32,4 +32,4 @@ def main(script: str, folder: Path, count: int, threads: int) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4]))
+    main(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4]), sys.argv[5:])

@@ -12,6 +12,8 @@ import numpy as np
 
 INPUTS: list[dict[str, Any]] = []
 OUTPUTS: list[dict[str, Any]] = []
+ALARMS: list[dict[str, Any]] = []
+SETTINGS: dict[str, bool] = {}
 
 
 def start(folder: Path, inputs: list[Any], outputs: list[Any], threads: int) -> Callable[..., list[np.ndarray]]:
@@ -19,14 +21,18 @@ def start(folder: Path, inputs: list[Any], outputs: list[Any], threads: int) -> 
     raise NotImplementedError
 
 
-def load(threads: int = 1) -> Callable[..., list[np.ndarray]]:
+def load(threads: int = 1, **options: bool) -> Callable[..., list[np.ndarray]]:
     """Return the model as a function from arrays to a list of arrays, with the shapes and dtypes of the ports."""
-    run = start(Path(__file__).parent, INPUTS, OUTPUTS, threads)
+    run = start(Path(__file__).parent, INPUTS, OUTPUTS + ALARMS, threads, **SETTINGS | options)
 
     def model(*arrays: np.ndarray) -> list[np.ndarray]:
         if len(arrays) != len(INPUTS):
             raise ValueError(f"the model takes {len(INPUTS)} inputs, not {len(arrays)}")
         results = run([to_runtime(np.asarray(array), port) for array, port in zip(arrays, INPUTS, strict=True)])
+        for port in ALARMS:
+            for is_raised, meaning in zip(results.pop().flat, port["alarms"], strict=True):
+                if is_raised:
+                    raise ValueError(f"the model cannot compute these inputs, since {meaning}")
         return [from_runtime(result, port) for result, port in zip(results, OUTPUTS, strict=True)]
 
     return model
@@ -36,9 +42,16 @@ def to_runtime(array: np.ndarray, port: dict[str, Any]) -> np.ndarray:
     sizes = zip(port["shape"], array.shape, strict=False)
     if array.ndim != len(port["shape"]) or any(isinstance(size, int) and size != given for size, given in sizes):
         raise ValueError(f"{port['name']} must have the shape {port['shape']}, not {list(array.shape)}")
-    converted = np.asarray(array, port.get("runtime_dtype", port["dtype"]), order="C")
-    if converted.dtype.kind in "iu" and converted is not array and not np.array_equal(converted, array):
-        raise ValueError(f"{port['name']} has values that {converted.dtype} cannot hold")
+    if "range" in port and not ((array >= port["range"][0]) & (array <= port["range"][1])).all():
+        raise ValueError(f"{port['name']} must be from {port['range'][0]} to {port['range'][1]}")
+    own = np.asarray(array, port["dtype"])
+    if own.dtype.kind != "f" and own is not array and not np.array_equal(own, array):
+        raise ValueError(f"{port['name']} has values that {own.dtype} cannot hold")
+    if "values" in port and not np.isfinite(own).all():
+        is_allowed = {"finite": np.isfinite(own), "finite or -inf": own < np.inf, "free of NaN": ~np.isnan(own)}
+        if not is_allowed[port["values"]].all():
+            raise ValueError(f"{port['name']} must be {port['values']}")
+    converted = np.asarray(own, port.get("runtime_dtype"), order="C")
     return converted.reshape(port.get("runtime_shape", array.shape[1:] if "batch_axis" in port else array.shape))
 
 
@@ -67,7 +80,7 @@ def main() -> None:
     args = parser.parse_args()
     try:
         given = [np.load(path) for path in args.inputs]
-        ones = [np.ones(port.get("example", port["shape"]), port["dtype"]) for port in INPUTS]
+        ones = [np.full(p.get("example", p["shape"]), min([1, *p.get("range", [])[1:]]), p["dtype"]) for p in INPUTS]
         results: dict[str, Any] = dict(
             zip([port["name"] for port in OUTPUTS], load(args.threads)(*(given or ones)), strict=True)
         )

@@ -28,6 +28,7 @@ class ChildRuntime:
     extra: str  # of unjit, which installs it
     starter: Path  # a module whose docstring is about the runtime's tensors, and whose `start` loads the files
     script: str
+    options: tuple[str, ...] = ()  # of the script's `load`, to be switched on
 
     def python(self) -> str:
         require_package(self.package, self.extra)
@@ -37,7 +38,7 @@ class ChildRuntime:
         self.python()
 
     def write_script(self, folder: Path, written: Written) -> None:
-        (folder / self.script).write_text(script_text(self.script, self.starter, written.inputs, written.outputs))
+        (folder / self.script).write_text(script_text(self.script, self.starter, written))
 
     def run(self, folder: Path, calls: Sequence[Sequence[Tensor]]) -> Ran:
         with tempfile.TemporaryDirectory() as place:
@@ -45,7 +46,9 @@ class ChildRuntime:
             for number, call in enumerate(calls):
                 np.savez(scratch / f"inputs{number}.npz", *(tensor.numpy() for tensor in call))
             threads = torch.get_num_threads()
-            self.call(Path(__file__).with_name("child.py"), folder / self.script, scratch, len(calls), threads)
+            self.call(
+                Path(__file__).with_name("child.py"), folder / self.script, scratch, len(calls), threads, *self.options
+            )
             outputs = []
             for number in range(len(calls)):
                 with np.load(scratch / f"outputs{number}.npz") as arrays:

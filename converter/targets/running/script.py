@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from converter.targets.interface import Written
 from converter.targets.results import Port
 
 _USAGE = """\
@@ -15,20 +17,28 @@ _USAGE = """\
 
 From Python, `load()` returns a function of arrays. They have the axes of the torch model, in its order: an image
 is NCHW. Each port below has its `shape` and `dtype` there, and the runtime's own where those differ.
+
+The model is right only for inputs within their `range` and `values`, and only while its last output, if ALARMS lists
+one, is all zeros. This script checks both, and an app must do the same.
 """
 
 
-def script_text(script: str, starter: Path, inputs: Sequence[Port], outputs: Sequence[Port]) -> str:
+def script_text(script: str, starter: Path, written: Written) -> str:
     doc, own_imports, start = _parts(starter)
     _, shared_imports, frame = _parts(Path(__file__).with_name("frame.py"))
     title, _, about = doc.partition("\n\n")
     imports = sorted({*own_imports, *shared_imports}, key=lambda line: (line.startswith("from"), line.lower()))
     standard = [line for line in imports if line.split()[1].partition(".")[0] in sys.stdlib_module_names]
+    tables = {
+        "INPUTS": written.inputs,
+        "OUTPUTS": [port for port in written.outputs if not port.alarms],
+        "ALARMS": [port for port in written.outputs if port.alarms],
+    }
     sections = [
         f'"""{title}\n\n{_USAGE.format(script=script)}\n{about}"""',
         "\n".join(standard),
         "\n".join(line for line in imports if line not in standard),
-        f"{_table('INPUTS', inputs)}\n{_table('OUTPUTS', outputs)}\n",
+        "\n".join([*itertools.starmap(_table, tables.items()), f"SETTINGS = {written.settings}\n"]),
         f"{start}\n",
         frame[frame.index("def load") :],
     ]
@@ -44,4 +54,4 @@ def _parts(path: Path) -> tuple[str, list[str], str]:
 
 def _table(name: str, ports: Sequence[Port]) -> str:
     rows = [json.dumps({key: value for key, value in vars(port).items() if value is not None}) for port in ports]
-    return "\n".join([f"{name} = [", *(f"    {row}," for row in rows), "]"])
+    return "\n".join([f"{name} = [", *(f"    {row}," for row in rows), "]"]) if rows else f"{name} = []"

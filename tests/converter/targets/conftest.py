@@ -1,12 +1,18 @@
+import os
+import pickle
+import subprocess
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
 
+import unjit
 from converter.errors import InputError
-from converter.targets.exporting import export
 from converter.targets.interface import named
-from converter.verify import standalone
-from converter.verify.standalone import Call, Subject
+from tests.converter.targets.caller import packed, unpacked
+from tests.converter.targets.devices import DEVICE
+from tests.converter.targets.together import Apply
 
 EDGE_TARGETS = ["ncnn", "mnn", "litert", "paddle-lite"]
 
@@ -16,6 +22,8 @@ def installed():
     """Skip the test unless the target's runtime is there."""
 
     def require(name):
+        if name not in DEVICE.targets:
+            pytest.skip(f"{name} does not run on this device")
         try:
             named(name).runtime.require()
         except InputError as error:
@@ -35,27 +43,40 @@ def target(request, installed):
     return installed(request.param)
 
 
-class Apply(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
+@pytest.fixture
+def exported(saved, tmp_path):
+    """Trace a module or a function, convert it, and return what became of the target. Its files are in `folder`."""
 
-    def forward(self, x, y=None, z=None, w=None):
-        return self.function(*(arg for arg in (x, y, z, w) if arg is not None))
+    def run(name, model, *args, **options):
+        model = model if isinstance(model, nn.Module | torch.jit.ScriptFunction) else Apply(model)
+        options.setdefault("examples", [args])
+        try:
+            return unjit.convert(saved(model, *args), tmp_path / "out", to=[name], **options).targets[0]
+        except unjit.TargetError as error:
+            return error.conversion.targets[0]
+
+    return run
 
 
 @pytest.fixture
-def exported(tmp_path, monkeypatch):
-    """Export an eager module or a function as if it were a folder's model, which saves converting it first."""
+def folder(tmp_path):
+    return tmp_path / "out"
 
-    def run(name, model, *args, also=(), **options):
-        model = (model if isinstance(model, nn.Module) else Apply(model)).eval()
-        monkeypatch.setattr(standalone, "load_model", lambda folder: model)
-        subject, first = Subject(model), Call("forward", args)
-        calls = [first, standalone.refreshed(first, torch.Generator().manual_seed(1))]
-        calls += [Call("forward", other) for other in also]
-        recording = [(call, subject.run(call)) for call in calls]
-        assert subject.error is None, subject.error
-        return export(tmp_path, recording, [name], **options)[0]
 
-    return run
+@pytest.fixture
+def delivered(folder):
+    """Call a target through its script, on the device. Gives each call's outputs, or why it was rejected."""
+
+    def call(name, *calls, options=()):
+        runtime = named(name).runtime
+        (folder / "calls.pickle").write_bytes(pickle.dumps([list(map(packed, arrays)) for arrays in calls]))
+        words = [Path(__file__).with_name("caller.py"), folder / runtime.script, folder, *DEVICE.options, *options]
+        command = [*(DEVICE.python or [runtime.python()]), "-B", *words]
+        child = subprocess.run(
+            command, cwd=folder, env=os.environ | DEVICE.environment, capture_output=True, check=False
+        )
+        assert child.returncode == 0, child.stderr.decode()[-2000:]
+        results = pickle.loads((folder / "results.pickle").read_bytes())
+        return [each if isinstance(each, str) else [torch.from_numpy(unpacked(x)) for x in each] for each in results]
+
+    return call

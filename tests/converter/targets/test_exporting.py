@@ -13,6 +13,7 @@ from torch import nn
 
 import unjit
 from converter.targets import ncnn
+from converter.targets.lowering import ops
 from converter.targets.ncnn.table import TABLE
 
 
@@ -37,32 +38,53 @@ def test_the_summary_and_the_report_give_error_and_latency(saved, cli, tmp_path)
     assert cli("convert", "model.pt").status == 0  # nothing in the folder counts as somebody's work
 
 
-def test_the_script_stands_alone(exported, tmp_path):
+def test_the_script_stands_alone(exported, folder, tmp_path):
     model = small_net()
     assert exported("ncnn", model, IMAGE)
     np.save(tmp_path / "x.npy", IMAGE.flip(3).double())
     np.save(tmp_path / "wrong.npy", IMAGE[0])
-    script = [sys.executable, tmp_path / "run_ncnn.py"]
-    subprocess.run([*script, tmp_path / "x.npy", "-o", tmp_path / "y.npz"], check=True, cwd="/")
-    np.testing.assert_allclose(np.load(tmp_path / "y.npz")["out0"], model(IMAGE.flip(3)).detach(), atol=1e-5)
-    wrong = subprocess.run([*script, tmp_path / "wrong.npy"], capture_output=True, text=True, check=False)
-    assert wrong.returncode == 2
-    assert "in0 must have the shape [1, 3, 5, 6], not [3, 5, 6]" in wrong.stderr
+    script, saved = [sys.executable, folder / "run_ncnn.py"], tmp_path / "new/folder/y.npz"
+    subprocess.run([*script, tmp_path / "x.npy", "-o", saved], check=True, cwd="/")
+    np.testing.assert_allclose(np.load(saved)["out0"], model(IMAGE.flip(3)).detach(), atol=1e-5)
+    for words, message in (
+        ([tmp_path / "wrong.npy"], "in0 must have the shape [1, 3, 5, 6], not [3, 5, 6]"),
+        (["-o", saved / "y.npz"], "File exists"),
+    ):
+        wrong = subprocess.run([*script, *words], capture_output=True, text=True, check=False)
+        assert (wrong.returncode, "Traceback" in wrong.stderr) == (2, False)
+        assert message in wrong.stderr
     assert not any(word in script[1].read_text() for word in ("converter", "import torch"))
 
 
-def test_the_script_refuses_integers_that_the_runtime_would_truncate(exported, tmp_path):
-    assert exported("litert", lambda x: x + 1, torch.tensor([1, 2]))
-    with pytest.raises(ValueError, match="int32 cannot hold"):
-        runpy.run_path(tmp_path / "run_litert.py")["load"]()(np.array([1, 2**40]))
+def test_the_script_refuses_integers_that_the_runtime_would_truncate(exported, delivered):
+    assert exported("litert", lambda x: x.flip(0), torch.tensor([1, 2]))
+    large, fraction = delivered("litert", [[1, 2**40]], [[1, 2.5]])
+    assert "must be from -2147483647 to 2147483647" in large
+    assert "int64 cannot hold" in fraction
 
 
-def test_half_precision_halves_the_weights_and_reports_its_error(exported, target, tmp_path):
-    result = exported(target, small_net(), IMAGE, precision="fp16")
+def test_half_precision_halves_the_weights_and_reports_its_error(exported, target, folder):
+    result = exported(target, small_net(), IMAGE, precision="fp16", static=True)
     assert result.status == "verified", result.problems
     assert 1e-5 < result.error < 2e-3
     if target != "paddle-lite":
-        assert max((tmp_path / name).stat().st_size for name in result.files) < 0.6 * 4 * 16 * 12 * 64
+        assert max((folder / name).stat().st_size for name in result.files) < 0.6 * 4 * 16 * 12 * 64
+
+
+class BoxesAndScores(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(64, 5)
+        self.head.weight.data[4] = torch.tensor([2049.0, -2048.0]).repeat(32) / 4  # which float16 makes cancel
+
+    def forward(self, x):
+        return self.head(x.expand(-1, 64)).sigmoid() * torch.tensor([640, 640, 640, 640, 1])
+
+
+def test_wrong_scores_beside_boxes_fail_a_target(exported):
+    result = exported("litert", BoxesAndScores(), torch.randn(50, 1) / 50, precision="fp16")
+    assert result.status == "failed"
+    assert result.error > result.tolerance == 1e-2
 
 
 def test_wrong_data_fails_the_target_and_leaves_the_python(saved, cli, tmp_path, monkeypatch):
@@ -174,25 +196,50 @@ class Counting(nn.Module):
 
 
 def test_state_that_is_no_tensor_is_refused(exported):
-    assert exported("ncnn", Counting(), IMAGE).problems[0].startswith("self.calls changes from call to call")
+    result = exported("ncnn", torch.jit.script(Counting()), IMAGE)
+    assert result.problems[0].startswith("self.calls changes from call to call")
+
+
+class OddNames(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("file", torch.zeros(3))
+        self.register_buffer("allow_pickle", torch.ones(3))
+
+    def forward(self, alarms):
+        self.file.add_(self.allow_pickle.mul_(2))
+        return {"__kind__": (alarms + self.file).sin()}
+
+
+def test_names_that_mean_something_to_numpy_or_to_unjit_are_only_names(exported, folder):
+    result = exported("litert", torch.jit.script(OddNames()), torch.rand(3))
+    assert (result.status, result.outputs[0].name, result.alarm.name) == ("verified", "output_kind", "_alarms")
+    assert sorted(np.load(folder / "initial_state.npz")) == ["allow_pickle", "file"]
 
 
 def test_a_write_to_an_argument_becomes_an_output(exported):
-    result = exported("litert", lambda x: x.add_(1) * 2, IMAGE)
+    result = exported("litert", lambda x: x.add_(1) * 2, IMAGE.clone())
     assert (result.status, [port.name for port in result.outputs]) == ("verified", ["output", "written_0"])
 
 
-@pytest.mark.parametrize(("lost", "status"), [(4e-4, "verified"), (5e-3, "failed")])
-def test_a_little_of_the_sources_own_rounding_is_not_held_against_a_target(exported, lost, status):
-    def rounds_badly(x):  # when it is recorded, and neither for an exporter nor in float64
-        return x * (1 + lost if x.dtype == torch.float32 and not torch.compiler.is_compiling() else 1.0)
+@pytest.mark.parametrize(("offset", "status"), [(8192.0, "verified"), (131072.0, "failed")])
+def test_a_little_of_the_sources_own_rounding_is_not_held_against_a_target(exported, offset, status):
+    class Shifted(nn.Module):
+        """The source rounds its sum, where a target folds both numbers into the bias."""
 
-    result = exported("ncnn", rounds_badly, IMAGE)
+        def __init__(self):
+            super().__init__()
+            self.linear = nn.Linear(6, 1, bias=False)
+            nn.init.constant_(self.linear.weight, 0.4)
+
+        def forward(self, x):
+            return self.linear(x) + offset + -offset
+
+    result = exported("ncnn", Shifted(), IMAGE)
     assert result.status == status
-    assert (result.error < result.tolerance) == bool(result)
-    assert any("float64" in note for note in result.notes) == bool(result)
+    assert (result.error < result.tolerance) == any("float64" in note for note in result.notes) == bool(result)
 
 
-def test_the_same_error_in_the_target_fails_it(exported):
-    result = exported("ncnn", lambda x: x * (1.0004 if torch.compiler.is_compiling() else 1.0), IMAGE)
-    assert result.status == "failed"
+def test_the_same_error_in_the_target_fails_it(exported, monkeypatch):
+    monkeypatch.setitem(TABLE, "neg", lambda net, node: ops.mul(node.inputs[0], -1.0004))
+    assert exported("ncnn", torch.neg, IMAGE).status == "failed"

@@ -65,12 +65,12 @@ class Chains(nn.Module):
         for number, chain in enumerate(self.chains):
             for step in chain:
                 results[number] = step(results[number])
-        return results
+        return tuple(results)
 
 
 def test_random_chains(exported, target):
     chains = Chains(seed=0, count=25 if target == "onnx" else 150)
-    assert_exact(exported(target, chains, chains.inputs))
+    assert_exact(exported(target, chains, chains.inputs, static=True))
 
 
 class Published(nn.Module):
@@ -119,10 +119,10 @@ def litert_outputs(folder):
     return Interpreter(model_path=str(folder / "model.tflite")).get_output_details()
 
 
-def test_litert_pads_real_float16(exported, tmp_path):
+def test_litert_pads_real_float16(exported, folder):
     result = exported("litert", lambda x: F.pad(x, (2, 1, 3, 3, 3, 4, 1, 2)), numbered(1, 1, 2, 3, dtype=torch.half))
     assert_exact(result)
-    assert litert_outputs(tmp_path)[0]["dtype"] == np.float16
+    assert litert_outputs(folder)[0]["dtype"] == np.float16
     assert result.nnapi.obstacles == ["PAD on float16"]
 
 
@@ -130,9 +130,9 @@ def pad_quantized(x):
     return F.pad(torch.quantize_per_tensor(x, 2.3, 9, torch.quint8), (2, 1, 3, 3, 3, 4, 1, 2)).int_repr()
 
 
-def test_litert_keeps_the_scale_and_the_zero_point(exported, tmp_path):
+def test_litert_keeps_the_scale_and_the_zero_point(exported, folder):
     assert_exact(exported("litert", pad_quantized, numbered(1, 1, 2, 3)))
-    assert litert_outputs(tmp_path)[0]["quantization"] == (pytest.approx(2.3), 9)
+    assert litert_outputs(folder)[0]["quantization"] == (pytest.approx(2.3), 9)
 
 
 def test_a_runtime_without_quantized_tensors_refuses_them(exported):

@@ -208,13 +208,13 @@ def test_an_activation_or_a_weight_beyond_float16_is_flagged(peak, weight, fits)
     assert check([op("MUL", tensor(), constant(1, value=weight))], peak).fits_float16 == fits
 
 
-def test_a_model_with_float16_weights(exported, tmp_path):
+def test_a_model_with_float16_weights(exported, folder):
     nnapi = exported("litert", nn.Linear(16, 8), torch.ones(3, 16), precision="fp16", verify=False).nnapi
     assert (nnapi.level, nnapi.obstacles, nnapi.fits_float16) == (1, [], True)
 
     from ai_edge_litert import schema_py_generated as schema
 
-    codes = schema.ModelT.InitFromPackedBuf((tmp_path / "model.tflite").read_bytes()).operatorCodes
+    codes = schema.ModelT.InitFromPackedBuf((folder / "model.tflite").read_bytes()).operatorCodes
     assert schema.BuiltinOperator.DEQUANTIZE in [code.builtinCode for code in codes]
     assert {code.version for code in codes} == {1}  # the check takes this for granted
 

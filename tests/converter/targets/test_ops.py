@@ -1,175 +1,130 @@
-"""Every family of ops, in the real edge runtimes. The cases of a family make one model, which saves processes."""
+"""Every family of ops in the real runtimes: verified on ordinary values, then given values that it never saw.
 
+Each case must give torch's result or reject the call. What a port says that it does not take is not given to it.
+"""
+
+import itertools
 import math
+import re
 
 import pytest
 import torch
-import torch.nn.functional as F
-from torch import nn
 
+from converter.targets.lowering.decompositions import DECOMPOSITIONS
+from converter.targets.lowering.rules import RULES, VIEWS
+from converter.verify.standalone import Comparison, Tolerance
+from tests.converter.targets.families import FAMILIES, LACKING, rand
+from tests.converter.targets.together import Together
 
-def rand(*shape):
-    return torch.rand(shape) * 4 - 2
-
-
-def written(x):
-    result = torch.zeros(2, 3, 8)
-    result[:, 1:, 2:7] = x[:, :2]
-    result[0, 0, ::2] = x[1, 1, :4]
-    result[:, [2, 0], 1] = x[:, 1, :2]
-    result[result < -1] = 5
-    row = result[1]
-    result.transpose(0, 1)[2].mul_(3)
-    result.view(-1)[3] += 1
-    return row.unsqueeze_(0) + result
-
-
-def norm(layer):
-    for name, tensor in layer.state_dict().items():
-        tensor.copy_(torch.rand(tensor.shape) + (0.5 if "var" in name else -0.3))
-    return layer
-
-
-# A case is a function or a layer, then the shape or the value of each input.
-FAMILIES = {
-    "activations": lambda: {
-        name: (function, (2, 3, 5))
-        for name, function in {
-            **{name: getattr(F, name) for name in "relu relu6 elu selu celu gelu silu mish softplus softsign".split()},
-            **{name: getattr(F, name) for name in "hardswish hardsigmoid hardtanh leaky_relu logsigmoid".split()},
-            **{name: getattr(F, name) for name in "tanhshrink softshrink hardshrink".split()},
-            **{name: getattr(torch, name) for name in "abs neg floor ceil trunc sign exp expm1 erf".split()},
-            **{name: getattr(torch, name) for name in "sin cos sigmoid tanh sinh cosh asinh square".split()},
-            "gelu_tanh": nn.GELU("tanh"),
-            "prelu": norm(nn.PReLU(3)),
-            "glu": nn.GLU(0),
-            "threshold": nn.Threshold(0.3, -1.0),
-            "clamp": lambda x: (x.clamp(-0.5, 1.25), x.clamp(min=0.1), x.clamp(max=0.1)),
-            "of_positives": lambda x: [f(x.abs() + 0.1) for f in (torch.log, torch.log1p, torch.sqrt, torch.rsqrt)],
-            "powers": lambda x: (x**3, x**-2, (x.abs() + 0.1) ** 0.3, 2**x),
-        }.items()
-    },
-    "arithmetic": lambda: {
-        "broadcast": (lambda x, y: (x + y, y - x, x * y, y / (x.abs() + 1), x.maximum(y)), (2, 1, 4, 5), (3, 1, 5)),
-        "five_axes": (lambda x, y: (x - y, y.minimum(x)), (2, 3, 1, 2, 3), (1, 3, 4, 1, 3)),
-        "numbers": (lambda x: (1 - x, 2 / (x.abs() + 1), x.add(x, alpha=3), x // 0.7, x % 0.7), (1, 7)),
-        "scalar": (lambda x, y: (x * y, y + 1), (3, 4), ()),
-        "comparisons": (lambda x, y: (x > y, x <= 0.5, x.floor() == y.floor(), (x < 0) & ~(y >= 1)), (3, 4), (4,)),
-        "negative_bounds": (lambda x: [getattr(x.floor(), name)(-1) for name in "lt le gt ge eq ne".split()], (5, 7)),
-        "where": (lambda x, y: (torch.where(x > 0, x, y), x.masked_fill(y < 0, -math.inf)), (2, 3, 4), (3, 1)),
-        "integers": (lambda x: (x * 3 - 1, x != 2, x.float() / 2, x.clamp(1, 3)), torch.arange(-3, 9).view(3, 4)),
-        "cast": (lambda x: (x * 3).long(), (3, 4)),
-        "mask": (lambda x, keep: x * keep, (2, 4), torch.tensor([True, False, True, True])),
-        "writes": (written, (2, 3, 5)),
-    },
-    "reductions": lambda: {
-        "axes": (lambda x: (x.sum(1), x.mean((0, 2)), x.amax(-1, True), x.amin((1, 3)), x.prod(2)), (2, 3, 4, 5)),
-        "whole": (lambda x: (x.sum(), x.mean(), x.max()), (1, 3, 4)),
-        "five_axes": (lambda x: (x.sum((1, 3)), x.softmax(2), x.cumsum(3)), (2, 3, 2, 4, 2)),
-        "places": (lambda x: (x.max(1), x.argmin(0), x.argmax()), (3, 7)),
-        "spread": (lambda x: (x.var(1), x.std((0, 2), correction=0), x.norm(dim=1), x.logsumexp(2)), (2, 3, 4)),
-        "softmax": (lambda x: (x.softmax(1), x.softmax(-1), x.log_softmax(2), F.normalize(x)), (1, 3, 4, 5)),
-        "truth": (lambda x: ((x > 1).any(1), (x > -1.5).all(0)), (3, 4)),
-        "cumsum": (lambda x: x.cumsum(1), (2, 7)),
-    },
-    "shapes": lambda: {
-        "pieces": (lambda x: (x.chunk(3, 1), x.split([1, 3], 2), x.unbind(0), x[:, ::2, 1::3]), (2, 5, 4)),
-        "joins": (lambda x, y: (torch.cat([x, y, x], 1), torch.stack([x, y], -1)), (2, 3, 4, 2), (2, 3, 4, 2)),
-        "copies": (lambda x: (x.expand(2, 3, 4), x.repeat(2, 1, 2), x.repeat_interleave(2, 0)), (3, 1)),
-        "moves": (lambda x: (x.flip(0, 2), x.roll((1, -2), (1, 2)), x.tril(), x.diagonal(0, 1, 2)), (2, 4, 4)),
-        "six_axes": (lambda x: x.permute(1, 0, 3, 5, 2, 4), (2, 3, 2, 2, 3, 2)),
-        "shuffles": (lambda x: (F.pixel_shuffle(x, 2), F.pixel_unshuffle(x, 2), F.channel_shuffle(x, 2)), (1, 8, 4, 6)),
-        "fixed_indices": (lambda x: (x[:, [2, 0, -1]], x[[0, 1], [3, 1]]), (2, 4, 3)),
-        "gather": (lambda x, at: (x.gather(1, at), x[at]), (4, 4), torch.tensor([[0, 3, 1], [2, 2, 0]])),
-        "embedding": (nn.Embedding(5000, 6), torch.randint(5000, (2, 7))),
-        "unfold": (nn.Unfold(2, padding=1), (1, 2, 4, 5)),
-        "untouched": (lambda x: (x, x, torch.arange(3.0)), (2, 3)),
-    },
-    "convolutions": lambda: {
-        "one_axis": (nn.Conv1d(4, 6, 3, 2, 2, 2, groups=2), (1, 4, 13)),
-        "batch": (nn.Conv2d(3, 5, (3, 2), (2, 1), (1, 2), (1, 2)), (2, 3, 9, 8)),
-        "same": (nn.Conv2d(3, 4, 4, padding="same", bias=False), (3, 6, 7)),
-        "depthwise": (nn.Conv2d(4, 8, 3, 2, 1, groups=4), (1, 4, 8, 9)),
-        "grouped": (nn.Conv2d(8, 4, 3, padding=1, groups=2, padding_mode="circular"), (1, 8, 5, 6)),
-        "three_axes": (nn.Conv3d(2, 4, (2, 3, 2), (2, 1, 2), (1, 0, 1)), (1, 2, 5, 6, 7)),
-        "three_axes_grouped": (nn.Conv3d(4, 4, 2, dilation=(2, 1, 1), groups=2), (1, 4, 5, 4, 3)),
-        "transposed_one_axis": (nn.ConvTranspose1d(4, 2, 3, 2, 1, 1), (1, 4, 5)),
-        "transposed": (nn.ConvTranspose2d(3, 4, (3, 2), 2, 0, (1, 0)), (2, 3, 4, 5)),
-        "transposed_grouped": (nn.ConvTranspose2d(4, 6, 3, 2, 1, groups=2, dilation=2), (1, 4, 4, 3)),
-        "transposed_three_axes": (nn.ConvTranspose3d(2, 3, 2, (2, 1, 2)), (1, 2, 3, 4, 2)),
-        "block": (
-            nn.Sequential(nn.ZeroPad2d((0, 1, 2, 0)), nn.Conv2d(3, 8, 3), norm(nn.BatchNorm2d(8)), nn.ReLU6()),
-            (1, 3, 6, 7),
-        ),
-    },
-    "pools_and_resizing": lambda: {
-        "max_one_axis": (nn.MaxPool1d(3, 2, 1), (1, 3, 10)),
-        "max_ceil": (nn.MaxPool2d((3, 2), 2, (1, 0), ceil_mode=True), (2, 3, 8, 7)),
-        "max_dilated": (nn.MaxPool2d(2, 1, 1, 2), (3, 6, 7)),
-        "max_three_axes": (nn.MaxPool3d((2, 3, 2), (2, 1, 2), 1), (1, 2, 5, 6, 7)),
-        "mean_one_axis": (nn.AvgPool1d(3, 2, 1), (1, 3, 10)),
-        "mean_without_padding": (nn.AvgPool2d(3, 2, 1, True, count_include_pad=False), (1, 3, 8, 7)),
-        "mean_three_axes": (nn.AvgPool3d(2, ceil_mode=True), (1, 2, 5, 4, 3)),
-        "adaptive": (
-            lambda x: [
-                pool(x, size) for pool in (F.adaptive_avg_pool2d, F.adaptive_max_pool2d) for size in (1, 2, (3, 5))
-            ],
-            (1, 3, 8, 6),
-        ),
-        **{
-            f"{mode}_{len(shape)}": (
-                lambda x, mode=mode: [F.interpolate(x, scale_factor=scale, mode=mode) for scale in (2, 1.5, 0.7)],
-                shape,
-            )
-            for modes, shape in (
-                ("nearest linear", (1, 2, 7)),
-                ("nearest nearest-exact bilinear bicubic", (1, 2, 6, 4)),
-                ("nearest trilinear", (1, 2, 3, 4, 5)),
-            )
-            for mode in modes.split()
-        },
-        "corners": (nn.Upsample((7, 9), mode="bilinear", align_corners=True), (2, 3, 4, 5)),
-    },
-    "norms_and_products": lambda: {
-        "batch_norm": (norm(nn.BatchNorm1d(3)), (2, 3, 5)),
-        "layer_norm": (norm(nn.LayerNorm((4, 5))), (2, 3, 4, 5)),
-        "group_norm": (norm(nn.GroupNorm(2, 4)), (2, 4, 3, 5)),
-        "instance_norm": (norm(nn.InstanceNorm2d(3, affine=True)), (1, 3, 4, 5)),
-        "rms_norm": (norm(nn.RMSNorm(5)), (2, 3, 5)),
-        "local_response_norm": (nn.LocalResponseNorm(3), (1, 5, 3, 4)),
-        "linear": (nn.Linear(5, 7), (2, 3, 5)),
-        "matmul": (lambda x, y: (x @ y, x[0, 0, 0] @ y, torch.einsum("abij,bjk->aik", x, y)), (2, 3, 4, 5), (3, 5, 2)),
-    },
-    "sequences": lambda: {
-        "lstm": (nn.LSTM(4, 5, 2, bidirectional=True), (6, 1, 4)),
-        "lstm_batch": (nn.LSTM(4, 3, batch_first=True, bias=False), (2, 3, 4)),
-        "gru": (nn.GRU(4, 5, bidirectional=True), (5, 2, 4), (2, 2, 5)),
-        "rnn": (nn.RNN(4, 5), (3, 4)),
-        "cells": (nn.LSTMCell(4, 3), (2, 4)),
-        "encoder": (nn.TransformerEncoderLayer(8, 2, 16, activation="gelu", batch_first=True), (2, 5, 8)),
-        "causal": (lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True), (2, 5, 4)),
-        "masked": (
-            lambda x, mask: F.scaled_dot_product_attention(x, x, x, mask),
-            (2, 2, 3, 4),
-            torch.ones(3, 3).tril(-1).bool(),
-        ),
-    },
+ELEMENTWISE = ("functions", "pairs", "integers")
+FLOATS = {
+    "exact multiples": [1, 2, -2, 3, 6, -7, 21, 49, 98, -147, 0.5, 1.5, -2.5, 0.7, 1.4, 0.1],
+    "zeros": [0, 0, 0, 0, -0.0, 1, -1, 2],
+    "nothing but zeros": [0],
+    "small": [1e-3, -2e-5, 3e-8, -4e-12, 0.02, -0.04],
+    "wide": [20, -30, 88, -95, 200, -500, 4e4, -3e5, 1],
+    "large": [3e6, -5e7, 2**31, -(2**32) - 512, 7e10, -3e12, 1],
+    "minus infinity": [-math.inf, -math.inf, -math.inf, 0, 1.5],
+    "infinities": [math.inf, -math.inf, 0, 1, -2],
+    "NaN": [math.nan, math.inf, 0, 1, -2],
 }
+HUGE = [3e19, -7e24, 2e30, -1e30, 1e-20, -1e-30, 1]  # whose squares overflow, in torch's own layers too
+INTEGERS = [
+    [1, 2, -2, 3, 6, -7, 49, 98, -147, 64, 128],
+    [0, 1, -1, 255, 256, -129],
+    [2049, -4097, 32768, 46341, 70001, 1],
+    [2**22 + 1, -(2**23) + 1, 3, -49],
+    [2**24, 2**24 - 1, -(2**24), 1, 3],
+    [2**24 + 1, 2**29 + 3, -(2**29) - 1, 7],
+    [2**31 - 1, -(2**31) + 1, 1, -1],
+    [2**31, 2**53 + 1, -(2**62), 3],
+]
 
 
-class Together(nn.Module):
-    def __init__(self, functions):
-        super().__init__()
-        self.functions = functions
-        self.layers = nn.ModuleDict({name: f for name, f in functions.items() if isinstance(f, nn.Module)})
-
-    def forward(self, inputs):
-        return {name: function(*inputs[name]) for name, function in self.functions.items()}
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_the_family_agrees_with_torch(exported, edge_target, family):
-    cases = FAMILIES[family]()
+def built(family, target=None):
+    cases = {name: case for name, case in FAMILIES[family]().items() if name not in LACKING.get(target, ())}
     inputs = {name: [rand(*x) if isinstance(x, tuple) else x for x in case[1:]] for name, case in cases.items()}
-    result = exported(edge_target, Together({name: case[0] for name, case in cases.items()}), inputs)
+    return Together({name: case[0] for name, case in cases.items()}, inputs).eval(), inputs
+
+
+def drawn(example, port, floats, integers):
+    if example.dtype == torch.bool:
+        return torch.rand(example.shape) < 0.3
+    pool = torch.tensor(floats if example.is_floating_point() else integers, dtype=example.dtype)
+    x = pool[torch.randint(len(pool), example.shape)]
+    taken = {"finite": x.isfinite(), "finite or -inf": x < math.inf, "free of NaN": ~x.isnan(), None: x == x}
+    if port.range:
+        return x.clamp(*port.range)
+    return x.where(taken[port.values], 1) if port.values else x
+
+
+@torch.no_grad()
+def differences(case, inputs, got, *, is_elementwise):
+    try:
+        expected = case(*inputs)
+    except (RuntimeError, IndexError) as error:
+        return [f"torch raises {error}"]
+    if not is_elementwise:
+        nudged = case(*(x * (1 + 2e-7 * torch.randn(x.shape)) if x.is_floating_point() else x for x in inputs))
+        if Comparison(Tolerance(2e-5)).compare(nudged, expected, "").differences:
+            return []  # the last digits of the inputs decide the result, so no two kernels agree
+        return Comparison(Tolerance()).compare(tuple(got), expected, "").differences
+    found = []
+    for ours, theirs in zip(got, expected, strict=True):
+        is_close = ours.isclose(theirs, 1e-4, 2e-6, equal_nan=True) if ours.is_floating_point() else ours == theirs
+        places = (~is_close).flatten().nonzero().flatten()[:3]
+        given = [[x.flatten()[at].item() for x in inputs] if ours.shape == inputs[0].shape else "" for at in places]
+        found += [
+            f"{own} gives {ours.flatten()[at]}, not {theirs.flatten()[at]}"
+            for own, at in zip(given, places, strict=True)
+        ]
+    return found
+
+
+@pytest.mark.device
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_family_gives_torchs_results_or_rejects_the_call(exported, delivered, target, family):
+    model, examples = built(family, target)
+    result = exported(target, model, model.flat(examples), static=True)
     assert result.status == "verified", "\n".join(result.problems)
+    assert all(port.range[1] >= 2**14 for port in result.inputs if port.range and family != "shapes")
+
+    pools = [*FLOATS.values(), *[HUGE] * (family == "functions")]
+    calls = []
+    for floats, integers in zip(pools, itertools.cycle(INTEGERS)):
+        ports = iter(result.inputs)
+        if target == "onnx":  # which rejects a bad index or a division by zero by failing, for all cases at once
+            integers = [0, 1, 2, 3] if family == "shapes" else [number for number in integers if number]
+        calls.append({name: [drawn(x, next(ports), floats, integers) for x in own] for name, own in examples.items()})
+    options = ["alarms", *["enforce_f32"] * (target == "litert")]  # test_defaults.py has the GPU's float16
+    answers = delivered(target, *(model.flat(call).values() for call in calls), options=options)
+
+    wrong = []
+    for number, (call, answer) in enumerate(zip(calls, answers, strict=True)):
+        assert not isinstance(answer, str), answer
+        raised = itertools.compress(result.alarm.alarms, answer.pop()) if result.alarm else []
+        rejected, outputs = {re.search(r"in case_(\w+)", alarm)[1] for alarm in raised}, iter(answer)
+        if not number and family != "shapes":  # nothing is odd about these, except as indices
+            assert rejected <= {"hashed"}
+        for name, inputs in call.items():
+            got = [next(outputs) for _ in model.case(name)(*examples[name])]
+            if name not in rejected:
+                found = differences(model.case(name), inputs, got, is_elementwise=family in ELEMENTWISE)
+                wrong += [f"call {number}, {name}: {difference}" for difference in found[:2]]
+    assert not wrong, "\n".join(wrong)
+
+
+def test_the_families_reach_every_rule(exported, monkeypatch):
+    unreached = set()
+    for table in (RULES, VIEWS, DECOMPOSITIONS):
+        for name, rule in table.items():
+            unreached.add(name)
+            monkeypatch.setitem(table, name, lambda *args, name=name, rule=rule: unreached.discard(name) or rule(*args))
+    for family in FAMILIES:
+        model, examples = built(family)
+        assert exported("ncnn", model, model.flat(examples), verify=False)
+    # These share the code of another rule, or are for quantized tensors, which test_layouts.py has.
+    twins = (
+        r"_convolution|_reshape_alias|_unsafe_index|alias|lift_fresh|.*_with_indices|re.*_pad.d|.*quantize.*|int_repr"
+    )
+    assert [name for name in sorted(unreached) if not re.fullmatch(twins, name)] == []

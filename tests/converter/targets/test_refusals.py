@@ -7,26 +7,56 @@ import torch.nn.functional as F
 VALUES = "depends on the values in a tensor"
 
 
+def branch(x):
+    return x + 1 if x.sum() > 0 else x
+
+
+def item(x):
+    return x * int(x.amax().item() > -1)
+
+
+def ordered_item(x):
+    numbers: list[float] = x.flatten().tolist()
+    return x * int(numbers[0] > -1)
+
+
+def unequal_item(x):
+    numbers: list[float] = x.flatten().tolist()
+    return x * int(numbers[0] != -1)
+
+
+def copied(x):
+    return x * torch.tensor([bool(x.amax() > -1)])
+
+
+def padded(x):
+    amounts: list[int] = x[0, :2].long().tolist()
+    return F.pad(x, amounts) + 1
+
+
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (lambda x: x + 1 if x.sum() > 0 else x, VALUES),
-        (lambda x: x * (x.amax().item() > -1), VALUES),
-        (lambda x: x * (x.flatten().tolist()[0] > -1), VALUES),
-        (lambda x: x * (x.flatten().tolist()[0] != -1), VALUES),
-        (lambda x: x * torch.tensor([x.amax() > -1]), VALUES),
-        (lambda x: x.tensor_split(x[0, :1].long() + 1), VALUES),
+        *((scripted, VALUES) for scripted in (branch, item, ordered_item, unequal_item, copied)),
+        (padded, "whose result is not just returned"),
         (lambda x: x[x > -1], VALUES),
         (lambda x: x + torch.rand_like(x) * 0, "random numbers"),
         (lambda x: x + torch.randn(3) * 0, "random numbers"),
         (lambda x: F.dropout(x, 1e-9, training=True), "random numbers"),
-        (lambda x: x.byte() + 1, "arithmetic on uint8"),
         (lambda x: x.double() * 2, "float64"),
         (lambda x: x.isnan(), "a test for NaN"),
-        (lambda x: F.pad(x, x[0, :2].long().tolist()) + 1, "whose result is not just returned"),
     ],
 )
 def test_is_refused(exported, function, reason):
-    result = exported("ncnn", function, torch.rand(2, 3))
+    model = function if function.__name__ == "<lambda>" else torch.jit.script(function)
+    result = exported("ncnn", model, torch.rand(2, 3))
     assert result.status == "unsupported", result.problems
     assert reason in result.problems[1]
+
+
+def test_places_from_a_tensor_are_refused(exported):
+    @torch.jit.script
+    def split(x):
+        return x.tensor_split(x[0, :1].long() + 1)
+
+    assert VALUES in exported("ncnn", split, torch.rand(2, 3)).problems[1]

@@ -1,0 +1,128 @@
+"""What each op of the small set computes, in torch."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from converter.targets.lowering import ops
+from converter.targets.lowering.expansions import EXPANSIONS
+from converter.targets.lowering.graph import Limit, Node, in_order
+
+Compute = Callable[[Node, Callable[..., Tensor], Sequence[Tensor]], Tensor]
+
+
+def evaluate(
+    outputs: Sequence[Node],
+    given: Mapping[Node, Tensor],
+    compute: Compute = lambda node, function, operands: function(node, *operands),
+    instead: Mapping[Node, Node] | None = None,
+) -> list[Tensor]:
+    """`compute` applies the function of a node to its operands. `instead` has other ways to compute some nodes."""
+    values, nodes = dict(given), in_order(outputs, skip=given.__contains__)
+    readers = Counter([*outputs, *(source for node in nodes for source in node.inputs)])
+    for node in nodes:
+        inputs = {source: values[source] for source in node.inputs}
+        if (other := (instead or {}).get(node)) is None and node.op not in FUNCTIONS:
+            if node.op not in EXPANSIONS:
+                raise Limit(f"it has no {node.op}")
+            other = EXPANSIONS[node.op](node, *node.inputs)
+        if other is None:
+            values[node] = compute(node, FUNCTIONS[node.op], [values[source] for source in node.inputs])
+        else:
+            values[node] = evaluate([other], inputs, compute, instead)[0].to(node.dtype).reshape(node.shape)
+        readers.subtract(node.inputs)
+        for source in inputs:
+            if not readers[source] and source not in given:
+                del values[source]
+    return [values[node] for node in outputs]
+
+
+def _plain(function: Callable[..., Tensor], *attributes: str) -> Callable[..., Tensor]:
+    return lambda node, *inputs: function(*inputs, *(node[name] for name in attributes))
+
+
+def _from_last(amounts: ops.Amounts) -> list[int]:
+    return [amount for pair in reversed(amounts) for amount in pair]
+
+
+def _pad(node: Node, x: Tensor) -> Tensor:
+    if node["mode"] == "constant":
+        return F.pad(x, _from_last(node["amounts"]), value=node["value"])
+    for axis, pair in enumerate(node["amounts"]):
+        places = F.pad(torch.arange(x.size(axis), dtype=torch.float64)[None], pair, node["mode"])
+        x = x.index_select(axis, places[0].long())
+    return x
+
+
+def _spatial(name: str, node: Node) -> Any:
+    return getattr(F, f"{name}{node.rank - 2}d")
+
+
+def _conv(node: Node, x: Tensor) -> Tensor:
+    x = F.pad(x, _from_last(node["padding"]))
+    return _spatial("conv", node)(x, node["weight"], node["bias"], node["stride"], 0, node["dilation"], node["groups"])
+
+
+def _conv_transpose(node: Node, x: Tensor) -> Tensor:
+    weight = node["weight"].unflatten(0, (node["groups"], -1)).transpose(1, 2).flatten(0, 1)
+    convolve = _spatial("conv_transpose", node)
+    return convolve(x, weight, node["bias"], node["stride"], 0, 0, node["groups"], node["dilation"])
+
+
+def _pool(node: Node, x: Tensor) -> Tensor:
+    return _spatial(node.op, node)(
+        F.pad(x, _from_last(node["padding"]), value=-torch.inf), node["kernel"], node["stride"]
+    )
+
+
+def _resize(node: Node, x: Tensor) -> Tensor:
+    return F.interpolate(x, node.shape[2:], mode=node["mode"], align_corners=node["align_corners"] or None)
+
+
+def _prod(node: Node, x: Tensor) -> Tensor:
+    for axis in node["axes"]:
+        x = x.prod(axis, keepdim=True, dtype=x.dtype)
+    return x
+
+
+FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    "constant": lambda node: node["data"],
+    "reshape": lambda node, x: x.reshape(node.shape),
+    "transpose": _plain(torch.permute, "order"),
+    "slice": lambda node, x: x[tuple(slice(kept.start, kept.stop, kept.step) for kept in node["ranges"])],
+    "pad": _pad,
+    "pad_by": lambda node, x, amounts: F.pad(x, _from_last(amounts.tolist()), value=node["value"]),
+    "concat": lambda node, *parts: torch.cat(parts, node["axis"]),
+    "expand": lambda node, x: x.expand(node.shape),
+    "flip": lambda node, x: x.flip(node["axis"]),
+    "take": lambda node, x, indices: x.index_select(node["axis"], indices.long()),
+    "cast": lambda node, x: x.to(node.dtype),
+    **{op: _plain(getattr(torch, op, None) or getattr(F, op)) for op in (*ops.UNARY, *ops.BINARY, *ops.COMPARISONS)},
+    "gelu": _plain(F.gelu),
+    "gelu_tanh": lambda node, x: F.gelu(x, approximate="tanh"),
+    "leaky_relu": _plain(F.leaky_relu, "slope"),
+    "elu": _plain(F.elu, "alpha"),
+    "clip": _plain(torch.clamp, "low", "high"),
+    "where": _plain(torch.where),
+    "quantize": lambda node, x: torch.quantize_per_tensor(x, node["scale"], node["zero_point"], node.dtype),
+    "dequantize": _plain(torch.dequantize),
+    "int_repr": _plain(torch.int_repr),
+    **dict.fromkeys(ops.REDUCTIONS, lambda node, x: getattr(x, node.op)(node["axes"], keepdim=True).to(node.dtype)),
+    "prod": _prod,
+    "argmax": lambda node, x: x.argmax(node["axis"], keepdim=True),
+    "softmax": _plain(torch.softmax, "axis"),
+    "cumsum": lambda node, x: x.cumsum(node["axis"], dtype=node.dtype),
+    "normalize": lambda node, x: F.layer_norm(x, x.shape[-1:], eps=node["epsilon"]),
+    "linear": _plain(F.linear, "weight", "bias"),
+    "matmul": _plain(torch.matmul),
+    "conv": _conv,
+    "conv_transpose": _conv_transpose,
+    **dict.fromkeys(("max_pool", "avg_pool"), _pool),
+    "resize": _resize,
+}

@@ -1,0 +1,34 @@
+"""Where the tests call a delivered target: on this machine, or on the device that UNJIT_DEVICE names."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parents[3]
+_ARM, _GPU = ROOT / ".venv-arm", ROOT / ".venv-gpu"
+
+
+class Device(NamedTuple):
+    targets: tuple
+    python: tuple = ()  # the command, where it is not the runtime's own
+    environment: dict = {}
+    options: tuple = ()  # of the script's `load`
+
+
+DEVICE = {
+    "": Device(("onnx", "ncnn", "mnn", "litert", "paddle-lite")),
+    # A Cortex-A76 has float16 arithmetic, as today's phones do.
+    "arm": Device(
+        ("onnx", "ncnn", "mnn", "litert"),
+        ("qemu-aarch64-static", "-cpu", "cortex-a76", "-L", _ARM, _ARM / "usr/bin/python3.11"),
+        {"PYTHONHOME": str(_ARM / "usr"), "PYTHONPATH": str(_ARM / "usr/lib/python3/dist-packages")},
+    ),
+    "gpu": Device(
+        ("ncnn", "litert"),
+        environment={
+            "LD_LIBRARY_PATH": str(_GPU / "lib"),
+            "VK_ICD_FILENAMES": os.pathsep.join(map(str, _GPU.glob("share/vulkan/icd.d/lvp_icd*.json"))),
+        },
+        options=("gpu",),
+    ),
+}[os.environ.get("UNJIT_DEVICE", "")]
