@@ -46,6 +46,7 @@ class Model(Writer[Held]):
     def __init__(self, table: Mapping[str, Callable[[Model, Node], Held | Node]], graph: Graph, *, half: bool) -> None:
         super().__init__("LiteRT", table)
         self.operators: list[Operator] = []
+        self.needs_float32 = False  # on a GPU, whatever the examples show
         self._half = half
         self.only_returned = set(graph.outputs) - {source for node in graph.nodes() for source in node.inputs}
         # LiteRT can move narrow types about, but computes in 32 bits.

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
+from converter.targets.litert import masks
 from converter.targets.litert.model import Held, Model, Operand
 from converter.targets.lowering import expansions, ops
-from converter.targets.lowering.float16 import LARGEST_HALF, is_beyond
-from converter.targets.lowering.graph import Limit, Node, Shape, in_order
+from converter.targets.lowering.float16 import LARGEST_HALF
+from converter.targets.lowering.graph import Limit, Node, Shape
 from converter.targets.lowering.kernels import Kernels
 
 _NHWC = (0, 2, 3, 1)
@@ -133,12 +133,16 @@ def _elementwise(kind: str, options: Any, model: Model, node: Node) -> Held | No
     return _anyhow(model, node, kind, options=options)
 
 
-def _mul(model: Model, node: Node) -> Held | Node:
-    """In float16 a large factor is infinite, so the zeros of `(1 - mask) * lowest` would be NaN."""
-    for x, factor in (node.inputs, node.inputs[::-1]):
-        if factor.data is not None and is_beyond(factor.data) and not node.attrs:
-            return ops.where(ops.binary("eq", x, 0), ops.cast(0, x.dtype), replace(node, attrs={"is_guarded": True}))
-    return _elementwise("MUL", ("Mul", {}), model, node)
+def _where(model: Model, node: Node) -> Held | Node:
+    """The GPU accelerator takes a constant of one element only as a scalar."""
+    if node.rank > 4:
+        return expansions.fewer_axes(node, 4)
+    order = model.shared_order(node)
+    inputs = [
+        model.constant(x.data.reshape(())) if x.data is not None and x.data.numel() == 1 else model.ordered(x, order)
+        for x in node.inputs
+    ]
+    return Held(model.add("SELECT_V2", inputs, _in_order(node.shape, order), model.dtype(node.dtype)), order)
 
 
 def _pow(model: Model, node: Node) -> Held | Node:
@@ -193,20 +197,18 @@ def _reduce(kind: str, model: Model, node: Node) -> Held:
 
 
 def _argmax(model: Model, node: Node) -> Held:
-    (x,), order = node.inputs, model.shared_order(node)
-    axis, shape = order.index(node["axis"]), tuple(_in_order(node.shape, order))
-    options = "ArgMax", {"outputType": _INT32}
-    places = model.add("ARG_MAX", [model.ordered(x, order), [axis]], ops.with_size(shape, axis), torch.int32, options)
-    return Held(model.reshaped(places, shape), order)
+    """Along the width of an image. Along its channels, the GPU accelerator may answer with one that it added."""
+    rows = expansions.around(node.inputs[0], node["axis"])
+    image, options = model.ordered(ops.reshape(rows, (1, *rows.shape))), ("ArgMax", {"outputType": _INT32})
+    return _plain(model, node, model.add("ARG_MAX", [image, [2]], ops.with_size(image.shape, 2), torch.int32, options))
 
 
 def _softmax(model: Model, node: Node) -> Held | Node:
-    """In float16 a mask's large fill is infinite. A row of nothing else must stay uniform, as in float32."""
     (x,) = node.inputs
-    masks = in_order([x], skip=lambda other: other.op in ("matmul", "linear", "conv"))
-    if not node.attrs.get("is_alive") and any(other.data is not None and is_beyond(other.data) for other in masks):
-        is_alive = ops.binary("gt", ops.reduce("amax", x, [node["axis"]]), -math.inf)
-        return ops.along("softmax", ops.where(is_alive, x, ops.cast(0, x.dtype)), node["axis"], is_alive=True)
+    if not node.attrs.get("is_alive") and masks.has_large_fill(x):
+        if scores := masks.with_uniform_rows(x, node["axis"]):
+            return ops.along("softmax", scores, node["axis"], is_alive=True)
+        model.needs_float32 = True
     order = (*(axis for axis in model.shared_order(node) if axis != node["axis"]), node["axis"])
     rows = model.ordered(x, order)
     return Held(model.add("SOFTMAX", [rows], rows.shape, options=("Softmax", {"beta": 1.0})), order)
@@ -294,7 +296,7 @@ def _resize(model: Model, node: Node) -> Held:
 
 
 _SAME_NAME = ("neg", "floor", "ceil", "round", "sqrt", "exp", "log", "sin", "cos", "tanh", "maximum", "minimum")
-_RENAMED = {"sigmoid": "LOGISTIC", "hardswish": "HARD_SWISH", "where": "SELECT_V2"}
+_RENAMED = {"sigmoid": "LOGISTIC", "hardswish": "HARD_SWISH"}
 _RENAMED |= {"eq": "EQUAL", "ne": "NOT_EQUAL", "lt": "LESS", "le": "LESS_EQUAL", "gt": "GREATER", "ge": "GREATER_EQUAL"}
 _REDUCTIONS = {"sum": "SUM", "mean": "MEAN", "prod": "REDUCE_PROD", "amax": "REDUCE_MAX", "amin": "REDUCE_MIN"}
 
@@ -315,7 +317,8 @@ TABLE: dict[str, Callable[[Model, Node], Held | Node]] = {
     **{op: partial(_elementwise, op.upper(), None) for op in _SAME_NAME},
     **{op: partial(_elementwise, kind, None) for op, kind in _RENAMED.items()},
     **{op: partial(_elementwise, op.upper(), (op.capitalize(), {})) for op in ("add", "sub", "div")},
-    "mul": _mul,
+    "mul": lambda model, node: masks.guarded_product(node) or _elementwise("MUL", ("Mul", {}), model, node),
+    "where": _where,
     "pow": _pow,
     "floor_divide": _floor_divide,
     **{op: partial(_of_floats, op.upper()) for op in ("abs", "relu")},

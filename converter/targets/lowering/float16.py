@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from converter.targets.lowering.graph import Graph, Node
 from converter.targets.lowering.kernels import MOVES
 
 LARGEST_HALF = torch.finfo(torch.float16).max
+_ROUNDING = 2.0**-12  # the usual share of a number that float16 loses
 _HEADROOM = 256  # made-up inputs are near 1, and real ones may be pixels up to 255
 _FAINTEST = 2.0**-10  # a tensor whose values are all below this loses digits
 # These keep values near the size of their operands. A square or an exponential does not.
@@ -74,15 +76,30 @@ def has_headroom(graph: Graph, examples: Sequence[Sequence[Tensor]], instead: Ma
 def simulated(
     graph: Graph, inputs: Sequence[Tensor], is_half: Callable[[Node], bool], instead: Mapping[Node, Node] | None = None
 ) -> list[Tensor]:
-    """The outputs, if these nodes round their operands, weights and results. Sums within a node are not rounded."""
+    """The outputs, if these nodes round their operands, weights and results.
+
+    A kernel also rounds each step of a long sum, in an order of its own. Noise of that size stands in for this.
+    """
+    generator = torch.Generator().manual_seed(0)
 
     def compute(node: Node, function: Callable[..., Tensor], operands: Sequence[Tensor]) -> Tensor:
         if not is_half(node):
             return function(node, *operands)
         attrs = {name: _rounded(value) if isinstance(value, Tensor) else value for name, value in node.attrs.items()}
-        return _rounded(function(replace(node, attrs=attrs), *map(_rounded, operands)))
+        result = function(replace(node, attrs=attrs), *map(_rounded, operands))
+        if result.is_floating_point() and (terms := _terms(node)):
+            # The rounding errors add up like a random walk, and a partial sum is about as large as a usual result.
+            size = result.float().nan_to_num(0, 0, 0).square().mean().sqrt()
+            result = result + torch.randn(result.shape, generator=generator) * size * _ROUNDING * math.sqrt(terms / 2)
+        return _rounded(result)
 
     return evaluate(graph.outputs, dict(zip(graph.inputs, inputs, strict=True)), compute, instead)
+
+
+def _terms(node: Node) -> int:
+    if node.op in ("conv", "conv_transpose", "linear"):
+        return node["weight"][0].numel()
+    return node.inputs[0].shape[-1] if node.op == "matmul" else 0
 
 
 def _rounded(value: Tensor) -> Tensor:

@@ -174,8 +174,8 @@ class Floats:
     def _exp(self, node: Node, x: Node) -> Node:
         if self._kernels.is_exact("exp") or self._ranges[x].size <= _LARGEST_EXPONENT:
             return node
-        root = ops.unary("exp", ops.mul(x, 0.5))  # whose square overflows and underflows where it should
-        return self._ranges.assume(ops.mul(root, root), self._ranges[node])
+        near = ops.clip(x, -_LARGEST_EXPONENT, _LARGEST_EXPONENT)  # the product overflows and underflows where it should
+        return self._ranges.assume(ops.mul(ops.unary("exp", near), ops.unary("exp", ops.sub(x, near))), self._ranges[node])
 
     def _pow(self, node: Node, base: Node, exponent: Node) -> Value:
         """Kernels go through a logarithm, so they get only a positive, finite base."""

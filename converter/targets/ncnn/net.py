@@ -61,6 +61,7 @@ class Net(Writer[Blob]):
         if blob.is_int32:
             scale = [files.raw(torch.ones(1))]
             blob = self._once((blob, None), lambda: self.add("Dequantize", [blob], blob.shape, {0: 1, 1: 0}, scale))
+            self.producers[blob.name].nodes = [None]  # whatever reads it, integers must not be taken for floats
         return self.reshaped(blob, tuple(shape or blob.shape))
 
     def reshaped(self, blob: Blob, shape: Shape) -> Blob:

@@ -45,6 +45,10 @@ FIT_FLOAT16 = {
     "argmax": lambda: (lambda x: (x.argmax(0), x.argmax(), x.argmin(2)), distinct),
     "power_of_two": lambda: (lambda x: 2**x, image()),
     "usual_mask": lambda: (masked_attention, lambda: (torch.randn(3, 4, 8), mask())),
+    "filled_mask": lambda: (
+        lambda x, keep: (x @ x.mT).masked_fill(keep[:, None] == 0, -1e9).softmax(-1) @ x,
+        lambda: (torch.randn(3, 4, 8), mask()),
+    ),
     "masked_rows": lambda: (
         lambda x, keep: F.scaled_dot_product_attention(x, x, x, keep[:, None].bool()),
         lambda: (torch.randn(3, 4, 8), mask()),
@@ -54,7 +58,13 @@ NEED_FLOAT32 = {
     "squares": lambda: (nn.Sequential(nn.Conv2d(4, 8, 3), Apply(rms_norm)), image(400)),
     "nearly_squares": lambda: (rms_norm, image(30)),
     "large_activations": lambda: (nn.Sequential(nn.Conv2d(4, 8, 3), nn.ReLU()), image(1e5)),
-    "small_activations": lambda: (nn.Sequential(nn.Conv2d(4, 8, 3, bias=False), nn.ReLU()), image(1e-7)),
+    "small_activations": lambda: (nn.Conv2d(4, 8, 3, bias=False), image(1e-7)),
+    "two_masks": lambda: (
+        lambda x, keep: ((x @ x.mT).masked_fill(keep[:, None] == 0, -1e9) + torch.full((4, 4), -1e9).triu(1)).softmax(
+            -1
+        ),
+        lambda: (torch.randn(3, 4, 8), mask().flip(1)),
+    ),
     "cancellation": lambda: (lambda x: (x + 200) - 200, image(0.1)),
 }
 
