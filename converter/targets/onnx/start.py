@@ -1,19 +1,33 @@
 """Run model.onnx in onnxruntime.
 
-The model's tensors are as in torch, batch axis included. A size that has a name is free.
+The model's tensors are as in torch, batch axis included. A size that has a name is free: x_2 is axis 2 of x.
 """
 
+import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 
 
 def start(folder: Path, inputs: list[Any], outputs: list[Any], threads: int) -> Callable[..., list[np.ndarray]]:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime reads it when it is imported
+    import onnxruntime
+
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
+    options.log_severity_level = 4  # or it would print each error as well as raise it
     session = onnxruntime.InferenceSession(folder / "model.onnx", options, providers=["CPUExecutionProvider"])
-    names = [port["name"] for port in inputs]
-    return lambda arrays: session.run([port["name"] for port in outputs], dict(zip(names, arrays, strict=True)))
+
+    def run(arrays: list[np.ndarray]) -> list[np.ndarray]:
+        given = {port["name"]: array for port, array in zip(inputs, arrays, strict=True)}
+        try:
+            return session.run([port["name"] for port in outputs], given)
+        except Exception as error:  # onnxruntime's have no base class of their own
+            check = re.search(r"Name:'(the model requires .*?)\.(_\d+)*' Status", str(error))
+            shapes = ", ".join(f"{name} has the shape {list(array.shape)}" for name, array in given.items())
+            raise ValueError(f"{check[1] if check else str(error).strip()} ({shapes})") from None
+
+    return run
