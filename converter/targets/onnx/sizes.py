@@ -1,85 +1,119 @@
-"""The free sizes of an exported model, and what its Python code took for granted about them.
-
-The exporter follows the example through every branch and loop that depends on a size, and leaves the size free.
-"""
+"""The free sizes of an exported model, and the conditions on them under which it holds."""
 
 from __future__ import annotations
 
+import functools
 import re
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
-from unittest import mock
 
 import onnx_ir as ir
 import sympy
-import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._sympy.functions import Max
+
+from converter.targets.onnx.building import cast, constant, floor_divide, new_nodes, op
+from converter.targets.onnx.checks import checked_zero, gate_outputs, gated
 
 Axes: TypeAlias = frozenset[tuple[int, int]]  # each is the number of an input, and an axis of it
 
-_TO_PYTHON = (
-    (torch.SymBool, "__bool__"),
-    (torch.SymInt, "__bool__"),
-    (torch.SymInt, "__index__"),
-    (torch.SymInt, "__int__"),
-    (torch.SymFloat, "__float__"),
-)
+_INT, _FLOAT = ir.DataType.INT64, ir.DataType.DOUBLE
+# By the name of sympy's or torch's class. Operands are integers, unless one of them or the result is not.
+_OPERATIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(op, name) for name in ("Add", "Mul", "Max", "Min", "And", "Or", "Not", "Abs")},
+    **dict.fromkeys(("Mod", "PythonMod"), op.Mod),
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), floor_divide),
+    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), op.Div),
+    **dict.fromkeys(("Pow", "PowByNatural", "FloatPow"), op.Pow),
+    **dict.fromkeys(("ToFloat", "Identity"), op.Identity),
+    "TruncToInt": lambda x: cast(x, _INT),
+    "FloorToInt": lambda x: cast(op.Floor(x), _INT),
+    "CeilToInt": lambda x: cast(op.Ceil(x), _INT),
+    "Equality": op.Equal,
+    "Unequality": lambda first, second: op.Not(op.Equal(first, second)),
+    "LessThan": op.LessOrEqual,
+    "StrictLessThan": op.Less,
+    "GreaterThan": op.GreaterOrEqual,
+    "StrictGreaterThan": op.Greater,
+}
 
 
-@contextmanager
-def watching(module_name: str) -> Iterator[list[sympy.Basic]]:
-    """Collect a condition for each symbolic value that this Python module turns into a plain one."""
-    seen: list[tuple[Any, Any]] = []
-    conditions: list[sympy.Basic] = []
+@dataclass
+class Assumptions:
+    places: dict[sympy.Symbol, tuple[int, int]] = field(default_factory=dict)  # the input and axis of each free size
+    # Each with whether it is worth telling: most are the least sizes at which the source works too.
+    conditions: dict[sympy.Basic, bool] = field(default_factory=dict)
 
-    def watched(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        def method(value: Any) -> Any:
-            result = convert(value)
-            if sys._getframe(1).f_globals.get("__name__") == module_name:
-                seen.append((value != 0 if result is True and isinstance(value, torch.SymInt) else value, result))
-            return result
+    def stuck_axes(self, calls: Sequence[Sequence[Tensor]]) -> Axes:
+        """The axes in the conditions that one of the calls does not meet, or that ONNX cannot compute."""
+        sizes = [
+            {symbol: sympy.Integer(inputs[number].shape[axis]) for symbol, (number, axis) in self.places.items()}
+            for inputs in calls
+        ]
+        return frozenset(
+            self.places[symbol]
+            for condition in self._parts()
+            if not (_is_computable(condition) and all(_holds(condition, values) for values in sizes))
+            for symbol in condition.free_symbols & self.places.keys()
+        )
 
-        return method
+    def enforce(self, graph: ir.Graph, input_names: Sequence[str]) -> list[str]:
+        """Make the graph reject other sizes before it computes anything. Returns the conditions worth telling."""
+        names = {symbol: f"{input_names[number]}_{axis}" for symbol, (number, axis) in self.places.items()}
+        texts = {condition: _renamed(_text(condition), names) for condition in self._parts()}
+        if not texts:
+            return []
 
-    with ExitStack() as patches:
-        for kind, name in _TO_PYTHON:
-            patches.enter_context(mock.patch.object(kind, name, watched(getattr(kind, name))))
-        yield conditions
-    for value, result in seen:  # only now is it known which symbols are one and the same
-        if isinstance(value, torch.SymBool):
-            conditions.append(value.node.expr if result else sympy.Not(value.node.expr))
-        elif not isinstance(value, bool):
-            conditions.append(sympy.Eq(value.node.expr, result + 0))
-    conditions[:] = [condition for condition in dict.fromkeys(conditions) if condition.free_symbols]
+        @functools.cache
+        def computed(part: sympy.Basic) -> ir.Value:
+            if part in self.places:
+                number, axis = self.places[part]
+                return op.Gather(op.Shape(graph.inputs[number]), axis)
+            if part.is_Number:
+                return constant(int(part), _INT) if part.is_Integer else constant(float(part), _FLOAT)
+            operands = list(map(computed, part.args))
+            if any(isinstance(each, sympy.Expr) and not each.is_integer for each in (part, *part.args)):
+                operands = [cast(operand, _FLOAT) for operand in operands]
+            operation = _OPERATIONS[type(part).__name__]
+            return functools.reduce(operation, operands) if len(operands) > 1 else operation(*operands)
+
+        free = [graph.inputs[number] for number in sorted({number for number, _ in self.places.values()})]
+        uses = {value: value.uses() for value in free}
+        with new_nodes() as nodes:
+            zero = checked_zero((computed(condition), text) for condition, text in texts.items())
+            for value in free:
+                passed = gated(value, zero)
+                for node, index in uses[value]:
+                    node.replace_input_with(index, passed)
+        graph.insert_before(graph[0], nodes) if len(graph) else graph.extend(nodes)
+        if not any(uses.values()):
+            gate_outputs(graph, zero)
+        return [texts[condition] for condition, is_notable in self._parts().items() if is_notable]
+
+    def _parts(self) -> dict[sympy.Basic, bool]:
+        return {
+            part: is_notable
+            for condition, is_notable in self.conditions.items()
+            for part in sympy.And.make_args(condition)
+            if part.free_symbols & self.places.keys()
+        }
 
 
-@contextmanager
-def fresh_sizes_after_pads() -> Iterator[None]:
-    """Give an axis a new symbol when it is padded by amounts that came from `max`, as those of SAME padding do.
+def _text(condition: Any) -> str:
+    if isinstance(condition, sympy.Or):
+        return " or ".join(map(_text, condition.args))
+    return f"{condition.lhs} {condition.rel_op} {condition.rhs}" if condition.is_Relational else str(condition)
 
-    Each such pad would repeat the formula of the size before it several times, which the exporter cannot keep up with.
-    """
-    pad = F.pad
 
-    def opaque(number: Any) -> Any:
-        return torch.full((), number, dtype=torch.int64).item()
+def _is_computable(part: sympy.Basic) -> bool:
+    return part.is_Atom or (type(part).__name__ in _OPERATIONS and all(map(_is_computable, part.args)))
 
-    def padded(x: Tensor, amounts: Sequence[Any], *rest: Any, **more: Any) -> Tensor:
-        given = []
-        for size, before, after in zip(reversed(x.shape), amounts[::2], amounts[1::2], strict=False):
-            if isinstance(after, torch.SymInt) and after.node.expr.has(Max):
-                total, before = opaque(size + before + after), opaque(before)
-                torch._check(total >= 1)
-                after = total - size - before
-            given += [before, after]
-        return pad(x, given, *rest, **more)
 
-    with mock.patch.object(F, "pad", padded):
-        yield
+def _holds(condition: sympy.Basic, values: dict[sympy.Symbol, sympy.Integer]) -> bool:
+    try:
+        return condition.xreplace(values) is sympy.true
+    except (ZeroDivisionError, AssertionError):  # an earlier condition does not hold
+        return False
 
 
 def input_sizes(model: ir.Model) -> dict[tuple[int, int], int | str]:
@@ -91,32 +125,20 @@ def input_sizes(model: ir.Model) -> dict[tuple[int, int], int | str]:
     }
 
 
-def breaking_axes(model: ir.Model, conditions: Sequence[sympy.Basic], calls: Sequence[Sequence[Tensor]]) -> Axes:
-    """The axes in the conditions that one of the calls does not meet."""
-    sizes, symbols = input_sizes(model), set()
-    for inputs in calls:
-        values = {size: inputs[number].shape[axis] for (number, axis), size in sizes.items()}
-        for condition in conditions:
-            known = {symbol: values[symbol.name] for symbol in condition.free_symbols if symbol.name in values}
-            if condition.subs(known) is not sympy.true:
-                symbols |= {symbol.name for symbol in condition.free_symbols}
-    return frozenset(place for place, size in sizes.items() if symbols.intersection(re.findall(r"\w+", str(size))))
-
-
-def name_free_sizes(model: ir.Model, conditions: Sequence[sympy.Basic]) -> list[str]:
-    """`s77` becomes `x_0`, after the first input and axis that have it. Returns the conditions in those names."""
+def name_free_sizes(model: ir.Model) -> None:
+    """`s77` becomes `x_0`, after the first input and axis that have it."""
     places = reversed(input_sizes(model).items())
     names = {
         size: f"{model.graph.inputs[number].name}_{axis}" for (number, axis), size in places if isinstance(size, str)
     }
-
-    def renamed(text: object) -> str:
-        return re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(text))
-
     results = (value for node in ir.traversal.RecursiveGraphIterator(model.graph) for value in node.outputs)
     for value in (*model.graph.inputs, *results):
         if value.shape is not None:
             value.shape = ir.Shape(
-                size if isinstance(size, int) or not size.value else renamed(size) for size in value.shape
+                size if isinstance(size, int) or not size.value else _renamed(size.value, names) for size in value.shape
             )
-    return list(map(renamed, conditions))
+
+
+def _renamed(text: str, names: dict[Any, str]) -> str:
+    words = {str(symbol): name for symbol, name in names.items()}
+    return re.sub(r"\w+", lambda word: words.get(word[0], word[0]), text)

@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import io
-import logging
-import operator
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,27 +10,19 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import torch
-from onnx_ir.passes import common as passes
-from onnxscript import INT64, opset18
-from onnxscript.optimizer import fold_constants
+from onnx_ir.passes.common import NameFixPass
 from torch import Tensor
 
 from converter.errors import UnsupportedError
 from converter.targets.interface import RuntimeFailure, Written
 from converter.targets.job import Job
-from converter.targets.onnx.sizes import (
-    Axes,
-    breaking_axes,
-    fresh_sizes_after_pads,
-    input_sizes,
-    name_free_sizes,
-    watching,
-)
+from converter.targets.onnx.checks import module_of
+from converter.targets.onnx.exporter import export, tidy
+from converter.targets.onnx.sizes import Axes, input_sizes, name_free_sizes
 from converter.targets.results import Port
 from converter.verify.standalone import error_line
 
 EMBEDDED_BYTES = 1_900_000_000  # a protobuf holds 2 GB, so weights beyond this go into model.onnx.data
-_OPSET = 20  # the first with Gelu
 _SMALL = 64  # elements of a constant that stays float32 at fp16: an epsilon, a scale, a mask's fill
 
 
@@ -61,22 +49,36 @@ def _export_freest(job: Job) -> tuple[ir.Model, list[str]]:
     while True:
         calls = [inputs for inputs in calls if _varying([calls[0], inputs]) <= free]
         free = _varying(calls)  # so that no size is free without having been verified so
+        # A size of 1 may broadcast or be squeezed, so the call with the fewest is the best example.
+        example = min(calls, key=lambda inputs: sum(list(x.shape).count(1) for x in inputs))
         try:
-            with watching(type(job.module.model).__module__) as conditions:
-                model = _export(job, calls, free)
-        except torch.onnx.OnnxExporterError as error:
+            model, assumptions = export(job.module, example, free)
+        except (OSError, MemoryError):
+            raise
+        except Exception as error:  # the exporter's are of every kind
             if not free:
                 raise _refusal(job, error) from error
             stuck = frozenset(place for place in free if place[1]) or free
         else:
             sizes = input_sizes(model)
-            stuck = breaking_axes(model, conditions, calls) | {place for place in free if isinstance(sizes[place], int)}
+            stuck = assumptions.stuck_axes(calls) | {place for place in free if isinstance(sizes[place], int)}
             if not stuck:
                 break
         free -= stuck
+    conditions = assumptions.enforce(model.graph, job.input_names)
+    _name_ports(model, job)
+    name_free_sizes(model)
     fixed = [f"axis {axis} of {job.input_names[number]}" for number, axis in sorted(wanted - free)]
-    notes = {"these sizes could not be left free": fixed, "it holds only where": name_free_sizes(model, conditions)}
+    notes = {"these sizes could not be left free": fixed, "it takes only sizes where": conditions}
     return model, [f"{note}: {', '.join(items)}" for note, items in notes.items() if items]
+
+
+def _name_ports(model: ir.Model, job: Job) -> None:
+    tidy(model)  # which gives each output a value of its own
+    names = [*job.input_names, *job.output_names]
+    for value, name in zip([*model.graph.inputs, *model.graph.outputs], names, strict=True):
+        value.name = name
+    NameFixPass()(model)
 
 
 def _varying(calls: Sequence[Sequence[Tensor]]) -> Axes:
@@ -86,60 +88,6 @@ def _varying(calls: Sequence[Sequence[Tensor]]) -> Axes:
         for axis, size in enumerate(first.shape)
         if any(inputs[number].shape[axis] != size for inputs in calls)
     )
-
-
-def _export(job: Job, calls: Sequence[Sequence[Tensor]], free: Axes) -> ir.Model:
-    # The exporter takes a size of 1 for one that broadcasts, so the call with the fewest is the best example.
-    example = min(calls, key=lambda inputs: sum(list(x.shape).count(1) for x in inputs))
-    shapes = tuple(
-        {axis: torch.export.Dim.AUTO for own, axis in free if own == number} for number in range(len(example))
-    )
-    with _quiet(), fresh_sizes_after_pads():
-        program = torch.onnx.export(
-            job.module.eval(),
-            tuple(x.clone() for x in example),
-            input_names=job.input_names,
-            output_names=job.output_names,
-            dynamic_shapes=(shapes,) if free else None,
-            custom_translation_table={operator.floordiv: _floor_divide},
-            opset_version=_OPSET,
-            optimize=False,
-            verbose=False,
-        )
-        assert program is not None
-        _tidy(program.model)
-    return program.model
-
-
-def _tidy(model: ir.Model) -> None:
-    """The exporter's optimizer without its rewrite rules, which take quadratic time. Runtimes have their own."""
-    passes.InlinePass()(model)
-    fold_constants(model, onnx_shape_inference=True)
-    ir.passes.Sequential(
-        passes.RemoveUnusedNodesPass(),
-        passes.RemoveUnusedOpsetsPass(),
-        passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
-        passes.DeduplicateInitializersPass(),
-        passes.CommonSubexpressionEliminationPass(),
-        passes.OutputFixPass(),
-        passes.NameFixPass(),
-    )(model)
-
-
-def _floor_divide(first: INT64, second: INT64) -> INT64:
-    """For sizes. The exporter's own rounds a negative quotient towards zero."""
-    return opset18.Div(opset18.Sub(first, opset18.Mod(first, second)), second)
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    before = logging.root.manager.disable
-    logging.disable()
-    try:
-        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(before)
 
 
 def _store_as_float16(graph: ir.Graph) -> None:
@@ -178,13 +126,16 @@ def _refusal(job: Job, error: BaseException) -> UnsupportedError:
 
 def _place(job: Job, causes: list[BaseException]) -> str:
     paths = {id(module): path for path, module in job.module.model.named_modules()}
-    path = ""
+    path, op = "", ""
     for cause in causes:
         entry = cause.__traceback__
         while entry:
             variables = entry.tb_frame.f_locals
             path = paths.get(id(variables.get("self")), path)
-            if isinstance(node := variables.get("node"), torch.fx.Node) and node.meta.get("nn_module_stack"):
-                path = list(node.meta["nn_module_stack"].values())[-1][0].partition(".")[2]
+            node = variables.get("node", variables.get("n"))
+            if isinstance(node, torch.fx.Node) and node.op == "call_function":
+                path, op = module_of(node), getattr(node.target, "__name__", "")
+            if not op and entry.tb_frame.f_code.co_name == "__torch_function__":
+                op = getattr(variables.get("func"), "__name__", "")
             entry = entry.tb_next
-    return f"in {path or 'the model itself'}"
+    return f"in {path or 'the model itself'}" + (f": {op.partition('.')[0]}" if op else "")

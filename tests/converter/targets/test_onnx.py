@@ -1,4 +1,7 @@
+import os
 import runpy
+import subprocess
+import sys
 
 import numpy as np
 import onnx
@@ -71,7 +74,7 @@ class HalvedUnlessLong(nn.Module):
 
 def test_a_branch_on_a_size_is_reported_and_sizes_divide_as_in_python(converted):
     (result,) = converted(torch.jit.script(HalvedUnlessLong()), torch.rand(5), to=["onnx"]).targets
-    assert (result.checked, result.notes) == (["5", "5", "6"], ["it holds only where: x_0 <= 100"])
+    assert (result.checked, result.notes) == (["5", "5", "6"], ["it takes only sizes where: x_0 <= 100"])
 
 
 class SameConv(nn.Conv2d):
@@ -84,3 +87,40 @@ def test_a_deep_chain_of_same_padding_keeps_its_sizes_free(converted):
     model = nn.Sequential(*(SameConv(2, 2, 3, 2) for _ in range(5)))
     (result,) = converted(model, torch.rand(1, 2, 64, 40), to=["onnx"]).targets
     assert result.inputs[0].shape == ["input_0", 2, "input_2", "input_3"]
+
+
+class Data(nn.Module):
+    def forward(self, x):
+        return torch.atan2((x + 1).data, x.data)
+
+
+def test_the_data_of_a_tensor_is_no_constant(converted):
+    (result,) = converted(torch.jit.script(Data()), torch.rand(4, 3), to=["onnx"]).targets
+    assert result.status == "verified"
+
+
+class Positive(nn.Module):
+    def forward(self, x):
+        return x if bool(x.sum() > 0) else -x
+
+
+def test_a_branch_on_values_is_named_with_its_module(converted):
+    with pytest.raises(unjit.TargetError, match="in 1: __bool__: Python code depends on the values") as caught:
+        converted(torch.jit.script(nn.Sequential(nn.ReLU(), Positive())), torch.rand(3), to=["onnx"])
+    assert caught.value.exit_status == 3
+
+
+WATCH_THE_IMPORT = """
+import os, runpy, sys
+sys.addaudithook(lambda event, args: event == "import" and args[0] == "onnxruntime" and print(os.environ[name]))
+name = "ORT_DISABLE_TELEMETRY"
+runpy.run_path(sys.argv[1])["load"]()
+"""
+
+
+@pytest.mark.parametrize(("own", "expected"), [({}, "1"), ({"ORT_DISABLE_TELEMETRY": "true"}, "true")])
+def test_telemetry_is_off_before_onnxruntime_is_imported(converted, own, expected):
+    folder = converted(nn.ReLU(), torch.rand(3), to=["onnx"], static=True).folder
+    environment = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"} | own
+    command = [sys.executable, "-c", WATCH_THE_IMPORT, folder / "run_onnx.py"]
+    assert subprocess.check_output(command, env=environment, text=True).split()[0] == expected
