@@ -4,7 +4,7 @@ BIN := .venv/bin
 SAMPLES := pad_chains residual_cnn masked_transformer
 OUT := build/demo
 
-.PHONY: demo test test-arm test-gpu lint benchmarks op-coverage onnx-cases target-matrix paddle clean
+.PHONY: demo test test-arm test-gpu test-floors lint benchmarks op-coverage onnx-cases target-matrix paddle clean
 
 # Build each sample, convert it, run the generated module, and run its check.
 demo: .venv/.installed
@@ -24,6 +24,10 @@ test: lint
 # Run the targets' tests as a phone would: on an emulated ARM processor, and on a GPU that is a software Vulkan driver.
 test-arm test-gpu: test-%: .venv/.installed-dev .venv-%/.installed
 	UNJIT_DEVICE=$* OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 -m device tests/converter/targets
+
+# Run the tests with the lowest versions that pyproject.toml allows. The test tools and torchvision follow along.
+test-floors: .venv-floors/.installed
+	OMP_NUM_THREADS=1 .venv-floors/bin/pytest -q -rs -n auto --maxprocesses 4
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -65,6 +69,18 @@ paddle: .venv-paddle/.installed
 	$(BIN)/python -m pip install -q --no-deps --only-binary :all: --python-version 3.11 -r .venv-arm/wanted.txt \
 		$(foreach minor,17 27 28 34 35,--platform manylinux_2_$(minor)_aarch64) --platform manylinux2014_aarch64 \
 		--target .venv-arm/usr/lib/python3/dist-packages
+	@# LiteRT and onnxruntime read the processor from this file, and crash on that of the real machine.
+	mkdir -p .venv-arm/proc
+	for number in $$(seq 0 $$(($$(nproc --all) - 1))); do \
+		printf 'processor\t: %s\nFeatures\t: fp asimd fphp asimdhp asimddp\n' $$number; \
+		printf 'CPU %s\t: %s\n' implementer 0x41 architecture 8 variant 0x4 part 0xd0b revision 1; echo; \
+	done > .venv-arm/proc/cpuinfo
+	@touch $@
+
+.venv-floors/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-floors
+	.venv-floors/bin/python -m pip install -q -e '.[dev]' \
+		$$(sed -n '/^dependencies/,/^dev/p' pyproject.toml | grep -oE '[A-Za-z_-]+>=[0-9.]+' | sed 's/>=/==/')
 	@touch $@
 
 .venv-gpu/.installed:

@@ -58,6 +58,7 @@ class Job:
         self.samples = list(self._samples(calls, list(state.values())))
         if not all(map(standalone.is_ordinary, itertools.chain(*self.samples[0]))):
             raise UnsupportedError("a target takes and returns plain tensors, not quantized, sparse or nested ones")
+        self.samples = self.samples if state else _without_spoiled(self.samples)
         if odd := {x.dtype for x in itertools.chain(*self.samples[0]) if x.is_floating_point()} - _NUMPY_FLOATS:
             raise UnsupportedError(f"a target takes and returns what numpy can hold, which {odd.pop()} is not")
         if not self.samples[0].outputs:
@@ -129,6 +130,16 @@ class TensorFunction(nn.Module):
         finally:
             for (holder, name), value in zip(places, before, strict=True):
                 holder[name] = value
+
+
+def _without_spoiled(samples: list[Sample]) -> list[Sample]:
+    """Made-up values may be such that the model makes NaN of them, and a target is free to reject those."""
+    sound = [each for each in samples if _has_nan(each.inputs) or not _has_nan(each.outputs)]
+    return sound if sound and describe(sound[0].inputs) == describe(samples[0].inputs) else samples
+
+
+def _has_nan(values: list[Tensor]) -> bool:
+    return any(bool(value.isnan().any()) for value in values)
 
 
 def _initial_state(model: nn.Module, calls: Recording) -> dict[str, Tensor]:

@@ -16,8 +16,6 @@ from converter.targets.lowering.ranges import Range, range_of_dtype
 from converter.targets.results import Defaults, Port
 from converter.verify.standalone import Tolerance
 
-_VALUES = {Values.FINITE: "finite", Values.MASKS: "finite or -inf", Values.NUMBERS: "free of NaN", Values.ALL: None}
-
 
 class Lowered:
     def __init__(self, job: Job, kernels: Kernels) -> None:
@@ -35,11 +33,11 @@ class Lowered:
             self.outputs.append(Port(name, [len(exact.alarms)], "float32", alarms=list(map(str, exact.alarms))))
 
     def in_float16(
-        self, where: str, is_half: Callable[[Node], bool], instead: Mapping[Node, Node] | None = None
+        self, where: str, is_half: Callable[[Node], bool], instead: Mapping[Node, Node] | None = None, *, sums: bool
     ) -> Defaults:
-        """How far the results are from the recorded ones if these nodes are computed in float16."""
+        """How far the results are from the recorded ones if these nodes are in float16, and perhaps their sums."""
         count = len(self._job.output_names)
-        got = [float16.simulated(self.graph, inputs, is_half, instead) for inputs in self.examples]
+        got = [float16.simulated(self.graph, inputs, is_half, instead, sums=sums) for inputs in self.examples]
         expected = [sample.outputs for sample in self._samples]
         comparison = compare(self._job, [each[:count] for each in got], expected, Tolerance(DEFAULTS_TOLERANCE))
         raises_alarm = any(alarms.any() for each in got for alarms in each[count:])
@@ -49,5 +47,5 @@ class Lowered:
 
 def _bounded(port: Port, node: Node, takes: Values | Range) -> Port:
     if isinstance(takes, Values):
-        return replace(port, values=_VALUES[takes])  # type: ignore[arg-type]
+        return replace(port, values=takes.wording)
     return port if takes == range_of_dtype(node.dtype) else replace(port, range=list(map(int, takes)))

@@ -21,7 +21,7 @@ class Port:
     runtime_dtype: str | None = None
     # An input's values, where the target does not take all that its dtype holds.
     range: list[int] | None = None  # the least and the greatest integer
-    values: Literal["finite", "finite or -inf", "free of NaN"] | None = None
+    values: str | None = None  # "finite", "finite or -inf" or "free of NaN"
     # Only for the output that is no result: what each of its numbers means, if it is not 0.
     alarms: list[str] | None = None
 

@@ -47,7 +47,7 @@ def write(job: Job, folder: Path) -> Written:
         for own, operands in zip(ports, (inputs, outputs), strict=True)
     )
     written = Written(next(held), next(held), nnapi=nnapi.check(model.operators, graph.peak))
-    written.defaults = lowered.in_float16("on a GPU", lambda node: True, model.instead)
+    written.defaults = lowered.in_float16("on a GPU", lambda node: True, model.instead, sums=True)
     if model.needs_float32 or not written.defaults or not has_headroom(graph, lowered.examples, model.instead):
         written.duties.append("set enforce_f32 if it uses the GPU accelerator, since float16 is not enough")
         written.settings["enforce_f32"] = True

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import enum
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+
+import torch
+from torch import Tensor
 
 from converter.targets.lowering import ops
 from converter.targets.lowering.division import is_power_of_two
@@ -27,6 +30,16 @@ class Values(enum.IntEnum):
     MASKS = 1  # and minus infinity
     NUMBERS = 2  # and plus infinity
     ALL = 3  # and NaN
+
+    @property
+    def wording(self) -> str | None:
+        """As a port has it."""
+        return ("finite", "finite or -inf", "free of NaN", None)[self]
+
+
+def values_in(examples: Sequence[Tensor]) -> Values:
+    tests = {Values.MASKS: torch.isneginf, Values.NUMBERS: torch.isposinf, Values.ALL: torch.isnan}
+    return max((kind for kind, test in tests.items() if any(test(x).any() for x in examples)), default=Values.FINITE)
 
 
 class Demands:

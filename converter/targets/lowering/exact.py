@@ -12,7 +12,7 @@ from torch import Tensor
 from converter.targets.lowering import ops
 from converter.targets.lowering.capture import refusal
 from converter.targets.lowering.checks import Cause, Checks
-from converter.targets.lowering.demands import Demands, Values
+from converter.targets.lowering.demands import Demands, Values, values_in
 from converter.targets.lowering.evaluate import evaluate
 from converter.targets.lowering.floats import Floats, Value, with_nans
 from converter.targets.lowering.graph import Graph, Limit, Node, in_order
@@ -65,9 +65,7 @@ def made_exact(graph: Graph, kernels: Kernels, examples: Sequence[Sequence[Tenso
 
 
 def _kinds(node: Node, examples: Sequence[Tensor], demands: Demands) -> Values:
-    tests = {Values.MASKS: torch.isneginf, Values.NUMBERS: torch.isposinf, Values.ALL: torch.isnan}
-    held = [kind for kind, test in tests.items() if any(test(x).any() for x in examples)]
-    return max(demands.bears[node], Values.ALL if node in demands.tested_for_nan else Values.FINITE, *held)
+    return Values.ALL if node in demands.tested_for_nan else max(demands.bears[node], values_in(examples))
 
 
 def _integers(graph: Graph, node: Node, kernels: Kernels) -> Range:

@@ -74,11 +74,16 @@ def has_headroom(graph: Graph, examples: Sequence[Sequence[Tensor]], instead: Ma
 
 
 def simulated(
-    graph: Graph, inputs: Sequence[Tensor], is_half: Callable[[Node], bool], instead: Mapping[Node, Node] | None = None
+    graph: Graph,
+    inputs: Sequence[Tensor],
+    is_half: Callable[[Node], bool],
+    instead: Mapping[Node, Node] | None,
+    *,
+    sums: bool,
 ) -> list[Tensor]:
     """The outputs, if these nodes round their operands, weights and results.
 
-    A kernel also rounds each step of a long sum, in an order of its own. Noise of that size stands in for this.
+    With `sums`, a kernel also rounds each step of a sum, in an order of its own. Noise of that size stands in for it.
     """
     generator = torch.Generator().manual_seed(0)
 
@@ -87,7 +92,7 @@ def simulated(
             return function(node, *operands)
         attrs = {name: _rounded(value) if isinstance(value, Tensor) else value for name, value in node.attrs.items()}
         result = function(replace(node, attrs=attrs), *map(_rounded, operands))
-        if result.is_floating_point() and (terms := _terms(node)):
+        if sums and result.is_floating_point() and (terms := _terms(node)):
             # The rounding errors add up like a random walk, and a partial sum is about as large as a usual result.
             size = result.float().nan_to_num(0, 0, 0).square().mean().sqrt()
             result = result + torch.randn(result.shape, generator=generator) * size * _ROUNDING * math.sqrt(terms / 2)

@@ -63,7 +63,7 @@ class Floats:
         """The node on these operands, of which at least one is a float."""
         flags = [operand.is_nan for operand in operands]
         numbers = [operand.number for operand in operands]
-        if self._demands.needs_finite(old) or (any(flags) and old.op in ("argmax", "cumsum", "max_pool")):
+        if self._demands.needs_finite(old) or (any(flags) and old.op in ("argmax", "cumsum")):
             numbers, flags = list(map(self._finite, operands)), []
         node = replace(old, inputs=tuple(numbers))
         if old.op in ops.COMPARISONS:
@@ -82,6 +82,8 @@ class Floats:
             yes, no = (flag or ops.cast(0, torch.float32) for flag in flags[1:])
             return self._flags.settled(ops.where(node.inputs[0], yes, no))
         flag = self._flags.either(*flags)
+        if flag and node.op == "max_pool":
+            return expansions.max_of_taps(replace(node, inputs=(ops.expand(flag, node.inputs[0].shape),)), 0)
         axes = [node["axis"]] if node.op == "softmax" else node.attrs.get("axes")
         return ops.reduce("amax", flag, axes) if flag and axes else flag
 
@@ -174,8 +176,12 @@ class Floats:
     def _exp(self, node: Node, x: Node) -> Node:
         if self._kernels.is_exact("exp") or self._ranges[x].size <= _LARGEST_EXPONENT:
             return node
-        near = ops.clip(x, -_LARGEST_EXPONENT, _LARGEST_EXPONENT)  # the product overflows and underflows where it should
-        return self._ranges.assume(ops.mul(ops.unary("exp", near), ops.unary("exp", ops.sub(x, near))), self._ranges[node])
+        near = ops.clip(
+            x, -_LARGEST_EXPONENT, _LARGEST_EXPONENT
+        )  # the product overflows and underflows where it should
+        return self._ranges.assume(
+            ops.mul(ops.unary("exp", near), ops.unary("exp", ops.sub(x, near))), self._ranges[node]
+        )
 
     def _pow(self, node: Node, base: Node, exponent: Node) -> Value:
         """Kernels go through a logarithm, so they get only a positive, finite base."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import struct
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -15,9 +16,18 @@ from converter.targets.lowering.graph import Node
 _MAGIC = 7767517
 _FLOAT16_TAG = 0x01306B47
 _ARRAY = -23300  # less the id, is the key of an array
-# Setting 31 switches a layer's options off: float16 arithmetic (1) and storage (2), bfloat16 (4) and Vulkan (16).
-# On Vulkan, blobs are float16 whatever a layer says, so one that needs float32 has to run on the CPU.
-_ONLY_FLOAT32 = {31: 1 | 2 | 4 | 16}
+
+
+class Precision(enum.IntEnum):
+    """A layer's setting 31, which switches options off.
+
+    Its bits are float16 arithmetic (1), float16 storage (2), bfloat16 (4), Vulkan (16) and Winograd (64).
+    """
+
+    HALF = 64  # in float16, Winograd costs another digit
+    HALF_STORAGE = 1
+    FLOAT32 = 1 | 2 | 4 | 16  # on Vulkan all blobs are float16, whatever a layer says, so this one runs on the CPU
+    WIDENING = 1 | 16
 
 
 @dataclass
@@ -28,7 +38,7 @@ class Layer:
     settings: dict[int, Any] = field(default_factory=dict)  # a float must be one, and an integer too
     weights: list[bytes] = field(default_factory=list)
     nodes: list[Node | None] = field(default_factory=list)  # of the graph, that it has a part in
-    is_half: bool = False  # it may compute in float16, and on a GPU
+    precision: Precision = Precision.FLOAT32
 
 
 def raw(data: Tensor) -> bytes:
@@ -43,11 +53,11 @@ def tagged(data: Tensor, *, half: bool) -> bytes:
 
 
 def param_text(layers: Sequence[Layer]) -> str:
-    layers = _with_splits(layers)
+    layers = _with_splits(_with_widening(layers))
     lines = [str(_MAGIC), f"{len(layers)} {sum(len(layer.outputs) for layer in layers)}"]
     for number, layer in enumerate(layers):
         blobs = [len(layer.inputs), len(layer.outputs), *layer.inputs, *layer.outputs]
-        own = layer.settings | ({} if layer.is_half or layer.type == "Input" else _ONLY_FLOAT32)
+        own = layer.settings | ({} if layer.type == "Input" else {31: layer.precision})
         settings = [_setting(key, value) for key, value in sorted(own.items())]
         name = f"{layer.type.lower()}_{number}"
         lines.append(f"{layer.type:<24} {name:<28} {' '.join(map(str, blobs + settings))}")
@@ -65,10 +75,26 @@ def _number(value: float) -> str:
     return f"{value:.8e}" if isinstance(value, float) else str(int(value))
 
 
+def _with_widening(layers: Sequence[Layer]) -> list[Layer]:
+    """ncnn hands a float32 layer a float16 blob as it is, and crashes. For DeepCopy it widens the blob first."""
+    halves = {blob for layer in layers for blob in layer.outputs if layer.precision is not Precision.FLOAT32}
+    wide: dict[str, str] = {}
+    result = []
+    for layer in layers:
+        if layer.precision is Precision.FLOAT32:
+            for blob in dict.fromkeys(layer.inputs):
+                if blob in halves and blob not in wide:
+                    wide[blob] = f"{blob}_wide"
+                    result.append(Layer("DeepCopy", [blob], [wide[blob]], precision=Precision.WIDENING))
+            layer = replace(layer, inputs=[wide.get(blob, blob) for blob in layer.inputs])
+        result.append(layer)
+    return result
+
+
 def _with_splits(layers: Sequence[Layer]) -> list[Layer]:
     """A blob may have only one reader."""
     readers = Counter(blob for layer in layers for blob in layer.inputs)
-    needs_float32 = {blob for layer in layers for blob in layer.inputs if not layer.is_half}
+    needs_float32 = {blob for layer in layers for blob in layer.inputs if layer.precision is Precision.FLOAT32}
     copies: dict[str, list[str]] = defaultdict(list)
     result = []
     for layer in layers:
@@ -77,5 +103,6 @@ def _with_splits(layers: Sequence[Layer]) -> list[Layer]:
         for blob in layer.outputs:
             if readers[blob] > 1:
                 copies[blob] = [f"{blob}_{number}" for number in range(readers[blob])]
-                result.append(Layer("Split", [blob], list(copies[blob]), is_half=blob not in needs_float32))
+                precision = Precision.FLOAT32 if blob in needs_float32 else Precision.HALF
+                result.append(Layer("Split", [blob], list(copies[blob]), precision=precision))
     return result

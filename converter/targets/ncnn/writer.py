@@ -15,7 +15,7 @@ from converter.targets.lowered import Lowered
 from converter.targets.lowering.float16 import tame_nodes
 from converter.targets.lowering.graph import Graph, Node
 from converter.targets.lowering.writer import held_as
-from converter.targets.ncnn.files import Layer, param_text
+from converter.targets.ncnn.files import Layer, Precision, param_text
 from converter.targets.ncnn.net import Blob, Net, mat_shape, spare_axes
 from converter.targets.ncnn.table import KERNELS, TABLE
 from converter.targets.results import Port
@@ -29,11 +29,15 @@ def write(job: Job, folder: Path) -> Written:
     written.duties.append("feed exactly these sizes, which ncnn does not check")
     if half:
         tame = tame_nodes(model.graph, model.examples)
-        if defaults := model.in_float16("on ARM and Vulkan", tame.__contains__):
-            written.defaults = defaults
-            _allow_float16(layers, tame)
+        for precision in (Precision.HALF, Precision.HALF_STORAGE):
+            sums = precision is Precision.HALF
+            defaults = model.in_float16("on ARM and Vulkan", tame.__contains__, sums=sums)
+            if defaults and defaults.error <= defaults.tolerance / (2 if sums else 1):  # that of sums is an estimate
+                written.defaults = defaults
+                _allow(precision, layers, tame)
+                break
         else:
-            written.notes.append("float16 arithmetic would give other results, so every layer is marked as float32")
+            written.notes.append("float16 activations would give other results, so every layer is marked as float32")
     (folder / "model.ncnn.param").write_text(param_text(layers))
     with (folder / "model.ncnn.bin").open("wb") as file:
         file.writelines(part for layer in layers for part in layer.weights)
@@ -59,13 +63,14 @@ def _layers(graph: Graph, *, half: bool) -> tuple[list[Layer], list[Blob], list[
     return net.layers, inputs, outputs
 
 
-def _allow_float16(layers: list[Layer], tame: Collection[Node]) -> None:
+def _allow(precision: Precision, layers: list[Layer], tame: Collection[Node]) -> None:
     """Several nodes may share a reshape or a constant, so those go by their readers too."""
     needs_float32: set[str] = set()
     for layer in reversed(layers):
         is_shared = layer.type in ("Reshape", "MemoryData") and not needs_float32.isdisjoint(layer.outputs)
-        layer.is_half = all(node in tame for node in layer.nodes) and not is_shared
-        if not layer.is_half:
+        if all(node in tame for node in layer.nodes) and not is_shared:
+            layer.precision = precision
+        else:
             needs_float32.update(layer.inputs)
 
 

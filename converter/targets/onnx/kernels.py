@@ -9,12 +9,14 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from converter.targets.onnx.building import cast, constant, new_nodes, op, typed
 
 _FLOAT, _DOUBLE, _INT64 = ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.INT64
 _SHORT = 16384  # terms that onnxruntime can add up in float32. It adds them in a row, where torch adds pairs.
+_NEED_FINITE = ("MaxPool", "Resize", "LSTM", "GRU", "RNN")
 
 
 def correct_kernels(graph: ir.Graph) -> None:
@@ -107,6 +109,51 @@ def _where(node: ir.Node, condition: Any, first: Any, second: Any) -> Any:
     return op.Or(op.And(condition, first), op.And(op.Not(condition), second))
 
 
+def _max_pool(node: ir.Node, x: Any) -> Any:
+    """It skips NaN and starts from the lowest finite number. Mending that takes two more pools, so it is done only
+    where the graph itself can make such values. `finite_inputs` keeps them from coming in.
+    """
+    if len(node.outputs) > 1 or not x.dtype.is_floating_point() or not any(map(_may_not_be_finite, _sources([x]))):
+        return None
+    lowest = constant(-math.inf, x.dtype)
+    has_nan, has_number = (
+        cast(_again(node, cast(flags, _FLOAT))[0], ir.DataType.BOOL) for flags in (op.IsNaN(x), op.Greater(x, lowest))
+    )
+    return op.Where(has_nan, constant(math.nan, x.dtype), op.Where(has_number, _again(node, x)[0], lowest))
+
+
+def finite_inputs(graph: ir.Graph) -> set[ir.Value]:
+    """The float inputs that reach a kernel which parts from torch's at an infinity or a NaN."""
+    operands = [x for node in graph if node.op_type in _NEED_FINITE for x in node.inputs if x]
+    return {x for x in _sources(operands) if x.is_graph_input() and x.dtype and x.dtype.is_floating_point()}
+
+
+def _sources(values: list[ir.Value]) -> set[ir.Value]:
+    """These values, and all from which their elements are computed."""
+    found = set(values)
+    while values:
+        if (node := values.pop().producer()) and node.op_type not in ("Shape", "Size"):
+            values += (new := {x for x in node.inputs if x} - found)
+            found |= new
+    return found
+
+
+def _may_not_be_finite(value: ir.Value) -> bool:
+    if (data := ir.convenience.get_const_tensor(value)) is not None:
+        return data.dtype.is_floating_point() and not np.isfinite(data.numpy()).all()
+    node = value.producer()
+    divisor = node.inputs[1] if node and node.op_type == "Div" else None
+    is_open = divisor is not None and ir.convenience.get_const_tensor(divisor) is None
+    return is_open or (node is not None and node.op_type in ("Log", "Sqrt", "Pow", "Reciprocal", "Asin", "Acos"))
+
+
+def _of_whole_numbers(node: ir.Node, x: Any) -> Any:
+    """There are no kernels for integers."""
+    if x.dtype.is_floating_point():
+        return None
+    return op.Max(x, constant(0, x.dtype)) if node.op_type == "Relu" else op.Identity(x)
+
+
 _RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("ReduceMax", "ReduceMin"), _extreme),
     **dict.fromkeys(("ArgMax", "ArgMin"), _place_of_extreme),
@@ -114,6 +161,8 @@ _RULES: dict[str, Callable[..., Any]] = {
     "CumSum": _running_sum,
     "InstanceNormalization": _instance_norm,
     "Sigmoid": _sigmoid,
+    "MaxPool": _max_pool,
+    **dict.fromkeys(("Relu", "Floor", "Ceil", "Round"), _of_whole_numbers),
     "Clip": _clip,
     "Where": _where,
 }

@@ -57,7 +57,18 @@ def _python(name: str, *, is_float: bool = False, gives: ir.DataType | None = No
     return translation
 
 
-def _attention(query: Any, key: Any, value: Any, attn_mask: Any = None, *rest: Any, **more: Any) -> Any:
+def _attention(query: Any, key: Any, value: Any, *rest: Any, **more: Any) -> Any:
+    """The exporter's own takes only four axes."""
+    added = list(range(4 - len(query.shape)))
+    if not added:
+        return _masked_attention(query, key, value, *rest, **more)
+    operands = [typed(op.Unsqueeze(x, added), x.dtype) for x in (query, key, value)]
+    for operand, x in zip(operands, (query, key, value), strict=True):
+        operand.shape = ir.Shape([*[1] * len(added), *x.shape])
+    return op.Squeeze(_masked_attention(*operands, *rest, **more), added)
+
+
+def _masked_attention(query: Any, key: Any, value: Any, attn_mask: Any = None, *rest: Any, **more: Any) -> Any:
     """A query that may attend to nothing gives zeros."""
     if attn_mask is None:
         return usual.aten_scaled_dot_product_attention(query, key, value, None, *rest, **more)
@@ -65,8 +76,10 @@ def _attention(query: Any, key: Any, value: Any, attn_mask: Any = None, *rest: A
     is_bool = attn_mask.dtype == ir.DataType.BOOL
     bias = typed(op.Where(attn_mask, zero, never), query.dtype) if is_bool else cast(attn_mask, query.dtype)
     allowed = cast(attn_mask if is_bool else op.Not(op.Equal(bias, never)), ir.DataType.UINT8)
+    is_alive = cast(op.ReduceMax(allowed, [-1]), ir.DataType.BOOL)
+    bias = typed(op.Where(is_alive, bias, zero), query.dtype)
     result = usual.aten_scaled_dot_product_attention(query, key, value, bias, *rest, **more)
-    return op.Where(cast(op.ReduceMax(allowed, [-1]), ir.DataType.BOOL), result, zero)
+    return op.Mul(result, cast(is_alive, query.dtype))
 
 
 def _resize(x: Any, size: Any, align_corners: bool, *factors: Any, **settings: Any) -> Any:

@@ -16,8 +16,10 @@ from torch import Tensor
 from converter.errors import UnsupportedError
 from converter.targets.interface import RuntimeFailure, Written
 from converter.targets.job import Job
+from converter.targets.lowering.demands import values_in
 from converter.targets.onnx.checks import module_of
 from converter.targets.onnx.exporter import export, tidy
+from converter.targets.onnx.kernels import finite_inputs
 from converter.targets.onnx.sizes import Axes, input_sizes, name_free_sizes
 from converter.targets.results import Port
 from converter.verify.standalone import error_line
@@ -38,7 +40,10 @@ def write(job: Job, folder: Path) -> Written:
         onnx.checker.check_model(folder / "model.onnx")
     except onnx.checker.ValidationError as error:
         raise RuntimeFailure(f"onnx's checker rejects the file: {error_line(error)}") from error
-    inputs, outputs = job.ports()
+    (inputs, outputs), finite = job.ports(), finite_inputs(model.graph)
+    for number, value in enumerate(model.graph.inputs):
+        if value in finite:
+            inputs[number].values = values_in([sample.inputs[number] for sample in job.samples]).wording
     return Written(list(map(_port, inputs, model.graph.inputs)), list(map(_port, outputs, model.graph.outputs)), notes)
 
 

@@ -73,7 +73,7 @@ def delivered(folder):
         words = [Path(__file__).with_name("caller.py"), folder / runtime.script, folder, *DEVICE.options, *options]
         command = [*(DEVICE.python or [runtime.python()]), "-B", *words]
         child = subprocess.run(
-            command, cwd=folder, env=os.environ | DEVICE.environment, capture_output=True, check=False
+            command, cwd=folder, env=os.environ | DEVICE.environment, capture_output=True, timeout=600, check=False
         )
         assert child.returncode == 0, child.stderr.decode()[-2000:]
         results = pickle.loads((folder / "results.pickle").read_bytes())

@@ -13,6 +13,7 @@ class Device(NamedTuple):
     python: tuple = ()  # the command, where it is not the runtime's own
     environment: dict = {}
     options: tuple = ()  # of the script's `load`
+    coarse: tuple = ()  # the targets whose float32 functions have a digit less there
 
 
 DEVICE = {
@@ -22,6 +23,7 @@ DEVICE = {
         ("onnx", "ncnn", "mnn", "litert"),
         ("qemu-aarch64-static", "-cpu", "cortex-a76", "-L", _ARM, _ARM / "usr/bin/python3.11"),
         {"PYTHONHOME": str(_ARM / "usr"), "PYTHONPATH": str(_ARM / "usr/lib/python3/dist-packages")},
+        coarse=("mnn",),  # its exp and tanh are off by up to 1e-4
     ),
     "gpu": Device(
         ("ncnn", "litert"),

@@ -81,7 +81,7 @@ FAMILIES = {
             "truncated": lambda x, y: torch.div(x, y, rounding_mode="trunc"),
             "by_constants": lambda x, y: (x // 49, x % 64, y // -3, y % -7, (y / 49).long()),
             "hashed": lambda x, y: (x * 92821 + y) % 1000,
-            "single": lambda x, y: (x.abs(), -x, x.clamp(-3, 2**62), x.sign(), y**2, y.relu()),
+            "single": lambda x, y: (x.abs(), -x, x.clamp(-3, 2**62), x.sign(), y**2, y.relu(), y.floor()),
             "along_axes": lambda x, y: (x.sum(1), x.cumsum(1), y.amax(1), y.amin(0), y.argmax(1)),
             "chosen": lambda x, y: torch.cat([torch.where(x > 0, x, y), F.pad(x, (1, -1)).flip(0)]),
             "narrow": lambda x, y: (x.byte(), x.to(torch.int8), y.short(), x.byte() * y.byte() - 1),
@@ -149,6 +149,7 @@ FAMILIES = {
     },
     "pools_and_resizing": lambda: {
         "max_one_axis": (nn.MaxPool1d(3, 2, 1), (1, 3, 10)),
+        "max_of_masked": (lambda x: F.max_pool1d(x.sqrt().masked_fill(x > 0.5, -math.inf), 2), (1, 3, 10)),
         "max_ceil": (nn.MaxPool2d((3, 2), 2, (1, 0), ceil_mode=True), (2, 3, 8, 7)),
         "max_dilated": (nn.MaxPool2d(2, 1, 1, 2), (3, 6, 7)),
         "max_three_axes": (nn.MaxPool3d((2, 3, 2), (2, 1, 2), 1), (1, 2, 5, 6, 7)),

@@ -99,6 +99,11 @@ def test_a_model_that_looks_for_nan_gets_it(exported, delivered, name):
     torch.testing.assert_close(delivered(name, [odd])[0][0], model(odd).detach())
 
 
+def test_made_up_values_that_the_model_cannot_use_do_not_refuse_the_target(exported):
+    model = nn.Sequential(Apply(torch.log), nn.Linear(3, 2), nn.ReLU())
+    assert exported("ncnn", model, torch.rand(4, 3), examples=[]).status == "verified"
+
+
 def causal(x):
     return (x @ x.mT).masked_fill(torch.ones(3, 3).triu(1).bool(), -math.inf).softmax(-1) @ x
 

@@ -94,13 +94,8 @@ def test_ncnn_marks_the_layers_that_need_float32(exported, folder):
     assert exported("ncnn", model, *image()()).defaults is None
     assert {is_marked for _, is_marked in marks(folder)} == {True}
     assert exported("ncnn", model, *image()(), precision="fp16").defaults.agrees
-    assert marks(folder) == [
-        ("Convolution", False),
-        ("Split", True),
-        ("BinaryOp", True),
-        ("UnaryOp", True),
-        ("Convolution", False),
-    ]
+    squares = [("Split", True), ("BinaryOp", True), ("UnaryOp", True)]
+    assert marks(folder) == [("Convolution", False), ("DeepCopy", False), *squares, ("Convolution", False)]
 
 
 def test_mnn_is_also_verified_with_winograd(exported):

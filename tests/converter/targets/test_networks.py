@@ -68,7 +68,6 @@ def test_a_network_is_right_with_no_option_set(exported, delivered, edge_target,
         calls, delivered(edge_target, *calls, options=["defaults"] * (edge_target == "mnn")), strict=True
     ):
         comparison = Comparison(Tolerance(DEFAULTS_TOLERANCE)).compare(got, model(*inputs).detach(), "output")
-        print(f"ERR {edge_target} {network} {precision} {comparison.error:.2g} {result.defaults}")
         assert not comparison.differences
 
 

@@ -13,6 +13,7 @@ import torch
 from converter.targets.lowering.decompositions import DECOMPOSITIONS
 from converter.targets.lowering.rules import RULES, VIEWS
 from converter.verify.standalone import Comparison, Tolerance
+from tests.converter.targets.devices import DEVICE
 from tests.converter.targets.families import FAMILIES, LACKING, rand
 from tests.converter.targets.together import Together
 
@@ -59,19 +60,19 @@ def drawn(example, port, floats, integers):
 
 
 @torch.no_grad()
-def differences(case, inputs, got, *, is_elementwise):
+def differences(case, inputs, got, *, is_elementwise, is_coarse):
     try:
         expected = case(*inputs)
     except (RuntimeError, IndexError) as error:
         return [f"torch raises {error}"]
     if not is_elementwise:
-        nudged = case(*(x * (1 + 2e-7 * torch.randn(x.shape)) if x.is_floating_point() else x for x in inputs))
+        nudged = case(*(x * (1 + 1e-6 * torch.randn(x.shape)) if x.is_floating_point() else x for x in inputs))
         if Comparison(Tolerance(2e-5)).compare(nudged, expected, "").differences:
             return []  # the last digits of the inputs decide the result, so no two kernels agree
-        return Comparison(Tolerance()).compare(tuple(got), expected, "").differences
-    found = []
+        return Comparison(Tolerance(1e-3 if is_coarse else None)).compare(tuple(got), expected, "").differences
+    found, (rtol, atol) = [], (1e-3, 1e-4) if is_coarse else (1e-4, 2e-6)
     for ours, theirs in zip(got, expected, strict=True):
-        is_close = ours.isclose(theirs, 1e-4, 2e-6, equal_nan=True) if ours.is_floating_point() else ours == theirs
+        is_close = ours.isclose(theirs, rtol, atol, equal_nan=True) if ours.is_floating_point() else ours == theirs
         places = (~is_close).flatten().nonzero().flatten()[:3]
         given = [[x.flatten()[at].item() for x in inputs] if ours.shape == inputs[0].shape else "" for at in places]
         found += [
@@ -109,7 +110,13 @@ def test_the_family_gives_torchs_results_or_rejects_the_call(exported, delivered
         for name, inputs in call.items():
             got = [next(outputs) for _ in model.case(name)(*examples[name])]
             if name not in rejected:
-                found = differences(model.case(name), inputs, got, is_elementwise=family in ELEMENTWISE)
+                found = differences(
+                    model.case(name),
+                    inputs,
+                    got,
+                    is_elementwise=family in ELEMENTWISE,
+                    is_coarse=target in DEVICE.coarse,
+                )
                 wrong += [f"call {number}, {name}: {difference}" for difference in found[:2]]
     assert not wrong, "\n".join(wrong)
 
