@@ -9,12 +9,15 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 from subprocess import PIPE, STDOUT
 
 import numpy as np
 import torch
+from packaging.requirements import Requirement
 from torch import Tensor
 
 from converter.errors import InputError
@@ -68,8 +71,15 @@ class ChildRuntime:
 
 
 def require_package(package: str, extra: str) -> None:
+    """pip holds an extra's packages to their lowest versions only if it was asked for that extra."""
+    advice = f"In unjit's folder, run: pip install '.[{extra}]'"
     if importlib.util.find_spec(package) is None:
-        raise InputError(f"{package} is not installed", f"In unjit's folder, run: pip install '.[{extra}]'")
+        raise InputError(f"{package} is not installed", advice)
+    for wanted in map(Requirement, metadata.requires("unjit") or ()):
+        if wanted.marker and wanted.marker.evaluate({"extra": extra}):
+            with suppress(metadata.PackageNotFoundError):
+                if not wanted.specifier.contains(found := metadata.version(wanted.name), prereleases=True):
+                    raise InputError(f"{wanted.name} {found} is too old: unjit needs {wanted.specifier}", advice)
 
 
 def last_words(printed: str) -> str:

@@ -127,6 +127,15 @@ def test_a_missing_runtime_gets_the_command_that_installs_it(saved, cli, monkeyp
     assert "make paddle" in run.out
 
 
+def test_a_runtime_that_is_too_old_is_named(saved, cli, monkeypatch, tmp_path):
+    (tmp_path / "ai_edge_litert-1.4.0.dist-info").mkdir()
+    (tmp_path / "ai_edge_litert-1.4.0.dist-info/METADATA").write_text("Name: ai-edge-litert\nVersion: 1.4.0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    run = cli("convert", saved(small_net(), IMAGE), "--to", "litert")
+    assert run.status == 2
+    assert "ai-edge-litert 1.4.0 is too old" in run.out
+
+
 def test_without_verification_ncnn_needs_no_runtime(converted, monkeypatch):
     with_runtime(monkeypatch, package="ncnn_under_another_name")
     (result,) = converted(small_net(), IMAGE, to=["ncnn"], verify=False).targets
