@@ -84,6 +84,7 @@ def _fmod(first: Tensor, second: Any) -> Tensor:
 
 def _series_near_zero(x: Tensor, coefficients: Sequence[float], otherwise: Tensor) -> Tensor:
     """The coefficients are those of x, its square and so on."""
+    x = x.to(otherwise.dtype)
     near = x.clamp(-_NEAR_ZERO, _NEAR_ZERO)
     series = near * coefficients[-1]
     for coefficient in reversed(coefficients[:-1]):

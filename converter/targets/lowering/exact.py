@@ -55,9 +55,9 @@ def made_exact(graph: Graph, kernels: Kernels, examples: Sequence[Sequence[Tenso
     alarms = list(checks.alarms.values())
     exact = Graph(graph.inputs, outputs + ([ops.concat(alarms, 0)] if alarms else []), graph.peak)
     obstacles = [
-        Cause("an example", "", f"an integer beyond the {checks.inputs[node].size:,} that it can hold")
-        for node in graph.inputs
-        if node.dtype in ops.INTEGERS and not seen[node].is_within(checks.inputs[node])
+        Cause(f"input {number}", "", f"an example outside the integers that it can take, {low:,} to {high:,}")
+        for number, (node, (low, high)) in enumerate(checks.inputs.items(), 1)
+        if node.dtype in ops.INTEGERS and not seen[node].is_within(Range(low, high))
     ]
     if obstacles := obstacles or _raised(exact, list(checks.alarms), examples):
         raise refusal(kernels.runtime, obstacles)

@@ -22,7 +22,7 @@ class Integers:
         """The node's operands have been lowered. Its result is an integer or a truth value."""
         if node.op == "bounded":
             low, high = node["low"], node["high"]
-            return self._checks.within(node.inputs[0], Range(low, high), f"an index outside {low:,} to {high:,}")
+            return self._checks.within(node.inputs[0], Range(low, high), f"an integer outside {low:,} to {high:,}")
         if node.op in ("floor_divide", "remainder"):
             # On the way there is a multiple of the divisor, which may be as large as both operands together.
             first, second = (self._fitting(x, self._largest // 2) for x in node.inputs)

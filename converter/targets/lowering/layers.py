@@ -129,6 +129,8 @@ def _window_padding(out: Tensor, x: Node, reach: Shape, stride: Shape, padding: 
 
 
 def _max_pool(rank: int, out: Tensor, x: Node, *geometry: Any) -> Node:
+    if not x.dtype.is_floating_point:  # the runtimes pool only floats
+        x = ops.cast(ops.bounded(x, -(2**24), 2**24), torch.float32)
     x = _batched(x, rank)
     kernel, stride, padding, dilation = (_each(sizes or geometry[0], rank) for sizes in _listed(geometry[:4]))
     reach = tuple(gap * (taps - 1) + 1 for gap, taps in zip(dilation, kernel, strict=True))
@@ -143,6 +145,8 @@ def _listed(arguments: Sequence[Any]) -> list[list[int]]:
 
 
 def _avg_pool(rank: int, out: Tensor, x: Node, *geometry: Any) -> Node:
+    if not x.dtype.is_floating_point:
+        raise Limit("integers")
     x = _batched(x, rank)
     kernel, stride, padding = (_each(sizes or geometry[0], rank) for sizes in _listed(geometry[:3]))
     amounts = _window_padding(out, x, kernel, stride, padding)

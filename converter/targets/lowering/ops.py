@@ -133,8 +133,12 @@ def take(x: Node, axis: int, indices: Node) -> Node:
 
 
 def bounded(x: Node, low: int, high: int) -> Node:
-    """Integers that torch rejects outside these bounds. `exact.py` leaves no such node."""
-    return x if x.data is not None else _like("bounded", x, x.shape, low=low, high=high)
+    """Integers that are rejected outside these bounds. `exact.py` leaves no such node."""
+    if x.data is None:
+        return _like("bounded", x, x.shape, low=low, high=high)
+    if ((x.data < low) | (x.data > high)).any():
+        raise Limit(f"an integer outside {low:,} to {high:,}")
+    return x
 
 
 def _with_rank(x: Node, rank: int) -> Node:

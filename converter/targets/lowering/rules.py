@@ -100,6 +100,7 @@ def _index(out: Tensor, x: Node, indices: Sequence[Node | None]) -> Node:
 
 
 def _rows(x: Node, axis: int, index: Node) -> Node:
+    x = ops.reshape(x, x.shape or [1])
     return ops.take(x, axis, ops.bounded(index, 0, x.shape[axis] - 1))
 
 
@@ -122,7 +123,7 @@ def _gather(out: Tensor, x: Node, dim: int, index: Node, *_: Any) -> Node:
         return picked(x, lambda places: places.gather(dim, fixed))
     places = torch.arange(math.prod(x.shape)).view(x.shape)
     firsts = places.gather(dim, torch.zeros(index.shape, dtype=torch.int64))
-    index = ops.bounded(index, 0, x.shape[dim] - 1)
+    index = ops.bounded(index, 0, (x.shape or [1])[dim] - 1)
     return ops.take(ops.reshape(x, [-1]), 0, ops.add(ops.mul(index, places.stride(dim)), firsts))
 
 
@@ -153,15 +154,27 @@ def _pow(out: Tensor, base: Any, exponent: Any) -> Node:
         exponent = exponent.data.item()
     if isinstance(exponent, Node):
         if not out.is_floating_point():
-            raise Limit("integers to a power that is no constant")
+            return _integer_power(base, ops.cast(exponent, out.dtype))
     elif exponent == 0:
         return ops.constant(torch.ones_like(out))
     elif exponent in range(-64, 65) or not out.is_floating_point():
+        if exponent < 0 and not out.is_floating_point():
+            raise Limit("integers to a negative power")
         power = _product(base, abs(int(exponent)))
         return power if exponent > 0 else ops.div(1, power)
     elif abs(exponent) == 0.5:
         return ops.unary("sqrt" if exponent > 0 else "rsqrt", base)
     return _binary("pow", out, base, exponent)
+
+
+def _integer_power(base: Node, exponent: Node) -> Node:
+    """By squaring, one bit of the exponent after the other. A square that is not needed is not made."""
+    one, result, exponent = ops.cast(1, base.dtype), ops.cast(1, base.dtype), ops.bounded(exponent, 0, 63)
+    for _ in range(6):
+        result = ops.mul(result, ops.where(ops.binary("eq", ops.binary("remainder", exponent, 2), 1), base, one))
+        exponent = ops.binary("floor_divide", exponent, 2)
+        base = _product(ops.where(ops.binary("gt", exponent, 0), base, one), 2)
+    return result
 
 
 def _product(x: Node, count: int) -> Node:

@@ -85,6 +85,8 @@ FAMILIES = {
             "along_axes": lambda x, y: (x.sum(1), x.cumsum(1), y.amax(1), y.amin(0), y.argmax(1)),
             "chosen": lambda x, y: torch.cat([torch.where(x > 0, x, y), F.pad(x, (1, -1)).flip(0)]),
             "narrow": lambda x, y: (x.byte(), x.to(torch.int8), y.short(), x.byte() * y.byte() - 1),
+            "power": lambda x, y: (x % 7 - 3) ** (y % 9),
+            "pooled": lambda x, y: F.max_pool2d(x.byte()[None], 2, 1),
             "as_floats": lambda x, y: x.float() * y.float(),
         }.items()
     },

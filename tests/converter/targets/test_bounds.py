@@ -59,13 +59,12 @@ def test_integers_that_only_become_floats_may_use_32_bits(exported):
     ("function", "example", "reason"),
     [
         (lambda x: x * 92821, IDS + 25000, "aten::mul in the model itself: an integer beyond"),
-        (lambda x: x + 1, IDS + 2**40, "an integer beyond"),
+        (lambda x: x + 1, IDS + 2**40, "an example outside the integers that it can take"),
         (
             lambda x: F.conv1d(x.log(), torch.ones(1, 1, 2)),
             torch.zeros(1, 1, 3),
             "aten::conv1d in the model itself: an infinity",
         ),
-        (lambda x: x**x, IDS, "integers to a power that is no constant"),
     ],
 )
 def test_an_example_that_would_be_rejected_refuses_the_target(exported, function, example, reason):

@@ -124,3 +124,13 @@ def test_telemetry_is_off_before_onnxruntime_is_imported(converted, own, expecte
     environment = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"} | own
     command = [sys.executable, "-c", WATCH_THE_IMPORT, folder / "run_onnx.py"]
     assert subprocess.check_output(command, env=environment, text=True).split()[0] == expected
+
+
+def test_telemetry_is_off_before_unjit_runs_an_onnx_source(converted, tmp_path):
+    folder = converted(nn.ReLU(), torch.rand(3), to=["onnx"], static=True).folder
+    environment = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
+    program = WATCH_THE_IMPORT.replace(
+        'runpy.run_path(sys.argv[1])["load"]()', "import unjit; unjit.convert(*sys.argv[1:])"
+    )
+    command = [sys.executable, "-c", program, folder / "model.onnx", tmp_path / "again"]
+    assert subprocess.check_output(command, env=environment, text=True).split()[0] == "1"
