@@ -38,20 +38,30 @@ def write(job: Job, folder: Path) -> Written:
         outputs.append(operand)
     for operand, port in zip([*inputs, *outputs], itertools.chain(*ports), strict=True):
         operand.name = port.name
+    operators = _needed(model.operators, outputs)
     try:
-        (folder / "model.tflite").write_bytes(_flatbuffer(model.operators, inputs, outputs))
+        (folder / "model.tflite").write_bytes(_flatbuffer(operators, inputs, outputs))
     except flatbuffers.builder.BuilderSizeError as error:
         raise UnsupportedError("the weights take more than the 2 GB of a flatbuffer") from error
     held = (
         [held_as(port, operand.shape, operand.dtype) for port, operand in zip(own, operands, strict=True)]
         for own, operands in zip(ports, (inputs, outputs), strict=True)
     )
-    written = Written(next(held), next(held), nnapi=nnapi.check(model.operators, graph.peak))
+    written = Written(next(held), next(held), nnapi=nnapi.check(operators, graph.peak))
     written.defaults = lowered.in_float16("on a GPU", lambda node: True, model.instead, sums=True)
     if model.needs_float32 or not written.defaults or not has_headroom(graph, lowered.examples, model.instead):
         written.duties.append("set enforce_f32 if it uses the GPU accelerator, since float16 is not enough")
         written.settings["enforce_f32"] = True
     return written
+
+
+def _needed(operators: Sequence[Operator], outputs: list[Operand]) -> list[Operator]:
+    """A row may have written a node anew from further back."""
+    read = set(outputs)
+    for operator in reversed(operators):
+        if operator.output in read:
+            read.update(operator.inputs)
+    return [operator for operator in operators if operator.output in read]
 
 
 def _flatbuffer(operators: Sequence[Operator], inputs: list[Operand], outputs: list[Operand]) -> bytes:

@@ -24,22 +24,28 @@ def evaluate(
     instead: Mapping[Node, Node] | None = None,
 ) -> list[Tensor]:
     """`compute` applies the function of a node to its operands. `instead` has other ways to compute some nodes."""
-    values, nodes = dict(given), in_order(outputs, skip=given.__contains__)
-    readers = Counter([*outputs, *(source for node in nodes for source in node.inputs)])
+    others = instead or {}
+
+    def sources(node: Node) -> tuple[Node, ...]:
+        return (others[node],) if node in others else node.inputs
+
+    values, nodes = dict(given), in_order(outputs, given.__contains__, sources)
+    readers = Counter([*outputs, *(source for node in nodes for source in sources(node))])
     for node in nodes:
-        inputs = {source: values[source] for source in node.inputs}
-        if (other := (instead or {}).get(node)) is None and node.op not in FUNCTIONS:
-            if node.op not in EXPANSIONS:
-                raise Limit(f"it has no {node.op}")
-            other = EXPANSIONS[node.op](node, *node.inputs)
-        if other is None:
-            values[node] = compute(node, FUNCTIONS[node.op], [values[source] for source in node.inputs])
+        operands = [values[source] for source in sources(node)]
+        if node in others:
+            values[node] = operands[0].to(node.dtype).reshape(node.shape)
+        elif node.op in FUNCTIONS:
+            values[node] = compute(node, FUNCTIONS[node.op], operands)
+        elif node.op in EXPANSIONS:
+            known = dict(zip(node.inputs, operands, strict=True))
+            (values[node],) = evaluate([EXPANSIONS[node.op](node, *node.inputs)], known, compute)
         else:
-            values[node] = evaluate([other], inputs, compute, instead)[0].to(node.dtype).reshape(node.shape)
-        readers.subtract(node.inputs)
-        for source in inputs:
-            if not readers[source] and source not in given:
-                del values[source]
+            raise Limit(f"it has no {node.op}")
+        readers.subtract(sources(node))
+        for source in sources(node):
+            if not readers[source]:
+                values.pop(source, None)
     return [values[node] for node in outputs]
 
 

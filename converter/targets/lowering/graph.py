@@ -51,7 +51,11 @@ class Graph:
         return Counter([*self.outputs, *(source for node in self.nodes() for source in node.inputs)])
 
 
-def in_order(outputs: Iterable[Node], skip: Callable[[Node], bool] = lambda node: False) -> list[Node]:
+def in_order(
+    outputs: Iterable[Node],
+    skip: Callable[[Node], bool] = lambda node: False,
+    sources: Callable[[Node], tuple[Node, ...]] = lambda node: node.inputs,
+) -> list[Node]:
     """What the outputs depend on, each node after its inputs, without going past one that is to be skipped."""
     order, seen = [], set()
     stack = [(node, False) for node in reversed(list(outputs))]
@@ -61,5 +65,5 @@ def in_order(outputs: Iterable[Node], skip: Callable[[Node], bool] = lambda node
             order.append(node)
         elif node not in seen and not skip(node):
             seen.add(node)
-            stack += [(node, True), *((source, False) for source in reversed(node.inputs))]
+            stack += [(node, True), *((source, False) for source in reversed(sources(node)))]
     return order

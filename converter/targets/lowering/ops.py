@@ -193,7 +193,10 @@ def div(first: Operand, second: Operand) -> Node:
 
 
 def where(condition: Node, yes: Node, no: Node) -> Node:
-    return _broadcast("where", [condition, yes, no], yes.dtype)
+    """No node is two of its operands, on which LiteRT's GPU accelerator crashes."""
+    yes, no = (cast(truth, torch.bool) if x is condition else x for x, truth in ((yes, True), (no, False)))
+    result = _broadcast("where", [condition, yes, no], yes.dtype)
+    return expand(yes, result.shape) if yes is no else result
 
 
 def _broadcast(op: str, operands: Sequence[Node], dtype: torch.dtype) -> Node:

@@ -57,7 +57,7 @@ FAMILIES = {
             "of_a_nan": lambda x: (lambda y: (y.relu(), y.tanh(), y.exp(), y > 0, y != y, y.isnan()))(x.sqrt()),
             "without_nans": lambda x: x.log().nan_to_num(3, 4, 5),
             "steps": lambda x: (x // 0.7, x // 3, (x / 49).floor(), (x / 3).ceil(), x % 1),
-            "cast": lambda x: (x * 3).long(),
+            "cast": lambda x: torch.where(x.abs() < 1e15, x * 3, 0).long(),  # beyond int64, torch has no one result
         }.items()
     },
     "pairs": lambda: {

@@ -59,15 +59,22 @@ def drawn(example, port, floats, integers):
     return x.where(taken[port.values], 1) if port.values else x
 
 
+def nudged(x, family):
+    """In its last digits. A Winograd convolution has no more digits than the largest value of a tile leaves it."""
+    if not x.is_floating_point():
+        return x
+    size = x.nan_to_num(0, 0, 0).abs()
+    return x + 1e-6 * torch.randn(x.shape) * (size.max() if family == "convolutions" else size)
+
+
 @torch.no_grad()
-def differences(case, inputs, got, *, is_elementwise, is_coarse):
+def differences(case, inputs, got, family, is_coarse):
     try:
         expected = case(*inputs)
     except (RuntimeError, IndexError) as error:
         return [f"torch raises {error}"]
-    if not is_elementwise:
-        nudged = case(*(x * (1 + 1e-6 * torch.randn(x.shape)) if x.is_floating_point() else x for x in inputs))
-        if Comparison(Tolerance(2e-5)).compare(nudged, expected, "").differences:
+    if family not in ELEMENTWISE:
+        if Comparison(Tolerance(2e-5)).compare(case(*(nudged(x, family) for x in inputs)), expected, "").differences:
             return []  # the last digits of the inputs decide the result, so no two kernels agree
         return Comparison(Tolerance(1e-3 if is_coarse else None)).compare(tuple(got), expected, "").differences
     found, (rtol, atol) = [], (1e-3, 1e-4) if is_coarse else (1e-4, 2e-6)
@@ -110,13 +117,7 @@ def test_the_family_gives_torchs_results_or_rejects_the_call(exported, delivered
         for name, inputs in call.items():
             got = [next(outputs) for _ in model.case(name)(*examples[name])]
             if name not in rejected:
-                found = differences(
-                    model.case(name),
-                    inputs,
-                    got,
-                    is_elementwise=family in ELEMENTWISE,
-                    is_coarse=target in DEVICE.coarse,
-                )
+                found = differences(model.case(name), inputs, got, family, target in DEVICE.coarse)
                 wrong += [f"call {number}, {name}: {difference}" for difference in found[:2]]
     assert not wrong, "\n".join(wrong)
 
