@@ -40,7 +40,9 @@ def test_the_python_is_the_model_and_the_graph_verifies(name, pnnx, traced, load
     run = pnnx(traced(model, shapes), f"inputshape={shapes}")
     assert (run.status, run.err) == (0, "")
     assert "pnnx         verified" in run.out
-    assert_same(loaded()["test_inference"](), model(*drawn(shapes)))
+    with torch.no_grad():  # as in test_inference: with gradients, recurrent layers take other kernels
+        expected = model(*drawn(shapes))
+    assert_same(loaded()["test_inference"](), expected)
 
 
 def test_draws_each_dtype_as_scripts_do(pnnx, traced, loaded):
