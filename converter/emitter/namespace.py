@@ -19,6 +19,7 @@ from passes.types import Class, Instance, Member, Type
 
 # What generated code may use, and the line that imports it.
 IMPORTS = {
+    "ctypes": "import ctypes",
     "itertools": "import itertools",
     "json": "import json",
     "math": "import math",
@@ -34,12 +35,11 @@ IMPORTS = {
     "nnqd": "import torch.ao.nn.quantized.dynamic as nnqd",
     "nniq": "import torch.ao.nn.intrinsic.quantized as nniq",
     "safe_open": "from safetensors import safe_open",
-    "load_file": "from safetensors.torch import load_file",
     "Tensor": "from torch import Tensor",
     "nn": "from torch import nn",
     "PackedSequence": "from torch.nn.utils.rnn import PackedSequence",
 }
-OWN_NAMES = {"Model", "load", "SkipInit", "WEIGHTS", "annotations", "torchvision", "torchaudio"}
+OWN_NAMES = {"Model", "load", "read_weights", "SkipInit", "WEIGHTS", "annotations", "torchvision", "torchaudio"}
 _PLAIN_TYPES = {"number": "float", "Device": "torch.device", "dtype": "torch.dtype"}
 _LARGEST_LITERAL = 16  # elements of a tensor that is written out
 

@@ -12,11 +12,22 @@ from ruff import find_ruff_bin  # type: ignore[import-untyped]
 from converter.emitter import syntax
 from converter.emitter.namespace import IMPORTS, Namespace
 from converter.emitter.weights.codec import Weights
-from converter.emitter.weights.safetensors_file import ALIGNMENT
 
 _LINE_LENGTH = 120
-_STANDARD_LIBRARY = ("itertools", "json", "math", "warnings", "OrderedDict", "Enum", "Path", "Any", "NamedTuple")
+_STANDARD_LIBRARY = (
+    "ctypes", "itertools", "json", "math", "warnings", "OrderedDict", "Enum", "Path", "Any", "NamedTuple",
+)  # fmt: skip
 
+_READ_WEIGHTS = '''
+def read_weights(path: Path) -> dict[str, Tensor]:
+    """Read each tensor into memory of its own. `load_file` would leave them in the file, to be lost with it."""
+    with safe_open(path, "pt") as index, path.open("rb") as file:
+        weights = {name: torch.empty_like(index.get_tensor(name)) for name in index.offset_keys()}
+        file.seek(8 + int.from_bytes(file.read(8), "little"))  # past the header
+        for tensor in weights.values():
+            file.readinto((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
+    return weights
+'''
 _SKIP_INIT = '''
 class SkipInit(torch.overrides.TorchFunctionMode):
     """Leave out the random initialisation of weights that are about to be loaded."""
@@ -28,14 +39,13 @@ _LOAD = '''
 def load(device: str | torch.device = "cpu") -> Model:
     """Return the model with its weights, in eval mode."""
 '''
-_READ = f"""\
+_READ = """\
 path = Path(__file__).with_name("weights.safetensors")
-# Tensors stay in the mapped file, except those that it cannot align as torch's kernels expect.
-weights = {{name: w.clone() if w.data_ptr() % {ALIGNMENT} else w for name, w in load_file(path).items()}}
+weights = read_weights(path)
 """
 _RESTORE_STRIDES = """\
 with safe_open(path, "pt") as file:
-    for name, stride in json.loads(file.metadata()["strides"]).items():
+    for name, stride in json.loads((file.metadata() or {}).get("strides", "{}")).items():
         weights[name] = weights[name].new_empty_strided(weights[name].shape, stride).copy_(weights[name])
 """
 _ASSIGN_EACH = """\
@@ -99,7 +109,7 @@ def _loader(weights: Weights) -> str:
         )
     steps += "".join(f"{ast.unparse(statement)}\n" for statement in weights.after)
     return (
-        _SKIP_INIT * bool(weights.entries)
+        (_READ_WEIGHTS + _SKIP_INIT) * bool(weights.entries)
         + _LOAD
         + textwrap.indent(f"{steps}return model.to(device).eval()\n", "    ", lambda _: True)
     )

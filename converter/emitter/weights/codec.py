@@ -108,7 +108,8 @@ class Weights:
         if value is None:  # the bias of a quantized layer
             self.before.append(syntax.assign(_entry(path), syntax.literal(None)))
             return
-        first, *tied = [owner for owner in self._owners[id(value)] if _is_key(owner)]
+        # Of several names, this is the one that safetensors' `save_model` keeps.
+        first, *tied = sorted(filter(_is_key, self._owners[id(value)]), key=lambda owner: owner.path)
         if first is attribute:
             python = self._encode(value, path)
             if tied and all(owner.role == "parameter" for owner in (first, *tied)):

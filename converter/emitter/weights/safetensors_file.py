@@ -1,8 +1,4 @@
-"""Write a safetensors file in which the tensors lie on 64-byte boundaries, as far as their sizes allow.
-
-The library's writer aligns them only to their element size. A loaded tensor points into the mapped
-file, and the bits that BLAS kernels give depend on its alignment, so `load` would have to copy all.
-"""
+"""Write a safetensors file one tensor at a time, whatever their strides, so that no copy of them all is made."""
 
 from __future__ import annotations
 
@@ -12,7 +8,6 @@ from pathlib import Path
 
 import torch
 
-ALIGNMENT = 64
 DTYPES = {
     torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16",
     torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2", torch.complex64: "C64", torch.bool: "BOOL",
@@ -22,11 +17,8 @@ DTYPES = {
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> None:
-    # The format allows no gaps, so the tensors that would push the others off the boundary come last.
-    names = sorted(
-        tensors,
-        key=lambda name: (tensors[name].nbytes % ALIGNMENT > 0, -tensors[name].element_size(), -tensors[name].nbytes),
-    )
+    # The format allows no gaps, so only in this order does each tensor start at a multiple of its element's size.
+    names = sorted(tensors, key=lambda name: -tensors[name].element_size())
     header: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     offset = 0
     for name in names:
@@ -34,7 +26,7 @@ def write_safetensors(path: Path, tensors: Mapping[str, torch.Tensor], metadata:
         span = [offset, offset := offset + tensor.nbytes]
         header[name] = {"dtype": DTYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-(len(text) + 8) % ALIGNMENT)
+    text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name in filter(lambda name: tensors[name].numel(), names):

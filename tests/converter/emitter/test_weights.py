@@ -1,8 +1,11 @@
 """What safetensors refuses or forgets comes back all the same."""
 
+import runpy
+
+import psutil
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file, save_model
 from torch import nn
 from torch.ao import quantization
 
@@ -90,6 +93,59 @@ def test_constants_add_no_keys_and_keep_every_bit(write):
 def test_every_loaded_tensor_is_aligned(write):
     model = write(nn.Sequential(nn.Linear(4, 7), nn.Linear(7, 16), nn.Linear(16, 3)), X).model
     assert {parameter.data_ptr() % 64 for parameter in model.parameters()} == {0}
+
+
+def files_in_use():
+    process = psutil.Process()
+    return {entry.path for entry in (*process.memory_maps(), *process.open_files())}
+
+
+def with_ties_and_strides():
+    module = nn.Sequential(nn.Linear(4, 16), nn.Linear(16, 16))
+    module.add_module("-again", nn.Linear(16, 16))  # it comes last, and first in the alphabet
+    module[2].weight = module[1].weight
+    module[0].weight.data = torch.randn(4, 16).t()
+    return module
+
+
+@pytest.mark.parametrize(
+    "overwrite",
+    [
+        lambda model, path: save_file(model.state_dict(), path),
+        lambda model, path: torch.save(model.state_dict(), path),
+        lambda model, path: path.open("wb").close(),
+    ],
+    ids=["save_file", "torch.save", "emptied"],
+)
+def test_the_file_may_be_overwritten_once_it_is_loaded(write, overwrite):
+    written = write(nn.Sequential(nn.Linear(4, 2048), nn.Linear(2048, 16)), X)
+    path = written.folder / "weights.safetensors"
+    assert str(path) not in files_in_use()
+    overwrite(written.model, path)
+    written.agree(X)
+
+
+def test_weights_that_were_saved_over_the_file_load_again(write):
+    written = write(with_ties_and_strides(), X)
+    path = written.folder / "weights.safetensors"
+    assert str(path) not in files_in_use()
+    with torch.no_grad():
+        for parameter in written.model.parameters():
+            parameter.add_(1)
+    save_model(written.model, str(path))
+    again = written.python.load()
+    torch.testing.assert_close(again.state_dict(), written.model.state_dict(), rtol=0, atol=0)
+    assert again[1].weight is again[2].weight
+
+
+def test_the_file_for_pnnx_lets_go_of_its_weights_too(cli, saved, tmp_path):
+    module = nn.Sequential(nn.Linear(4, 2048))
+    assert cli("pnnx", saved(module, X), "pnnxonnx=", "ncnnparam=", "ncnnbin=", "ncnnpy=").status == 0
+    model = runpy.run_path(str(tmp_path / "model_pnnx.py"))["Model"]()
+    path = tmp_path / "model_pnnx.safetensors"
+    assert str(path) not in files_in_use()
+    path.write_bytes(b"")
+    assert torch.equal(model[0].weight, module[0].weight)
 
 
 def test_loading_draws_no_random_numbers(write):
