@@ -4,43 +4,19 @@ from __future__ import annotations
 
 import copy
 import itertools
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
 import torch
 
-from passes import standard_layers, traits
+from passes import builtins, standard_layers, traits
 from passes.effects import GUARD, LAYOUT, Effects
 from passes.ir import Arg, Attribute, Block, Method, Module, Op, Value, is_literal
 from passes.schemas import arguments_of, encode_enum, kernel_of
 from passes.types import Instance
 
 Watcher = Callable[[Value, Any], None]
-
-# `torch.ops` copies the containers that it is given and refuses generic ones, so these must be Python's own.
-_CONTAINER_OPS: dict[str, Callable[..., Any]] = {
-    "aten::__getitem__": operator.getitem,
-    "aten::__is__": operator.is_,
-    "aten::__isnot__": operator.is_not,
-    "aten::_set_item": lambda items, key, item: operator.setitem(items, key, item) or items,
-    "aten::append": lambda items, item: items.append(item) or items,
-    "aten::extend": list.extend,
-    "aten::insert": list.insert,
-    "aten::len": len,
-    "aten::list": list,
-    "aten::pop": lambda items, *where: items.pop(*where),
-    "aten::slice": lambda items, *bounds: items[slice(*bounds)],
-    "aten::keys": list,
-    "aten::values": lambda mapping: list(mapping.values()),
-    "aten::items": lambda mapping: list(mapping.items()),
-    "aten::__contains__": operator.contains,
-    "aten::add.t": operator.add,
-    "aten::format": str.format,
-    "prim::TupleIndex": operator.getitem,
-    "prim::unchecked_cast": lambda value: value,
-}
 
 
 class CannotRunError(Exception):
@@ -61,9 +37,10 @@ def call_kernel(kind: str, args: Mapping[str, Any]) -> Any:
     positional, keywords = _signature(kind)
     given = [*(args[name] for name in positional), *args.get("rest", ())]
     if not traits.is_dispatched(kind):
-        if function := _CONTAINER_OPS.get(kind) or _CONTAINER_OPS.get(traits.base_of(kind)):
-            return function(*given)
-        if any(isinstance(args[name], (list, dict)) for name in traits.written_arguments(kind)):
+        if function := builtins.python_for(kind):
+            return function(*given, *(args[name] for name in keywords))
+        written = (args[name] for name in traits.written_arguments(kind))
+        if builtins.is_generic(kind) or any(isinstance(arg, (list, dict)) for arg in written):
             raise CannotRunError(kind)
         given = [encode_enum(arg) for arg in given]
     return kernel_of(kind)(*given, **{name: args[name] for name in keywords})
@@ -137,7 +114,7 @@ class Interpreter:
                     condition, *carried = self.run_block(op.blocks[0], [index, *carried], values)
                 return list(carried)
             case "prim::Unpack":
-                return list(args["self"])
+                return list(builtins.items_of(args["self"]))
             case "prim::SetAttr":
                 self.state[op.args["attribute"]] = args["value"]
             case "prim::SetField":
@@ -146,7 +123,7 @@ class Interpreter:
                 pass
             case _:
                 result = self.compute(op, args)
-                return [result] if len(op.results) == 1 else result or []
+                return [result] if len(op.results) == 1 else result if op.results else []
         return []
 
     def compute(self, op: Op, args: dict[str, Any]) -> Any:
@@ -175,7 +152,7 @@ class Interpreter:
             return args["layout"].apply(args["self"])
         if op.kind == GUARD:
             return None
-        if not arguments_of(op.kind):
+        if not arguments_of(op.kind) and not builtins.python_for(op.kind):
             raise CannotRunError(op.kind)
         return call_kernel(op.kind, args)
 

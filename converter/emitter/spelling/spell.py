@@ -14,9 +14,10 @@ import torch.nn.functional as F
 from converter.emitter import syntax
 from converter.emitter.spelling.builtins import BUILTINS
 from converter.emitter.spelling.table import IGNORED, METHODS, SPELLINGS, Spelling
+from passes import builtins
 from passes.ir import Arg, Method, Op, identity, is_literal
-from passes.schemas import arguments_of, defaults_of, schema_of
-from passes.traits import base_of, is_dispatched
+from passes.schemas import arguments_of, defaults_of
+from passes.traits import base_of
 
 Express = Callable[[Arg], ast.expr]
 
@@ -52,10 +53,7 @@ def drop_unspelled_results(method: Method) -> None:
 
 def is_builtin(op: Op) -> bool:
     """Whether the op is one of Python's own, and not a function of tensors that has the same name."""
-    arguments = arguments_of(op.kind)
-    takes_tensor = bool(arguments) and str(arguments[0].type) == "Tensor"
-    is_own = op.kind.startswith(("aten::", "prim::")) and op.kind not in SPELLINGS
-    return is_own and schema_of(op.kind) is not None and not takes_tensor and not is_dispatched(op.kind)
+    return op.kind not in SPELLINGS and builtins.is_builtin(op.kind)
 
 
 def _names(op: Op) -> dict[str, str]:

@@ -17,6 +17,7 @@ from converter.targets.pnnx.graph import ATTRIBUTE, EXPRESSION, Graph, Node, Ope
 from converter.targets.pnnx.operators import bounds, formula
 from converter.targets.pnnx.symbols import Form, Symbol, View, symbols_in
 from converter.verify.standalone import dtype_name, is_ordinary
+from passes.types import Instance, Member
 
 _RESHAPES = ("view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze")
 _NAME_STEMS = {
@@ -57,7 +58,9 @@ class Builder:
     def _term(self, value: Any, node: Node) -> str:
         if isinstance(value, tuple | list):
             return f"[{','.join(self._term(item, node) for item in value)}]"
-        if not isinstance(value, Symbol):
+        if isinstance(value, Instance | Member):
+            raise InexpressibleError("an object or a member of an enum as a result")
+        if not isinstance(value, Symbol | dict):
             return spelled(value)
         node.inputs.append(self.operand(value))
         return f"@{len(node.inputs) - 1}"

@@ -20,23 +20,41 @@ from converter.targets.pnnx.builder import Builder, InexpressibleError, name_nod
 from converter.targets.pnnx.expressions import fused
 from converter.targets.pnnx.graph import INPUT, OUTPUT, Graph, Node, without_dead_nodes
 from converter.targets.pnnx.layers import as_layer, with_padding_modes
-from converter.targets.pnnx.operators import Args, form_of, formula
-from converter.targets.pnnx.symbols import Form, Symbol, View, is_constant, sample_of, symbols_in
+from converter.targets.pnnx.operators import Args, form_of, form_of_builtin, formula
+from converter.targets.pnnx.symbols import (
+    Form,
+    Symbol,
+    View,
+    is_constant,
+    is_instance,
+    map_items,
+    sample_of,
+    symbols_in,
+)
 from converter.verify.standalone import is_ordinary, map_tensors, tensors
-from passes import traits
+from passes import builtins, traits
 from passes.effects import Effects
 from passes.interpreter import CannotRunError, Interpreter
 from passes.ir import Arg, Attribute, Block, Method, Module, Op, Program, Value
 from passes.standard_layers import layer_class
+from passes.types import Instance
 
 _METADATA = re.compile(r"dim|dtype|device|layout|type|element_size|requires_grad|is_(?!nonzero)\w+")
 _SAME_VALUES = re.compile(r"contiguous|detach|alias|lift_fresh|resolve_conj|resolve_neg|to|cpu|positive|\w*dropout")
 _UNEVEN = traits.names("argwhere nonzero_numpy unique_dim unique_consecutive _unique _unique2")
 _BOOKKEEPING = ("prim::Unpack", "prim::Print", "aten::warn", "prim::SetField")
-_CONTAINER_OPS = {"prim::TupleIndex"} | traits.names(
-    "__getitem__ _set_item append extend insert len list pop slice keys values items add"
-)
-_NEVER_COMPUTE = ("prim::GetAttr", "prim::unchecked_cast", "aten::__is__", "aten::__isnot__")
+_NEVER_COMPUTE = ("prim::GetAttr", "prim::GetField", "prim::CreateObject", "prim::Uninitialized")
+_KEYS = (
+    "key",
+    "keys",
+    "idx",
+    "i",
+    "n",
+    "start",
+    "end",
+    "step",
+)  # the arguments that say where an item of a container is
+_GRAPH_TYPES = ("Tensor", "int", "float", "complex", "bool", "number")
 _LONGEST_LOOP = 10_000
 
 
@@ -104,7 +122,9 @@ class Lowering:
         return [self._read(item, values) for item in arg] if type(arg) is tuple else arg
 
     def _constants(self, value: Any, name: str = "") -> Any:
-        return map_tensors(lambda tensor: Symbol([tensor.detach()] * self._count, constant=True, name=name), value)
+        if isinstance(value, Tensor):
+            return Symbol([value.detach()] * self._count, constant=True, name=name)
+        return map_items(lambda item: self._constants(item, name), value)
 
     def _op(self, op: Op, args: Args, values: dict[Value, Any]) -> Sequence[Any]:
         match op.kind:
@@ -127,13 +147,40 @@ class Lowering:
             case "prim::SetAttr":
                 self._stored[op.args["attribute"]] = args["value"]
                 return []
+            case "prim::IsInstance":
+                return [any(is_instance(sample_of(args["self"]), type) for type in op.args["types"])]
         if op.kind in _BOOKKEEPING or _only_moves(op, args):
-            results = self._interpreter.run_op(op, args, {})
-            return results if any(symbols_in(args)) else self._constants(list(results))
+            keys = {name: self._key(op, arg) for name, arg in args.items() if name in _KEYS}
+            if traits.base_of(op.kind) == "aten::dict" and isinstance(pairs := args.get("inputs"), list):
+                keys = {"inputs": [(self._key(op, key), item) for key, item in pairs]}
+            return self._interpreter.run_op(op, args | keys, {})
+        if builtins.is_builtin(op.kind) and not _METADATA.fullmatch(traits.base_of(op.kind).partition("::")[2]):
+            if is_constant(args) and not any(result.type.name == "Tensor" for result in op.results):
+                return self._known(op, args)
+            if traits.written_arguments(op.kind) or [result.type.name in _GRAPH_TYPES for result in op.results] != [
+                True
+            ]:
+                raise InexpressibleError(f"{traits.base_of(op.kind)} of values that depend on the inputs")
         if traits.is_size_query(op.kind) and (answer := self._size(op.kind, *args.values())) is not None:
             return [answer]
         results = self._computed(op, args)
         return [results] if len(op.results) == 1 else results or []
+
+    def _known(self, op: Op, args: Args) -> Sequence[Any]:
+        """Run a built-in that the inputs have no part in."""
+        if any(symbols_in(args)) and traits.written_arguments(op.kind):
+            raise InexpressibleError(f"{traits.base_of(op.kind)} of a list of tensors")
+        return self._constants(self._interpreter.run_op(op, sample_of(args) if any(symbols_in(args)) else args, {}))
+
+    def _key(self, op: Op, key: Any) -> Any:
+        """A tensor is a key by its identity, and so is its symbol."""
+        if isinstance(key, list):
+            return [self._key(op, each) for each in key]
+        if not isinstance(key, Symbol) or key.is_tensor:
+            return key
+        if key.from_data or len(set(key.samples)) > 1:
+            raise InexpressibleError(f"{traits.base_of(op.kind)} with a key or a position that depends on the inputs")
+        return key.samples[0]
 
     def _decided(self, value: Any, is_check: bool = False) -> Any:
         if not isinstance(value, Symbol):
@@ -183,6 +230,8 @@ class Lowering:
     def _symbols(self, samples: Sequence[Any], args: Args, irregular: bool = False) -> Any:
         """What stands for a result, given its value in each example."""
         first, read = samples[0], list(symbols_in(args))
+        if isinstance(first, dict | Instance):
+            raise InexpressibleError("a dict or an object as the result of a module that is kept whole")
         if isinstance(first, tuple | list):
             if any(len(sample) != len(first) for sample in samples):
                 raise InexpressibleError("a list whose length depends on the inputs")
@@ -259,6 +308,8 @@ class Lowering:
             masks = {key: arg for key, arg in args.items() if key.endswith("mask") and arg is not None}
             inputs = list(symbols_in([arg for key, arg in args.items() if key not in masks]))
             return Form(f"nn.{cls.__name__}", settings | masks, inputs, _weights_of(op.layer), op.layer.path)
+        if builtins.is_builtin(op.kind):
+            return form_of_builtin(qualified, args, result)
         function = form_of(qualified, args, result)
         module = op.layer or (self._place if layer_class(self._place) else None)
         layer = as_layer(qualified.removeprefix("aten::"), args, function, module)
@@ -268,15 +319,17 @@ class Lowering:
 
 
 def _only_moves(op: Op, args: Args) -> bool:
-    """Whether the op puts things into containers or takes them out, or works on known numbers alone."""
-    if traits.is_dispatched(op.kind) or op.kind in ("prim::CallLayer", "prim::CallPython"):
-        return False
+    """Whether the op puts things into containers or takes them out, without looking at them."""
     if op.kind.endswith("Construct") or op.kind in _NEVER_COMPUTE:
         return True
+    if not builtins.is_builtin(op.kind):
+        return False
     first, *others = [*args.values(), None]
-    if isinstance(first, list | tuple | dict) and traits.base_of(op.kind) in _CONTAINER_OPS:
-        return not any(isinstance(arg, Symbol) and not arg.is_tensor for arg in others) or "append" in op.kind
-    return not any(symbols_in(args)) and all(result.type.name != "Tensor" for result in op.results)
+    if traits.base_of(op.kind) == "aten::__contains__":
+        return isinstance(first, dict)
+    # A node can pick one of several tensors.
+    picks = op.kind in ("aten::__getitem__.t", "prim::TupleIndex") and isinstance(others[0], Symbol)
+    return builtins.only_moves_items(op.kind) and not (picks and op.result.type.name == "Tensor")
 
 
 def _keeps_values(name: str, args: Args) -> bool:

@@ -83,7 +83,16 @@ def form_of(qualified: str, args: Args, result: Any) -> Form:
     a = {"input" if key == "self" else key: arg for key, arg in args.items() if key not in _IRRELEVANT}
     special = next((make for pattern, make in _SPECIAL if re.fullmatch(pattern, name)), None)
     form = _arithmetic(name, a, result) or (special(name, a, result) if special else _from_row(name, a))
-    return form or Form(qualified, inputs=[encode_enum(arg) for arg in args.values()])
+    return form or _by_own_name(qualified, args)
+
+
+def form_of_builtin(qualified: str, args: Args, result: Any) -> Form:
+    """An op on numbers or lists is not the function of tensors that has its name."""
+    return _arithmetic(qualified.removeprefix("aten::"), args, result) or _by_own_name(qualified, args)
+
+
+def _by_own_name(qualified: str, args: Args) -> Form:
+    return Form(qualified, inputs=[encode_enum(arg) for arg in args.values()])
 
 
 def _from_row(name: str, a: Args) -> Form | None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from converter.targets.pnnx.expressions import evaluate
 from converter.targets.pnnx.graph import ATTRIBUTE, EXPRESSION, INPUT, OPEN_END, OUTPUT, Graph, Node, Operand
 from converter.verify.standalone import tensors
-from passes.interpreter import call_kernel
+from passes.interpreter import CannotRunError, call_kernel
 
 
 class Runner:
@@ -78,16 +78,28 @@ def _call_layer(layer: nn.Module, args: list[Any], named: dict[str, Any]) -> Any
 
 
 def _call_op(name: str, args: list[Any]) -> Any:
-    """The file does not name the overload, so this takes the first that accepts the arguments."""
-    failure = RuntimeError(f"{name} has no overload with {len(args)} arguments")
-    for schema in torch._C._jit_get_schemas_for_operator(name):
+    """The file does not name the overload, so this takes the first that accepts the arguments as they are."""
+
+    def conversions(schema: torch.FunctionSchema) -> int:
+        pairs = zip((str(argument.type) for argument in schema.arguments), args, strict=False)
+        return sum(_converts(formal, arg) for formal, arg in pairs)
+
+    failure: Exception = RuntimeError(f"{name} has no overload with {len(args)} arguments")
+    for schema in sorted(torch._C._jit_get_schemas_for_operator(name), key=conversions):
         if len(schema.arguments) == len(args) and not schema.is_mutable:
             named = {argument.name: arg for argument, arg in zip(schema.arguments, args, strict=True)}
             try:
                 return call_kernel(f"{name}.{schema.overload_name}".rstrip("."), named)
-            except RuntimeError as error:
+            except (RuntimeError, CannotRunError) as error:
                 failure = error
     raise failure
+
+
+def _converts(formal: str, arg: Any) -> bool:
+    """Whether a number would be taken for one of another type."""
+    if isinstance(arg, list) and arg:
+        return _converts(formal.removeprefix("List[").removesuffix("]"), arg[0])
+    return formal in ("bool", "int", "float", "complex") and formal != type(arg).__name__
 
 
 def _window(k: dict[str, Any]) -> tuple[Any, ...]:

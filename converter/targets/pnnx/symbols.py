@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from converter.targets.pnnx.graph import Operand
+from passes.types import Instance, Member, Type
 
 
 @dataclass
@@ -71,6 +72,8 @@ class Symbol:
 def symbols_in(value: Any) -> Iterator[Symbol]:
     if isinstance(value, Symbol):
         yield value
+    elif isinstance(value, Instance):
+        yield from symbols_in(value.fields)
     elif isinstance(value, tuple | list | dict):
         for item in value.values() if isinstance(value, dict) else value:
             yield from symbols_in(item)
@@ -80,11 +83,29 @@ def is_constant(value: Any) -> bool:
     return all(symbol.root.constant for symbol in symbols_in(value))
 
 
-def sample_of(value: Any, example: int = 0) -> Any:
-    if isinstance(value, Symbol):
-        return value.samples[example]
+def map_items(change: Callable[[Any], Any], value: Any) -> Any:
+    """A copy of a container or an object with each item changed. Anything else stays as it is."""
+    if isinstance(value, Instance):
+        return replace(value, fields=map_items(change, value.fields))
     if isinstance(value, dict):
-        return {key: sample_of(item, example) for key, item in value.items()}
+        return {key: change(item) for key, item in value.items()}
     if isinstance(value, tuple | list):
-        return (list if isinstance(value, list) else tuple)(sample_of(item, example) for item in value)
+        return (list if isinstance(value, list) else tuple)(map(change, value))
     return value
+
+
+def sample_of(value: Any, example: int = 0) -> Any:
+    return value.samples[example] if isinstance(value, Symbol) else map_items(lambda x: sample_of(x, example), value)
+
+
+def is_instance(sample: Any, wanted: Type) -> bool:
+    if isinstance(sample, Instance | Member):
+        return wanted.definition is (sample.definition if isinstance(sample, Instance) else sample.enum)
+    if wanted.name in ("Optional", "Union"):
+        return any(is_instance(sample, item) for item in wanted.items) or (sample is None and wanted.name == "Optional")
+    if wanted.name != ("Tensor" if isinstance(sample, Tensor) else "None" if sample is None else type(sample).__name__):
+        return wanted.name == "Any"
+    if isinstance(sample, tuple):
+        return len(sample) == len(wanted.items) and all(map(is_instance, sample, wanted.items))
+    parts = [sample, sample.values()] if isinstance(sample, dict) else [sample]
+    return all(is_instance(item, type) for part, type in zip(parts, wanted.items, strict=False) for item in part)
