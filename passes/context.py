@@ -8,20 +8,28 @@ from typing import Any, TypeAlias
 
 from passes.effects import Effects
 from passes.ir import Arg, Attribute, Block, Method, Op, Program, leaves
-from passes.shapes import Shapes
+from passes.shapes import Given, Shapes
 from passes.traits import is_size_query, is_trusted
 
 
 class Context:
-    """The analyses, each made when it is first needed. `fast` allows results that are equal only within rounding."""
+    """The analyses, each made when it is first needed.
+
+    `fast` allows results that are equal only within rounding, and puts speed before few classes.
+    """
 
     def __init__(
-        self, program: Program, examples: Sequence[tuple[Any, ...]] = (), *, static: bool = False, fast: bool = False
+        self,
+        program: Program,
+        examples: Sequence[tuple[Any, ...]] = (),
+        *,
+        given: Given = "nothing",
+        fast: bool = False,
     ) -> None:
         self.program = program
         self.examples = examples
         self.fast = fast
-        self.shapes = Shapes(program, examples, lambda: self.effects, static=static)
+        self.shapes = Shapes(program, examples, lambda: self.effects, given=given, keeps_classes=not fast)
 
     @cached_property
     def effects(self) -> Effects:

@@ -20,6 +20,7 @@ from passes.types import Instance, Type
 
 LAYOUT = "unjit::layout"  # see passes.layout.form
 GUARD = "unjit::guard"  # see passes.fix_sizes
+SMALL, SMALL_LIMIT = "unjit::small", 16_000_000  # see passes.recover_scalars
 
 _FARTHEST = 256  # ops that `is_written_between` looks at before it assumes a write, to keep passes linear
 _CONTAINER_KINDS = frozenset(
@@ -236,7 +237,7 @@ class Effects:
             return _NOTHING
         if kind == GUARD:
             return _PINNED
-        if kind in _INERT_KINDS:
+        if kind in _INERT_KINDS or kind == SMALL:
             return _NOTHING
         if traits.is_trusted(kind) and not traits.writes_global_state(kind):
             return self._describe_by_schema(op)

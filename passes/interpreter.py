@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from passes import builtins, standard_layers, traits
-from passes.effects import GUARD, LAYOUT, Effects
+from passes.effects import GUARD, LAYOUT, SMALL, Effects
 from passes.ir import Arg, Attribute, Block, Method, Module, Op, Value, is_literal
 from passes.schemas import arguments_of, encode_enum, kernel_of
 from passes.types import Instance
@@ -150,8 +150,8 @@ class Interpreter:
                 return self.build(op.layer)(**args)
         if op.kind == LAYOUT:
             return args["layout"].apply(args["self"])
-        if op.kind == GUARD:
-            return None
+        if op.kind in (GUARD, SMALL):
+            return args.get("size")
         if not arguments_of(op.kind) and not builtins.python_for(op.kind):
             raise CannotRunError(op.kind)
         return call_kernel(op.kind, args)

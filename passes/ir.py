@@ -80,7 +80,7 @@ class Value:
         self.origin = origin
         self.type = type
         self.name = name
-        self.rank: int | None = None  # if proven; only a hint to the emitter, which then writes `n, c = x.shape`
+        self.rank: int | None = None  # as it is made, on every call that the source accepts, if that is proven
         self._users: dict[Op | Block, int] = {}
 
     @property
@@ -221,7 +221,7 @@ class Op:
         for block in self.blocks:
             block.copy_into(twin.add_block(), renamed)
         for old, new in zip(self.results, twin.results, strict=True):
-            new.name = old.name
+            new.name, new.rank = old.name, old.rank
             renamed[old] = new
         return twin
 
@@ -440,11 +440,30 @@ class Program:
     functions: list[Method] = field(default_factory=list)
     classes: list[Class] = field(default_factory=list)
     source_format: str = "TorchScript"
-    traced: bool = True  # no method was scripted, so each was recorded at fixed ranks and dtypes
+    traced: bool = True  # no method was scripted
+    checks_inputs: bool = False  # the source refuses other dtypes than the example's, and other ranks than declared
 
     def methods(self) -> list[Method]:
         owners: list[Module | Class] = [*self.root.walk(), *self.classes]
         return [*(method for owner in owners for method in owner.methods.values()), *self.functions]
+
+    def twins(self) -> Iterator[tuple[Value, ...]]:
+        """The values that have the same place in instances of one class that run the same kinds of op."""
+        kin: dict[tuple[str, ...], list[list[Value]]] = {}
+        for method in self.methods():
+            if isinstance(method.owner, Module):
+                ops = list(method.walk())
+                values = [*method.body.params, *(result for op in ops for result in op.results)]
+                key = method.owner.class_name, str(len(values)), *(op.kind for op in ops)
+                kin.setdefault(key, []).append(values)
+        for instances in kin.values():
+            yield from zip(*instances, strict=True) if len(instances) > 1 else ()
+
+    def entries(self) -> list[Method]:
+        """The methods that may be called from outside, with any arguments."""
+        methods = self.methods()
+        called = {op.callee for method in methods for op in method.walk("prim::Call")}
+        return [m for m in methods if m not in called or m.owner is self.root or isinstance(m.owner, Class)]
 
     def dump(self) -> str:
         return "\n\n".join(method.dump() for method in self.methods())

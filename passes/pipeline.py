@@ -82,15 +82,22 @@ def optimize(
     examples: Sequence[tuple[Any, ...]] = (),
     flat: bool = False,
     static: bool = False,
+    fixed_forms: bool = False,
     skip: Collection[str] = (),
 ) -> Outcome:
-    """Rewrite the program in place. `examples` are calls of `forward`, and `skip` names passes to leave out."""
+    """Rewrite the program in place. `examples` are calls of `forward`, and `skip` names passes to leave out.
+
+    With `fixed_forms` the result holds only at the ranks and dtypes of the examples, and the caller sees to that.
+    """
     before = count_ops(program)
-    context = Context(program, examples, static=static, fast=level == "fast")
+    context = Context(
+        program, examples, given="sizes" if static else "forms" if fixed_forms else "nothing", fast=level == "fast"
+    )
     rewrites: Counter[str] = Counter()
     for rewrite in (*[inline_calls] * flat, recover_scalars, *[fix_sizes] * static, *LEVELS[level]):
         if rewrite.__name__ not in skip and (count := run_pass(rewrite, context)):
             rewrites[rewrite.__name__] += count
+    context.shapes.mark_ranks()
     return Outcome(before, count_ops(program), dict(rewrites))
 
 

@@ -3,22 +3,27 @@
     before:  h = torch.tensor(x.size(2));  y = x.view(int(h // constant), -1) * constant_2
     after:   h = x.size(2);                y = x.view(h // 4, -1) * 0.5
 
-A size stays a tensor where it reaches a power, a root or a plain division, whose float32 result
-a Python float would not match. The exception is a quotient that is rounded at once, of the sizes
-of an image: below 2**24, float32 holds those exactly.
+A size stays a tensor where it reaches a power, a root or a plain division, whose float32 result a Python float
+would not match. The exception is a quotient that is rounded at once, of the sizes of an image. Float32 holds whole
+numbers up to 2**24 exactly, so each that could be larger passes through `unjit::small(size)`, which raises if it is.
 
-A 0-d constant becomes a number only in arithmetic, where tracing puts the author's numbers.
+A 0-d constant becomes a number in `+ - * /`, as it does in TorchScript's default executor. Elsewhere, and for a
+size, that takes a proof that the number promotes as the tensor did.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from passes.context import Context
-from passes.ir import Arg, Attribute, Method, Op, Value
+from passes.effects import SMALL, SMALL_LIMIT
+from passes.forms.dtypes import promotes_like_a_number
+from passes.forms.network import FLOATING
+from passes.intervals import INT64, Interval, result_of
+from passes.ir import Arg, Attribute, Block, Method, Op, Value
 from passes.schemas import bind, make_op
 from passes.traits import base_of
 from passes.types import FLOAT, INT, TENSOR
@@ -48,7 +53,9 @@ _WITH_NUMBER = {
 _WITH_SIZE = _WITH_NUMBER | {
     f"aten::{op}.Tensor": f"aten::{op}.Scalar" for op in ("lt", "le", "gt", "ge", "eq", "ne", "remainder")
 }
-_PYTHON_DTYPES = (torch.float64, torch.int64, torch.complex128, torch.bool)
+_ALWAYS_WITH_NUMBER = tuple(f"aten::{op}.Tensor" for op in ("add", "sub", "mul", "div"))
+_PYTHON_DTYPES = {float: torch.float64, int: torch.int64, complex: torch.complex128, bool: torch.bool}
+_EXACT_IN_FLOAT32 = Interval(-(2**24), 2**24)
 
 
 @dataclass(frozen=True)
@@ -56,8 +63,8 @@ class _Size:
     """The whole number that a 0-d tensor holds."""
 
     number: Arg
+    bounds: Interval
     is_float: bool = False  # the tensor is float32, not int64
-    non_negative: bool = False
     is_small: bool = True  # made of literals and the sizes of images
 
 
@@ -71,10 +78,10 @@ def recover_scalars(method: Method, context: Context) -> int:
     if method is not next(iter(program.root.methods.values()), None):
         return 0
     methods = program.methods()
-    for op in (op for each in methods for op in each.walk("aten::size.int", "aten::slice.Tensor", "aten::select.int")):
-        if isinstance(tensor := op.args["self"], Value):
-            tensor.rank = context.shapes.rank(tensor)
     recovery = _Recovery(context, Counter(op.callee for each in methods for op in each.walk("prim::Call")))
+    for op in (op for each in methods for op in each.walk(*_ALWAYS_WITH_NUMBER)):  # before any dtype is proven
+        if (number := recovery.constant(op.args["other"])) is not None:
+            recovery.put_number(op, op.args["self"], number)
     for each in methods:
         recovery.visit(each)
     return recovery.count
@@ -89,6 +96,7 @@ class _Recovery:
         self.sizes: dict[Value, _Size] = {}
         self.passed: set[Op] = set()
         self.visited: set[Method] = set()
+        self.checked: dict[tuple[Value, Block | None], Value] = {}
 
     def visit(self, method: Method, returns_numbers: bool = False) -> list[_Size | None]:
         if method in self.visited:
@@ -139,7 +147,7 @@ class _Recovery:
         value.type = INT
         value.name = value.name or getattr(size.number, "name", None)
         wrap.set("a", value)
-        self.sizes[wrap.result] = _Size(value, False, size.non_negative, size.is_small)
+        self.sizes[wrap.result] = replace(size, number=value)
         return wrap
 
     def sweep(self, method: Method) -> None:
@@ -160,22 +168,25 @@ class _Recovery:
         if isinstance(arg, Value):
             return self.sizes.get(arg) or (self.known_int(arg) if arg.type == INT else None)
         number = self.constant(arg)
-        return _Size(number, non_negative=number >= 0) if type(number) is int else None
+        return _Size(number, Interval(number, number)) if type(number) is int else None
 
     def int_size(self, arg: Arg) -> _Size | None:
         size = self.sizes.get(arg) if isinstance(arg, Value) else None
         return size if size and not size.is_float else None
 
-    @staticmethod
-    def known_int(number: Value) -> _Size:
-        tensor = number.op.args["self"] if number.op and number.comes_from("aten::size.int") else None
-        is_image = isinstance(tensor, Attribute) or (isinstance(tensor, Value) and (tensor.rank or 0) >= 4)
-        return _Size(number, non_negative=tensor is not None, is_small=is_image)
+    def known_int(self, number: Value) -> _Size:
+        if not (number.op and number.comes_from("aten::size.int")):
+            return _Size(number, INT64, is_small=False)
+        tensor, axis = number.op.args.values()
+        sizes = self.context.shapes.sizes(tensor) or ()
+        if type(axis) is int and -len(sizes) <= axis < len(sizes) and (size := sizes[axis]) is not None:
+            return _Size(number, Interval(size, size), is_small=size <= SMALL_LIMIT)
+        return _Size(number, Interval(0, INT64.high), is_small=min(self.context.shapes.ranks(tensor)) >= 4)
 
-    def constant(self, arg: Arg, dtypes: tuple[torch.dtype, ...] | None = _PYTHON_DTYPES) -> Arg:
+    def constant(self, arg: Arg, *, of_any_dtype: bool = False) -> Arg:
         """The number in a literal or a 0-d constant. None for anything else."""
         if isinstance(arg, Attribute) and arg.role == "constant" and arg.type == TENSOR and arg.value.dim() == 0:
-            usable = (dtypes is None or arg.value.dtype in dtypes) and not self.effects.is_written(arg)
+            usable = (of_any_dtype or arg.value.dtype in _PYTHON_DTYPES.values()) and not self.effects.is_written(arg)
             return arg.value.item() if usable else None
         return arg if isinstance(arg, (int, float)) else None
 
@@ -210,9 +221,10 @@ class _Recovery:
         if name in _SAME_NUMBER and "decimals" not in args:
             return first
         if name == "to" and args.get("dtype") is torch.int64:
-            return _Size(first.number, False, first.non_negative, first.is_small)
+            return replace(first, is_float=False)
         if name == "neg":
-            return _Size(self.emit(op, "aten::neg.int", first.number), first.is_float, False, first.is_small)
+            bounds = Interval(-first.bounds.high, -first.bounds.low)
+            return replace(first, number=self.emit(op, "aten::neg.int", first.number), bounds=bounds)
         if name in ("clamp", "clamp_min") and args.get("max") is None and (low := self.size_of(args["min"])):
             return self.combine(op, "maximum", first, low)
         second = self.size_of(args.get("other"))
@@ -221,17 +233,36 @@ class _Recovery:
         if name == "rsub":
             return self.combine(op, "sub", second, first)
         mode = args.get("rounding_mode")
-        if name == "div" and (mode == "floor" or (mode == "trunc" and first.non_negative and second.non_negative)):
+        if name == "div" and (mode == "floor" or (mode == "trunc" and min(first.bounds.low, second.bounds.low) >= 0)):
             name = "floor_divide"
         return self.combine(op, name, first, second) if name in _INTEGER_OPS else None
 
-    def combine(self, op: Op, name: str, first: _Size, second: _Size) -> _Size | None:
-        is_float, is_small = first.is_float or second.is_float, first.is_small and second.is_small
-        if is_float and not is_small:
-            return None
-        signs = {"sub": False, "remainder": second.non_negative, "maximum": first.non_negative or second.non_negative}
-        non_negative = signs.get(name, first.non_negative and second.non_negative)
-        return _Size(self.emit(op, _INTEGER_OPS[name], first.number, second.number), is_float, non_negative, is_small)
+    def combine(self, op: Op, name: str, first: _Size, second: _Size, *, is_float: bool = False) -> _Size | None:
+        is_float, is_small = is_float or first.is_float or second.is_float, first.is_small and second.is_small
+        if is_float:
+            if not is_small or any(type(n) is int and abs(n) > SMALL_LIMIT for n in (first.number, second.number)):
+                return None
+            first, second = self.exact(op, first), self.exact(op, second)
+        kind = _INTEGER_OPS.get(name, "aten::floordiv.int")
+        bounds = result_of(base_of(kind).partition("::")[2], first.bounds, second.bounds) or INT64
+        if name == "ceil":
+            quotient = make_op("aten::div.int", first.number, second.number, types=[FLOAT]).insert_before(op).result
+            number, bounds = self.emit(op, "aten::ceil.float", quotient), Interval(bounds.low, bounds.high + 1)
+        else:
+            number = self.emit(op, kind, first.number, second.number)
+        bounds = Interval(max(bounds.low, INT64.low), min(bounds.high, INT64.high))
+        size = _Size(number, bounds, is_float, is_small)
+        return self.exact(op, size) if is_float else size
+
+    def exact(self, before: Op, size: _Size) -> _Size:
+        """The size, checked if float32 might round it."""
+        if _EXACT_IN_FLOAT32.holds(size.bounds):
+            return size
+        if (key := (size.number, before.block)) not in self.checked:
+            self.checked[key] = Op(SMALL, {"size": size.number}, [INT]).insert_before(before).result
+            self.checked[key].name = size.number.name
+        low, high = (min(max(bound, -SMALL_LIMIT), SMALL_LIMIT) for bound in size.bounds)
+        return replace(size, number=self.checked[key], bounds=Interval(low, high))
 
     def rounded_quotient(self, op: Op, name: str) -> _Size | None:
         quotient = op.args["self"]
@@ -240,12 +271,7 @@ class _Recovery:
         if not quotient.comes_from("aten::div.Tensor", "aten::div.Scalar") or self.effects.is_written(quotient):
             return None
         top, bottom = self.size_of(quotient.op.args["self"]), self.size_of(quotient.op.args["other"])
-        if not (top and bottom and top.is_small and bottom.is_small):
-            return None
-        if name == "floor":
-            return _Size(self.emit(op, "aten::floordiv.int", top.number, bottom.number), is_float=True)
-        exact = make_op("aten::div.int", top.number, bottom.number, types=[FLOAT]).insert_before(op).result
-        return _Size(self.emit(op, "aten::ceil.float", exact), is_float=True)
+        return self.combine(op, name, top, bottom, is_float=True) if top and bottom else None
 
     def emit(self, before: Op, kind: str, *numbers: Arg) -> Arg:
         self.count += 1
@@ -261,15 +287,29 @@ class _Recovery:
             and self.int_size(tensor)
         ):
             tensor, operand = operand, tensor
-        number = (
-            self.constant(operand, None if name == "value" else _PYTHON_DTYPES) if op.kind in _WITH_NUMBER else None
-        )
-        if size := self.int_size(operand):
-            # A 0-d int64 tensor, unlike a number, would widen another 0-d integer.
-            dtype = self.context.shapes.dtype(tensor)
-            if self.context.shapes.rank(tensor) or (dtype and dtype.is_floating_point) or tensor in self.sizes:
-                number = size.number
-        if number is not None and (isinstance(operand, Attribute) or operand in self.sizes):
-            kind = _WITH_SIZE[op.kind]
-            op.become(kind, bind(kind, **{**op.args, "self": tensor, name: number}))
-            self.count += 1
+        size = self.int_size(operand)
+        number = size.number if size else self.constant(operand, of_any_dtype=name == "value")
+        if number is None or not (size or (isinstance(operand, Attribute) and op.kind in _WITH_NUMBER)):
+            return
+        if name == "value" or tensor in self.sizes or self.acts_alike(op, tensor, number):
+            self.put_number(op, tensor, number)
+        elif not size and type(number) in (int, float):  # at least it can be read in place
+            op.set(name, make_op("prim::NumToTensor.Scalar", number).insert_before(op).result)
+
+    def acts_alike(self, op: Op, tensor: Arg, number: Arg) -> bool:
+        """A 0-d tensor, unlike a number, widens another 0-d tensor, and makes integers float64."""
+        dtypes, ranks = self.context.shapes.dtypes(tensor), self.context.shapes.ranks(tensor)
+        name, dtype = _name_of(op), _PYTHON_DTYPES.get(type(number), torch.int64)
+        if name in ("add_", "sub_", "mul_", "div_") and op.args.get("rounding_mode") is None:
+            # The result is narrowed again, and must fit the tensor's kind. Only the number's own digits can tell.
+            is_kept = dtype is not torch.float64 or all(
+                torch.tensor(number, dtype=each).item() == number for each in dtypes & FLOATING
+            )
+            return is_kept or 0 not in ranks
+        divides = name == "div" and op.args.get("rounding_mode") is None
+        return promotes_like_a_number(dtype, dtypes, ranks, divides=divides)
+
+    def put_number(self, op: Op, tensor: Arg, number: Arg) -> None:
+        kind = _WITH_SIZE[op.kind]
+        op.become(kind, bind(kind, **{**op.args, "self": tensor, "value" if "value" in op.args else "other": number}))
+        self.count += 1

@@ -1,4 +1,4 @@
-"""Sizes and dtypes that follow from an op's arguments alone, whatever the input."""
+"""Sizes that follow from an op's arguments alone, whatever the input."""
 
 from __future__ import annotations
 
@@ -19,26 +19,35 @@ class Fact(NamedTuple):
 
     sizes: Sizes | None = None
     dtype: torch.dtype | None = None
+    width: int | None = None  # the size of the last axis, which may be known where the rank is not
 
 
 _KEEP_SIZES = traits.DROPOUTS | names(
     """batch_norm layer_norm group_norm instance_norm rms_norm softmax log_softmax contiguous clone detach to type_as
     flip roll relu relu_ gelu silu silu_ hardswish hardswish_ hardtanh hardtanh_ sigmoid tanh"""
 )
-_KEEP_DTYPE = names("view reshape expand permute transpose flatten squeeze unsqueeze slice select contiguous clone pad")
-_COMPARISONS = names("eq ne lt le gt ge logical_and logical_or logical_not isnan isinf")
 _SIZE_ARGUMENT = {"aten::reshape": "shape"} | dict.fromkeys(names("view expand zeros ones full empty"), "size")
 _REDUCTIONS = frozenset({"aten::mean.dim", "aten::sum.dim_IntList", "aten::amax", "aten::amin"})
 
 
 def infer(op: Op, fact_of: Callable[[Arg], Fact]) -> Fact:
-    """The fact about the op's one result."""
+    """The sizes of the op's one result."""
     base = traits.base_of(op.kind)
     source = fact_of(op.args.get("self", op.args.get("input")))
-    dtype = source.dtype if base in _KEEP_DTYPE else torch.bool if base in _COMPARISONS else None
-    if "dtype" in op.args:
-        dtype = op.args["dtype"] if isinstance(op.args["dtype"], torch.dtype) else None
-    return Fact(_sizes(op, base, source.sizes, fact_of), dtype)
+    sizes = _sizes(op, base, source.sizes, fact_of)
+    return Fact(sizes, width=(sizes and sizes[-1]) or _width(op, base, source, fact_of))
+
+
+def _width(op: Op, base: str, source: Fact, fact_of: Callable[[Arg], Fact]) -> int | None:
+    if base in ("aten::linear", "aten::embedding") and len(weight := fact_of(op.args["weight"]).sizes or ()) == 2:
+        return weight[base == "aten::embedding"]
+    if base == "aten::addmm":
+        return fact_of(op.args["mat2"]).width
+    if base in ("aten::layer_norm", "aten::rms_norm") and type(shape := op.args["normalized_shape"]) is tuple:
+        return _known(shape)[-1]
+    if traits.has_tag(op.kind, torch.Tag.pointwise):  # only a size of 1 gives way in broadcasting
+        return next((width for operand in op.operands if (width := fact_of(operand).width or 0) > 1), None)
+    return source.width if base in _KEEP_SIZES else None
 
 
 def _known(sizes: tuple[Arg, ...]) -> Sizes:

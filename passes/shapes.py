@@ -1,8 +1,8 @@
-"""What is proven about the sizes and dtypes of tensors, kept apart from what one example showed.
+"""What is proven about the sizes, ranks and dtypes of tensors, kept apart from what one example showed.
 
-A fact is proven in one of two ways: it follows from the op's arguments (`shape_rules`), or it was
-observed and depends only on what is given. In a traced program the ranks and dtypes of the inputs
-are given, and in a static one their sizes too. The example runs once, when the first fact is needed.
+A fact holds on every call that the source accepts. It follows from the ops (`forms`, `shape_rules`), or it was
+observed and depends only on what is given. Nothing is given of a TorchScript model's inputs, unless the module is to
+reject all others. The example runs at most once, and only if something is given or an observation is asked for.
 """
 
 from __future__ import annotations
@@ -11,16 +11,23 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntFlag
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import torch
 
-from passes import interpreter, traits
+from passes import builtins, interpreter, traits
 from passes.effects import LAYOUT, Effects
-from passes.ir import Arg, Attribute, Block, Method, Op, Program, Value
+from passes.forms.network import DTYPES, UNUSUAL, Choices
+from passes.forms.solver import Possible, level_instances, possible_forms
+from passes.ir import Arg, Attribute, Block, Method, Op, Program, Value, leaves
 from passes.shape_rules import Fact, Sizes, infer
 from passes.traits import names
-from passes.types import TENSOR
+from passes.types import INT, TENSOR, Type
+
+# What later calls share with the examples: the ranks and dtypes of the inputs, or their sizes too.
+Given: TypeAlias = Literal["nothing", "forms", "sizes"]
+# A tensor's shape and dtype, or for a container pairs of a key and this.
+Outline: TypeAlias = tuple[Any, ...]
 
 _SIZES_DEPEND_ON_DATA = names("argwhere nonzero_numpy unique_dim unique_consecutive _unique _unique2") | {"aten::where"}
 # An integer tensor may hold sizes, counts or a mask. For these ops, as for pointwise ones and views, it does not.
@@ -71,16 +78,27 @@ class Shapes:
     """Facts about values and attributes. A value made after the first question has none until it inherits them."""
 
     def __init__(
-        self, program: Program, examples: Sequence[tuple[Any, ...]], effects: Callable[[], Effects], *, static: bool
+        self,
+        program: Program,
+        examples: Sequence[tuple[Any, ...]],
+        effects: Callable[[], Effects],
+        *,
+        given: Given,
+        keeps_classes: bool,
     ) -> None:
         self._program = program
         self._examples = examples
         self._effects = effects
-        self._static = static
+        self._given = given
+        self._keeps_classes = keeps_classes
 
     def sizes(self, arg: Arg) -> Sizes | None:
         """One entry per axis, None where the size may vary."""
         return self._fact(arg).sizes
+
+    def width(self, arg: Arg) -> int | None:
+        """The size of the last axis."""
+        return self._fact(arg).width
 
     def rank(self, arg: Arg) -> int | None:
         sizes = self.sizes(arg)
@@ -89,6 +107,16 @@ class Shapes:
     def dtype(self, arg: Arg) -> torch.dtype | None:
         return self._fact(arg).dtype
 
+    def ranks(self, arg: Arg) -> Choices:
+        """All that are possible."""
+        rank = self.rank(arg)
+        return self._possible(arg).ranks if rank is None else frozenset({rank})
+
+    def dtypes(self, arg: Arg) -> Choices:
+        """All that are possible, as the sets in `forms.network` name them."""
+        dtype = self.dtype(arg)
+        return self._possible(arg).dtypes if dtype is None else frozenset({dtype if dtype in DTYPES else UNUSUAL})
+
     def observed(self, value: Value) -> Observation | None:
         """Not proven: it may guide a choice between equal results, and nothing else."""
         return self._observations.get(value)
@@ -96,26 +124,29 @@ class Shapes:
     def inherit(self, new: Value, old: Arg) -> None:
         """Note that a new value has the sizes and dtype of an old one."""
         if "_facts" in vars(self):
-            self._facts[new] = self._fact(old)
+            self._facts[new], self._forms[new] = self._fact(old), self._possible(old)
         if "_observations" in vars(self) and isinstance(old, Value):
             self._observations[new] = self.observed(old)
 
+    def mark_ranks(self) -> None:
+        """Write the proven ranks into the program, where they outlast the ops that proved them."""
+        for value, fact in self._facts.items():
+            value.rank = len(fact.sizes) if fact.sizes is not None and value.type == TENSOR else None
+
     @cached_property
-    def fixed_inputs(self) -> dict[int, tuple[Any, ...]]:
-        """In a static program, the arguments of `forward` that have one shape in all examples, by position."""
+    def fixed_inputs(self) -> dict[int, Outline]:
+        """If sizes are given, the arguments of `forward` that are alike in all examples, by position."""
         forward = self._program.root.methods.get("forward")
-        if not self._static or forward is None:
+        if self._given != "sizes" or forward is None:
             return {}
-        shapes = (
-            {_shape_of(p, arg) for arg in args} for p, *args in zip(forward.body.params, *self._examples, strict=False)
-        )
-        return {
-            index: shape
-            for index, found in enumerate(shapes)
-            if len(found) == 1
-            for shape in found
-            if shape is not None
-        }
+        found = [
+            {_outline(arg) for arg in args} if _holds_only_tensors(param.type) else set()
+            for param, *args in zip(forward.body.params, *self._examples, strict=False)
+        ]
+        return {index: outlines.pop() for index, outlines in enumerate(found) if len(outlines) == 1}
+
+    def _possible(self, arg: Arg) -> Possible:
+        return self._forms.get(arg, Possible()) if isinstance(arg, Value) and arg.type == TENSOR else Possible()
 
     def _fact(self, arg: Arg) -> Fact:
         if isinstance(arg, Attribute):
@@ -123,16 +154,32 @@ class Shapes:
         return self._facts.get(arg, Fact()) if isinstance(arg, Value) and arg.type == TENSOR else Fact()
 
     @cached_property
+    def _forms(self) -> dict[Value, Possible]:
+        forms = possible_forms(self._program, self._effects())
+        if self._keeps_classes:
+            level_instances(self._program, forms)
+        return forms
+
+    @cached_property
     def _facts(self) -> dict[Value, Fact]:
-        usual = _Fixed.FORM if self._program.traced else _Fixed.NOTHING
-        prover = _Prover(self._observations if usual or self.fixed_inputs else {}, self._effects())
-        for name, method in self._program.root.methods.items():
-            for index, param in enumerate(method.body.params):
-                given = _Fixed.SHAPE if index in self.fixed_inputs else usual
-                is_given = name == "forward" and "Tensor" in str(param.type)
-                prover.note(param, given if is_given else _Fixed.NOTHING, Fact())
+        forward = self._program.root.methods.get("forward")
+        params = forward.body.params if forward else []
+        given = {param: fixed for index, param in enumerate(params) if (fixed := self._given_of(index, param))}
+        prover = _Prover(self._forms, self._observations if given else {}, self._effects())
+        for method in self._program.entries():
+            for param in method.body.params:
+                prover.note(param, given.get(param, _Fixed.NOTHING), Fact())
             prover.visit(method.body)
         return prover.facts
+
+    def _given_of(self, index: int, param: Value) -> _Fixed:
+        if index in self.fixed_inputs:
+            return _Fixed.SHAPE
+        if not _holds_only_tensors(param.type):
+            return _Fixed.NOTHING
+        if self._given == "forms":
+            return _Fixed.FORM
+        return _Fixed.DTYPE if self._program.checks_inputs else _Fixed.NOTHING  # a declared rank is in the program
 
     @cached_property
     def _observations(self) -> dict[Value, Observation | None]:
@@ -155,34 +202,47 @@ class Shapes:
         return seen
 
 
-def _shape_of(param: Value, arg: Any) -> tuple[Any, ...] | None:
-    """The shape of a tensor, or pairs of a key and a shape for a container of tensors."""
-    if param.type == TENSOR:
-        return tuple(arg.shape) if isinstance(arg, torch.Tensor) else None
-    if param.type.name not in ("list", "tuple", "dict"):
-        return None
-    items = list(arg.items() if isinstance(arg, dict) else enumerate(arg))
-    is_flat = all(isinstance(item, torch.Tensor) for _, item in items)
-    return tuple((key, tuple(item.shape)) for key, item in items) if is_flat else None
+def _holds_only_tensors(type: Type) -> bool:
+    items = type.items[1:] if type.name == "dict" else type.items
+    return type == TENSOR or (type.name in ("list", "tuple", "dict") and all(map(_holds_only_tensors, items)))
+
+
+def _outline(arg: Any) -> Outline:
+    if isinstance(arg, torch.Tensor):
+        return tuple(arg.shape), arg.dtype
+    return tuple((key, _outline(item)) for key, item in (arg.items() if isinstance(arg, dict) else enumerate(arg)))
 
 
 def _stored_fact(attribute: Attribute, effects: Effects) -> Fact:
     if not isinstance(attribute.value, torch.Tensor) or effects.is_reshaped(attribute):
         return Fact()
-    return Fact(tuple(attribute.value.shape), attribute.value.dtype)
+    return _completed(Fact(tuple(attribute.value.shape), attribute.value.dtype), Possible())
 
 
 def _common(first: Fact, second: Fact) -> Fact:
     sizes = None
     if first.sizes is not None and second.sizes is not None and len(first.sizes) == len(second.sizes):
         sizes = tuple(a if a == b else None for a, b in zip(first.sizes, second.sizes, strict=True))
-    return Fact(sizes, first.dtype if first.dtype == second.dtype else None)
+    dtype = first.dtype if first.dtype == second.dtype else None
+    return Fact(sizes, dtype, first.width if first.width == second.width else None)
+
+
+def _completed(fact: Fact, possible: Possible) -> Fact:
+    sizes, dtype, width = fact
+    if sizes is None and len(possible.ranks) == 1:
+        sizes = (None,) * min(possible.ranks)
+    if dtype is None and len(possible.dtypes) == 1 and UNUSUAL not in possible.dtypes:
+        (dtype,) = possible.dtypes
+    return Fact(sizes, dtype, (sizes and sizes[-1]) or width)
 
 
 class _Prover:
     """Follows every call, and keeps for each value what holds in all of them."""
 
-    def __init__(self, observations: dict[Value, Observation | None], effects: Effects) -> None:
+    def __init__(
+        self, forms: dict[Value, Possible], observations: dict[Value, Observation | None], effects: Effects
+    ) -> None:
+        self.forms = forms
         self.observations = observations
         self.effects = effects
         self.facts: dict[Value, Fact] = {}
@@ -203,6 +263,8 @@ class _Prover:
             if value.type != TENSOR or self.effects.is_reshaped(value):
                 fixed, fact = _Fixed.NOTHING, Fact()
             fixed &= _Fixed.SHAPE
+        possible = self.forms.get(value, Possible()) if value.type == TENSOR else Possible()
+        fact = _completed(fact, possible)
         if seen := self.observations.get(value):
             if fact.sizes is not None:
                 fixed |= _Fixed.RANK
@@ -211,7 +273,11 @@ class _Prover:
             if seen.strides is None:  # the sizes of a sparse tensor's parts depend on its data
                 fixed &= _Fixed.FORM
             ranked = (None,) * len(seen.sizes) if fact.sizes is None and _Fixed.RANK in fixed else fact.sizes
-            fact = Fact(seen.sizes if _Fixed.SIZES in fixed else ranked, seen.dtype if _Fixed.DTYPE in fixed else None)
+            sizes, dtype = (
+                seen.sizes if _Fixed.SIZES in fixed else ranked,
+                seen.dtype if _Fixed.DTYPE in fixed else None,
+            )
+            fact = _completed(Fact(sizes, dtype, fact.width), possible)
         self.current[value] = fixed, fact
         self.facts[value] = _common(self.facts[value], fact) if value in self.facts else fact
 
@@ -246,16 +312,41 @@ class _Prover:
         if op.kind == "prim::GetAttr" or not (traits.is_trusted(op.kind) or op.kind == "prim::CallLayer"):
             return _Fixed.NOTHING
         if traits.is_size_query(op.kind):
-            return _Fixed.ALL if _Fixed.SIZES in fixed else _Fixed.FORM if base != "aten::dim" else fixed & _Fixed.FORM
+            if _Fixed.SIZES in fixed or (base == "aten::dim" and _Fixed.RANK in fixed):
+                return _Fixed.ALL
+            return _Fixed.FORM if _Fixed.RANK in fixed or op.result.type == INT else _Fixed.DTYPE
         if op.kind in ("prim::device", "prim::dtype"):
             return _Fixed.ALL if op.kind == "prim::device" or _Fixed.DTYPE in fixed else _Fixed.NOTHING
         if self.effects.has_effect(op) or "empty" in base:
             fixed &= _Fixed.SHAPE
         if _Fixed.CONTENT not in fixed and (self.sizes_depend_on_data(op) or not self.makes_tensors(op)):
             fixed &= _Fixed.FORM
-        if base == "aten::squeeze" and _Fixed.SIZES not in fixed:
+        if self.picks_at_run_time(op):
+            return _Fixed.NOTHING
+        if (base == "aten::squeeze" and _Fixed.SIZES not in fixed) or self.rank_is_in_doubt(op, fixed):
             fixed &= _Fixed.DTYPE
         return fixed & ~_Fixed.DTYPE if self.dtype_is_in_doubt(op, fixed) else fixed
+
+    def varies(self, arg: Arg) -> bool:
+        return any(_Fixed.CONTENT not in self.state(leaf)[0] for leaf in leaves(arg))
+
+    def picks_at_run_time(self, op: Op) -> bool:
+        """Whether it may take other items of a container on another call. A dict's come in the caller's order."""
+        subject, *others = [*op.args.values(), None]
+        if not builtins.is_builtin(op.kind) or not getattr(subject, "type", TENSOR).items:
+            return False
+        in_order = traits.base_of(op.kind) in names("keys values items popitem")
+        return in_order or any(
+            self.varies(arg) for arg in others if getattr(arg, "type", TENSOR).name in ("int", "str")
+        )
+
+    def rank_is_in_doubt(self, op: Op, fixed: _Fixed) -> bool:
+        """A mask indexes unlike numbers, and some arguments say how many axes remain."""
+        if traits.base_of(op.kind) == "aten::index" and _Fixed.DTYPE not in fixed:
+            return True
+        return any(
+            self.varies(op.args.get(name)) for name in ("keepdim", "start_dim", "end_dim", "equation", "reduction")
+        )
 
     @staticmethod
     def makes_tensors(op: Op) -> bool:

@@ -18,6 +18,7 @@ from passes.types import INT
 
 _KINDS = tuple(f"aten::{name}.int" for name in ("add", "sub", "mul", "neg", "floordiv", "remainder", "size"))
 _MOST_TERMS = 8
+_LARGEST = 2**31  # with a larger factor or offset the source may overflow, and these identities fail
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,10 @@ class _Sum:
 
     terms: dict[Value, int]
     offset: int = 0
+
+    @property
+    def is_modest(self) -> bool:
+        return len(self.terms) <= _MOST_TERMS and all(abs(n) < _LARGEST for n in (self.offset, *self.terms.values()))
 
     def plus(self, other: _Sum) -> _Sum:
         terms = {value: self.terms.get(value, 0) + other.terms.get(value, 0) for value in self.terms | other.terms}
@@ -48,7 +53,7 @@ def simplify_sizes(method: Method, context: Context) -> int:
         elif all(type(arg) is int or (isinstance(arg, Value) and arg.type == INT) for arg in op.args.values()):
             operands = [_Sum({}, a) if type(a) is int else sums.get(a, _Sum({a: 1})) for a in op.args.values()]
             total = _evaluate(op.kind, *operands)
-            if total is not None and len(total.terms) <= _MOST_TERMS:
+            if total is not None and total.is_modest:
                 sums[op.result] = total
                 if _respell(op, total):
                     simplified += 1
@@ -118,7 +123,7 @@ def _merge_literals(op: Op) -> bool:
     if type(outer) is not int or not isinstance(first, Value) or first.op is None or first.op.kind not in _KINDS[:-1]:
         return False
     value, inner = first.op.args["a"], first.op.args.get("b")
-    if type(inner) is not int or not isinstance(value, Value):
+    if type(inner) is not int or not isinstance(value, Value) or max(abs(inner), abs(outer)) >= _LARGEST:
         return False
     signs = {"aten::add.int": 1, "aten::sub.int": -1}
     if op.kind in signs and first.op.kind in signs:

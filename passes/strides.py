@@ -12,8 +12,11 @@ import torch
 from passes import traits
 from passes.context import Context
 from passes.effects import LAYOUT
+from passes.forms.network import COMPLEX, WHOLE
 from passes.ir import Arg, Block, Method, Op, Value
 from passes.traits import names
+
+IMAGE_RANKS = frozenset({4, 5})  # those at which a tensor has a memory format
 
 # Each element of the result is copied or correctly rounded, so it is the same in any order of work.
 _ORDER_BLIND = names(
@@ -37,12 +40,10 @@ def ignores_strides(op: Op, context: Context) -> bool:
     base = traits.base_of(op.kind)
     if base in _ARITHMETIC:
         # A scaled sum is fused in one kernel and not in another, and so is a complex product.
-        dtype = context.shapes.dtype(op.results[0])
-        is_one_rounding = dtype is not None and not dtype.is_complex and dtype not in (torch.half, torch.bfloat16)
+        is_one_rounding = context.shapes.dtypes(op.results[0]) <= WHOLE | {torch.float32, torch.float64}
         return is_one_rounding and op.args.get("alpha", 1) == 1 and op.args.get("rounding_mode") is None
     if base == "aten::abs":
-        dtype = context.shapes.dtype(op.args["self"])
-        return dtype is not None and not dtype.is_complex
+        return context.shapes.dtypes(op.args["self"]).isdisjoint(COMPLEX)
     return base in _ORDER_BLIND
 
 
@@ -79,7 +80,7 @@ class Demands:
         onward = max((self._found.get(result, Demand.OBSERVED) for result in user.results), default=Demand.OBSERVED)
         if user.kind == "aten::contiguous" and self._context.effects.is_private(value):
             # It keeps the strides of axes of size 1, from which images take their memory format.
-            return onward if self._context.shapes.rank(value) in (None, 4, 5) else Demand.NONE
+            return onward if self._context.shapes.ranks(value) & IMAGE_RANKS else Demand.NONE
         is_blind = onward < Demand.OBSERVED and ignores_strides(user, self._context)
         return onward if is_blind else Demand.OBSERVED
 

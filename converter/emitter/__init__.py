@@ -21,12 +21,13 @@ from converter.emitter.structure.idioms import copy_changed_arguments, restore_i
 from converter.emitter.structure.iteration import restore_counted_loops, restore_iterables
 from converter.emitter.structure.layers import restore_layers
 from converter.emitter.structure.layout import lower_layouts
+from converter.emitter.structure.ranks import keep_spelled_ranks
 from converter.emitter.structure.rolling import roll_loops
 from converter.emitter.structure.signatures import tidy_signatures
 from converter.emitter.structure.tidy import drop_unused, merge_equal_methods, tidy_constants
 from converter.emitter.weights.codec import Weights
 from converter.emitter.weights.safetensors_file import write_safetensors
-from passes.effects import Effects
+from passes.context import Context
 from passes.ir import Module, Op, Program
 
 _OP_LIBRARIES = ("torchvision", "torchaudio")
@@ -69,10 +70,12 @@ def _restructure(program: Program) -> set[Op]:
     for method in program.methods():
         free_devices(method)
         restore_counted_loops(method)
-    effects = Effects(program)
+    context = Context(program)
+    effects = context.effects
     effectful = {op for method in program.methods() for op in method.walk() if effects.has_effect(op)}
     copy_changed_arguments(program, effects)
-    restore_layers(program)
+    restore_layers(context)
+    keep_spelled_ranks(program, effects)
     for method in program.methods():
         restore_idioms(method)
         restore_normalize(method)

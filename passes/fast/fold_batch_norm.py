@@ -16,7 +16,6 @@ from passes.context import Context
 from passes.ir import Arg, Attribute, Block, Method, Op, Value
 
 _STATISTICS = ("weight", "bias", "running_mean", "running_var")
-_RANK_REQUIRED = {"BatchNorm2d": 4, "BatchNorm3d": 5}
 
 
 def fold_batch_norm(method: Method, context: Context) -> int:
@@ -83,8 +82,9 @@ def _owns_its_weights(layer: Op, context: Context) -> bool:
 
 def _axes_agree(layer: Op, norm: Op, context: Context) -> bool:
     """A layer's features are on axis 1 if its result has the rank of its weight."""
-    rank = _RANK_REQUIRED.get(norm.layer.short_class_name) if norm.layer else None
-    return (rank or context.shapes.rank(norm.args["input"])) == layer.args["weight"].value.dim()
+    return (layer.result.rank or norm.result.rank or context.shapes.rank(norm.args["input"])) == layer.args[
+        "weight"
+    ].value.dim()
 
 
 def _fold(norm: Op, layer: Op) -> None:

@@ -4,8 +4,8 @@
     after:   F.scaled_dot_product_attention(q, k, v, mask, scale=0.125)
 
 Several masks are added up first, also where the scores are reshaped between them, as for shifted
-windows. The scores and the weights may have no other reader. A row that is masked whole by -inf gives
-zeros, where the source gives NaN.
+windows. The scores and the weights may have no other reader. For a row that is masked whole by -inf the op
+gives zeros and a softmax NaN, so the result is divided by whether the row sees anything.
 """
 
 from __future__ import annotations
@@ -19,13 +19,12 @@ import torch
 
 from passes import traits
 from passes.context import Context
-from passes.fast.match import Match, is_floating, is_number, is_tensor, name_of
-from passes.ir import Arg, Method, Op, Value
+from passes.fast.match import Match, is_number, is_tensor, name_of
+from passes.ir import Arg, Attribute, Method, Op, Value
 from passes.layout.moves import TRANSPOSES, is_move, read_move
 from passes.schemas import make_op
-from passes.shapes import Observation
 from passes.traits import names
-from passes.types import INT
+from passes.types import INT, TENSOR, list_of
 
 _MOST_STEPS = 6
 _HIDES = -1e4  # a score this low gets no weight beside any real one
@@ -52,7 +51,10 @@ def _fuse(last: Op, context: Context) -> bool:
     weights, value, _ = matrices
     softmax = match.take(weights, "softmax")
     seen = context.shapes.observed(weights) if softmax else None
-    if softmax is None or seen is None or len(seen.sizes) < 3 or softmax.args["dtype"] not in (None, seen.dtype):
+    dtype = context.shapes.dtype(value)
+    if softmax is None or seen is None or len(seen.sizes) < 3 or dtype is None or not dtype.is_floating_point:
+        return False
+    if softmax.args["dtype"] not in (None, dtype) or context.shapes.dtype(softmax.args["self"]) != dtype:
         return False
     if softmax.args["dim"] != -1 and softmax.args["dim"] != (context.shapes.rank(weights) or 0) - 1:
         return False
@@ -63,12 +65,12 @@ def _fuse(last: Op, context: Context) -> bool:
     query, keys, has_key_rows = found.matrices
     query_scale, query = _unscaled(match, query)
     key_scale, keys = _unscaled(match, keys)
-    if not all(is_floating(x, context) and _rank(x, context) >= 2 for x in (query, keys, value)):
+    if not all(context.shapes.dtype(x) == dtype and min(context.shapes.ranks(x)) >= 2 for x in (query, keys, value)):
         return False
     transpose = keys.op if isinstance(keys, Value) and keys.only_user and _swaps_last_axes(keys.op, context) else None
     if transpose and transpose.block is last.block and not has_key_rows:
         match.ops[transpose] = None
-    if not _are_usable(maskings, query, seen, context):
+    if not _are_usable(maskings, query, keys, weights, context):
         return False
     factor = found.computed.args["other"] if found.computed else None
     if not match.is_closed([query, keys, value, factor, *(mask for _, mask in maskings)]):
@@ -83,11 +85,20 @@ def _fuse(last: Op, context: Context) -> bool:
     key = transpose.args["self"] if transpose and transpose in match.ops else keys
     if key is keys and not has_key_rows:
         key = add("aten::transpose.int", keys, -2, -1)
-    mask = _one_mask(maskings, query, key, len(seen.sizes), add)
+    mask = _one_mask(maskings, query, key, add, context)
+    if maskings:
+        query, mask = _broadcast(query, mask, maskings, add, context)
     if found.computed:
         query = add(found.computed.kind.replace("_.", "."), query, factor)
     scale = found.scale * query_scale * key_scale
     fused = add("aten::scaled_dot_product_attention", query, key, value, mask, scale=scale)
+    if _may_hide_a_row(maskings, context):
+        if name_of(maskings[0][0]) == "masked_fill":
+            sees = add("aten::any.dim", mask, -1, True)
+        else:
+            sees = add("aten::ne.Scalar", add("aten::amax", mask, (-1,), True), -math.inf)
+        sees.name = "sees_any"
+        fused = add("aten::div.Tensor", fused, sees)
     if _may_be_viewed(last.result):
         add("aten::contiguous", fused)
     match.replace(*new)
@@ -109,8 +120,7 @@ def _matrices(product: Op) -> tuple[Arg, Arg, bool] | None:
 def _scaled_product(match: Match, scores: Arg) -> _Scores | None:
     computed = match.peek(scores, "mul", "div")
     factor = computed.args["other"] if computed else None
-    seen = match.context.shapes.observed(factor) if isinstance(factor, Value) else None
-    if computed and isinstance(factor, Value) and (not is_tensor(factor) or (seen and not seen.sizes)):
+    if computed and isinstance(factor, Value) and (not is_tensor(factor) or match.context.shapes.rank(factor) == 0):
         match.take(scores, "mul", "div")
         scores = computed.args["self"]
     else:
@@ -147,43 +157,75 @@ def _additions(match: Match, scores: Arg, depth: int) -> _Maskings | None:
     return None
 
 
-def _are_usable(maskings: _Maskings, query: Arg, scores: Observation, context: Context) -> bool:
+def _are_usable(maskings: _Maskings, query: Arg, keys: Arg, weights: Value, context: Context) -> bool:
+    shapes = context.shapes
     for index, (op, mask) in enumerate(maskings):
         if name_of(op) in ("view", "reshape"):
-            seen = context.shapes.observed(query) if isinstance(query, Value) else None
-            if not index or seen is None or seen.sizes[:-1] != scores.sizes[:-1] or not context.shapes.rank(query):
+            seen, scores = (shapes.observed(x) if isinstance(x, Value) else None for x in (query, weights))
+            if not index or seen is None or scores is None or seen.sizes[:-1] != scores.sizes[:-1]:
                 return False
-        elif not is_tensor(mask) or _rank(mask, context) < 2:
+            rank = shapes.rank(weights)
+            if rank is None or {shapes.rank(query), shapes.rank(keys)} != {rank}:
+                return False
+            if any(name_of(step) == "add" and max(shapes.ranks(x)) > rank for step, x in maskings[:1]):
+                return False
+        elif not is_tensor(mask):
             return False
-        elif name_of(op) == "add":
-            seen = context.shapes.observed(mask) if isinstance(mask, Value) else None
-            if (seen.dtype if seen else context.shapes.dtype(mask)) != scores.dtype:
-                return False
-        else:
+        elif name_of(op) == "masked_fill":
             fill = op.args["value"]
-            return is_number(fill) and (fill == -math.inf or (fill <= _HIDES and scores.dtype == torch.float32))
+            return is_number(fill) and (fill == -math.inf or (fill <= _HIDES and shapes.dtype(query) == torch.float32))
     return True
 
 
-def _one_mask(maskings: _Maskings, query: Arg, key: Arg, rank: int, add: Callable[..., Value]) -> Arg:
+def _one_mask(maskings: _Maskings, query: Arg, key: Arg, add: Callable[..., Value], context: Context) -> Arg:
     """What the steps would have made of scores that were all zero."""
+
+    def promoted(mask: Arg) -> Arg:
+        dtype = context.shapes.dtype(query)
+        return mask if context.shapes.dtype(mask) == dtype else add("aten::to.dtype", mask, dtype)
+
     if not maskings:
         return None
     (first, mask), *steps = maskings
     if name_of(first) == "masked_fill":
         hides_all = first.args["value"] == -math.inf
         return add("aten::bitwise_not", mask) if hides_all else add("aten::where.Scalar", mask, _ABSORBS, 0.0)
+    mask = promoted(mask)
     if any(name_of(op) != "add" for op, _ in steps):
-        axes = [*((query, axis) for axis in range(rank - 1)), (key, -2)]
+        axes = [*((query, axis) for axis in range(min(context.shapes.ranks(query)) - 1)), (key, -2)]
         mask = add("aten::expand", mask, tuple(add("aten::size.int", *axis, types=[INT]) for axis in axes))
     for op, operand in steps:
-        mask = add("aten::add.Tensor" if name_of(op) == "add" else "aten::reshape", mask, operand)
+        is_sum = name_of(op) == "add"
+        mask = add("aten::add.Tensor", mask, promoted(operand)) if is_sum else add("aten::reshape", mask, operand)
     return mask
 
 
-def _rank(arg: Arg, context: Context) -> int:
-    seen = context.shapes.observed(arg) if isinstance(arg, Value) else None
-    return len(seen.sizes) if seen else context.shapes.rank(arg) or 0
+def _broadcast(
+    query: Arg, mask: Arg, maskings: _Maskings, add: Callable[..., Value], context: Context
+) -> tuple[Arg, Arg]:
+    """The op takes no mask with fewer axes than two, or with more than the query."""
+    if any(name_of(op) in ("view", "reshape") for op, _ in maskings):
+        return query, mask
+    ranks = [context.shapes.ranks(each) for _, each in maskings]
+    if max(map(min, ranks)) < 2:
+        mask = add("aten::atleast_2d", mask)
+    if max(map(max, ranks)) > min(context.shapes.ranks(query)):
+        column = add("aten::slice.Tensor", mask, -1, None, 1)
+        both = add("aten::broadcast_tensors", (query, column), types=[list_of(TENSOR)])
+        query = add("aten::__getitem__.t", both, 0)
+    return query, mask
+
+
+def _may_hide_a_row(maskings: _Maskings, context: Context) -> bool:
+    if not maskings:
+        return False
+    op, mask = maskings[0]
+    is_filled = name_of(op) == "masked_fill"
+    if is_filled and op.args["value"] != -math.inf:
+        return False
+    if len(maskings) > 1 or not isinstance(mask, Attribute) or context.effects.is_written(mask):
+        return True
+    return bool((mask.value if is_filled else mask.value == -math.inf).all(-1).any())
 
 
 def _unscaled(match: Match, arg: Arg) -> tuple[float, Arg]:

@@ -4,12 +4,14 @@
     after:   F.layer_norm(x, (64,), weight, bias, eps)
 
 Without the subtraction it is `F.rms_norm`. The variance must be the biased one, with `eps` under the root.
+The weight and the bias join the op only if they provably have the width and the dtype of `x`.
 """
 
 from __future__ import annotations
 
 from passes.context import Context
-from passes.fast.match import Match, is_floating, name_of
+from passes.fast.match import Match, name_of
+from passes.forms.network import COMPLEX
 from passes.ir import Arg, Attribute, Method, Op, Value
 from passes.schemas import make_op
 from passes.types import INT
@@ -43,17 +45,19 @@ def _fuse(root: Op, scaling: Op, context: Context) -> bool:
     if x is not None:
         _take_centering(match, scaled)
     source = scaled if x is None else x
-    seen = context.shapes.observed(scaling.result)
-    if seen is None or not seen.sizes or not seen.is_contiguous() or not is_floating(source, context):
-        return False  # the fused op's result is contiguous, and a `view` may count on the strides that it had
-    if weight is not None and not _fits(weight, scaling.result, context):
+    shapes = context.shapes
+    if shapes.dtypes(source) & COMPLEX or 0 in shapes.ranks(source):  # the mean takes no whole numbers
         return False
-    weight = weight or _take_affine(match, "mul", context)
-    bias = _take_affine(match, "add", context) if weight and x is not None else None
+    if (seen := shapes.observed(scaling.result)) is None or not seen.is_contiguous():
+        return False  # the fused op's result is contiguous, and a `view` may count on the strides that it had
+    if weight is not None and not _fits(weight, source, context):
+        return False
+    weight = weight or _take_affine(match, "mul", source, context)
+    bias = _take_affine(match, "add", source, context) if weight and x is not None else None
     if not match.is_closed([source, weight, bias]):
         return False
     size = None if weight else make_op("aten::size.int", source, -1, types=[INT])
-    shape = (size.result,) if size else seen.sizes[-1:]
+    shape = (size.result if size else shapes.width(source),)
     if x is None:
         norm = make_op("aten::rms_norm", source, shape, weight, float(eps))
     else:
@@ -108,19 +112,19 @@ def _split_off_attribute(op: Op) -> tuple[Attribute | None, Arg]:
     return (second, first) if isinstance(second, Attribute) else (None, None)
 
 
-def _fits(attribute: Attribute, normed: Value, context: Context) -> bool:
-    seen, shapes = context.shapes.observed(normed), context.shapes
-    return seen is not None and (shapes.sizes(attribute), shapes.dtype(attribute)) == (seen.sizes[-1:], seen.dtype)
+def _fits(attribute: Attribute, source: Arg, context: Context) -> bool:
+    """The fused op neither broadcasts nor promotes."""
+    shapes = context.shapes
+    return shapes.sizes(attribute) == (shapes.width(source),) and shapes.dtype(attribute) == shapes.dtype(source)
 
 
-def _take_affine(match: Match, name: str, context: Context) -> Attribute | None:
+def _take_affine(match: Match, name: str, source: Arg, context: Context) -> Attribute | None:
     """Extend the match by a product or a sum with one stored number per feature."""
-    normed = match.last.result
-    user = normed.only_user
+    user = match.last.result.only_user
     if user is None or len(user.results) != 1 or not match.peek(user.result, name):
         return None
     attribute, _ = _split_off_attribute(user)
-    if attribute is None or not _fits(attribute, normed, context):
+    if attribute is None or not _fits(attribute, source, context):
         return None
     match.last, match.ops[user] = user, None
     return attribute

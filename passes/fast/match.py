@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from passes import traits
 from passes.context import Context
+from passes.forms.network import FLOATING
 from passes.ir import Arg, Op, Value
 from passes.types import TENSOR
 
@@ -108,7 +109,5 @@ class Match:
 
 
 def is_floating(arg: Arg, context: Context) -> bool:
-    """The example is enough: for any other dtype the fused op raises."""
-    seen = context.shapes.observed(arg) if isinstance(arg, Value) else None
-    dtype = seen.dtype if seen else context.shapes.dtype(arg)
-    return dtype is not None and dtype.is_floating_point
+    """The fused ops take no other dtype, where the spelled-out ones promote it."""
+    return context.shapes.dtypes(arg) <= FLOATING

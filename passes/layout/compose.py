@@ -9,7 +9,7 @@ A chain ends at a value with a second reader, and at an op whose amounts are com
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from passes.context import Context
 from passes.effects import LAYOUT
@@ -17,8 +17,8 @@ from passes.ir import Method, Op
 from passes.layout.form import Layout
 from passes.layout.moves import KINDS, Move, is_move, read_move
 from passes.layout.normalize import normalize
-from passes.layout.steps import Crop, Pad
-from passes.strides import Demand, Demands
+from passes.layout.steps import Crop, Pad, Step, append
+from passes.strides import IMAGE_RANKS, Demand, Demands
 
 _Chain = list[tuple[Op, Move]]
 
@@ -34,7 +34,9 @@ def compose_layout(method: Method, context: Context) -> int:
         if context.effects.is_reshaped((run[0].args["self"], *(op.result for op in run))):
             continue
         rank = _rank_of(run, context) if len(run) > 1 else None
-        for chain in filter(None, list(_chains_in(run, rank, demands.of(run[-1].result)))):
+        is_image = not IMAGE_RANKS.isdisjoint(context.shapes.ranks(run[0].args["self"]) if rank is None else [rank])
+        minds_format = is_image and demands.of(run[-1].result) is Demand.OBSERVED
+        for chain in filter(None, list(_chains_in(run, rank, minds_format))):
             composed += _compose(chain, rank, demands, context)
     return composed
 
@@ -62,25 +64,48 @@ def _rank_of(run: list[Op], context: Context) -> int | None:
     return context.shapes.rank(run[0].args["self"])
 
 
-def _chains_in(run: list[Op], rank: int | None, demand: Demand) -> Iterator[_Chain]:
-    """The run, cut where one layout cannot stand for both sides."""
-    # Whether a pad's result is channels-last depends on the sizes of what it is given, once that was permuted.
-    minds_frames = demand is Demand.OBSERVED and rank in (None, 4, 5)
-    chain: _Chain = []
-    ends: set[bool] = set()  # without a rank, an axis from the front and one from the back may be the same
-    copied = permuted = False
+def _chains_in(run: list[Op], rank: int | None, minds_format: bool) -> Iterator[_Chain]:
+    """The run, cut where one layout cannot stand for both sides.
+
+    Whether a pad's result is channels-last depends on the sizes of what it is given. So where that is minded, a pad
+    must not meet a tensor that was permuted since the last copy, or cropped by more than its borders.
+    """
+    chain = _Growing()
     for op in run:
         move = read_move(op, rank)
-        own_ends = {axis < 0 for axis in move.axes} if move and not _is_whole_slice(op) else set()
-        if move is None or len(ends | own_ends) > 1 or (minds_frames and permuted and move.memory != "view"):
-            yield chain
-            chain, ends, copied, permuted = [], set(), False, False
-        if move is not None and len(own_ends) < 2:
-            chain.append((op, move))
-            ends |= own_ends
-            copied |= move.memory != "view"
-            permuted |= copied and bool(move.permutation)
-    yield chain
+        ends = {axis < 0 for axis in move.axes} if move and not _is_whole_slice(op) else set()
+        if move is None or not chain.take(op, move, ends, minds_format):
+            yield chain.links
+            chain = _Growing()
+            if move is not None and not chain.take(op, move, ends, minds_format):
+                chain = _Growing()
+    yield chain.links
+
+
+@dataclass
+class _Growing:
+    links: _Chain = field(default_factory=list)
+    ends: set[bool] = field(default_factory=set)  # without a rank, an axis from the front may be one from the back
+    has_copied: bool = False
+    has_permuted: bool = False  # since the first copy
+    steps: list[Step] = field(default_factory=list)  # from the first copy on
+
+    def take(self, op: Op, move: Move, ends: set[bool], minds_format: bool) -> bool:
+        """After a refusal only `links` is of use."""
+        copies = move.memory != "view"
+        if minds_format and (copies or self.has_copied):
+            for step in move.steps:
+                append(self.steps, step)
+            self.has_permuted |= bool(move.permutation)
+            pads = copies and (self.has_copied or move.memory != "clone")
+            if pads and (self.has_permuted or any(isinstance(step, Crop) for step in self.steps)):
+                return False
+        if len(self.ends | ends) > 1:
+            return False
+        self.links.append((op, move))
+        self.ends |= ends
+        self.has_copied |= copies
+        return True
 
 
 def _compose(chain: _Chain, rank: int | None, demands: Demands, context: Context) -> int:

@@ -82,18 +82,22 @@ def _assert_same(got, want, exact):
         if exact:
             torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
         else:
-            torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
+            torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5, equal_nan=True)
 
 
-def _rewrite(passes, model, example=EXAMPLE, other=OTHER, *, fast=False, static=False, flat=False):
-    """Run a pass, several, or a level's, and check the program at two sizes: bit for bit, unless `fast`."""
+def _rewrite(passes, model, example=EXAMPLE, other=OTHER, *, fast=False, static=False, flat=False, fixed_forms=True):
+    """Run a pass, several, or a level's, and check the program at two sizes: bit for bit, unless `fast`.
+
+    With `fixed_forms` the inputs' ranks and dtypes count as proven, so that a pass is held back by nothing else.
+    """
     calls = [_as_call(example), *([] if other is None else [_as_call(other)])]
     program = _read(model, calls[0])
     fast = fast or passes == "fast"
-    context = Context(program, calls[:1], fast=fast, static=static)
+    context = Context(program, calls[:1], fast=fast, given="sizes" if static else "forms" if fixed_forms else "nothing")
     wanted = [_run(program, call) for call in calls]
     if isinstance(passes, str):
-        changed = sum(optimize(program, level=passes, examples=calls[:1], static=static, flat=flat).passes.values())
+        options = {"static": static, "flat": flat, "fixed_forms": fixed_forms}
+        changed = sum(optimize(program, level=passes, examples=calls[:1], **options).passes.values())
     else:
         run_pass(recover_scalars, context)
         run_pass(drop_dead_ops, context)

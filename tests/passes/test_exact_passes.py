@@ -181,7 +181,7 @@ class TestDropCopies:
         def function(x):
             return x.float() + 1 if x.dim() else x
 
-        assert not rewrite(drop_copies, scripted(function), other=torch.arange(3)).changed
+        assert not rewrite(drop_copies, scripted(function), other=torch.arange(3), fixed_forms=False).changed
 
 
 class TestMergeReshapes:

@@ -56,6 +56,16 @@ class TestFoldBatchNorm:
         assert fast(fold_batch_norm, model, (2, 5), (3, 5)).ops == ["linear"]
         assert not fast(fold_batch_norm, model, (2, 4, 5), (3, 4, 5)).changed
 
+    def test_the_examples_rank_does_not_say_where_the_features_are(self, fast):
+        layers = nn.Linear(4, 4), trained(nn.BatchNorm1d(4))
+        assert not fast(fold_batch_norm, nn.Sequential(*layers), (2, 4), (2, 4, 4), fixed_forms=False).changed
+        assert fast(fold_batch_norm, nn.Sequential(nn.Flatten(), *layers), (2, 4), (2, 2, 2), fixed_forms=False).changed
+
+    @pytest.mark.parametrize("scripted", [False, True])
+    def test_a_convolution_and_its_norm_prove_their_rank(self, fast, scripted):
+        model = nn.Sequential(nn.Conv2d(3, 4, 1), trained(nn.BatchNorm2d(4))).eval()
+        assert fast(fold_batch_norm, torch.jit.script(model) if scripted else model, fixed_forms=False).changed
+
     def test_folds_across_modules(self, fast, net):
         norm = net(lambda m, x: m.norm(x).relu(), norm=trained(nn.BatchNorm2d(4)))
         assert fast(fold_batch_norm, nn.Sequential(nn.Conv2d(3, 4, 3), norm)).changed
@@ -150,6 +160,9 @@ class TestFuseActivations:
     def test_keeps(self, fast, function):
         assert not fast(fuse_activations, function).changed
 
+    def test_keeps_it_where_the_input_may_be_whole_numbers(self, fast):
+        assert not fast(fuse_activations, lambda x: x * x.sigmoid(), other=torch.arange(3), fixed_forms=False).changed
+
 
 def centered(x, dim=-1):
     return x - x.mean(dim, keepdim=True)
@@ -161,8 +174,23 @@ def mean_square(x, dim=-1):
 
 class TestFuseNorms:
     def fuse(self, fast, net, body):
-        model = net(body, weight=nn.Parameter(torch.randn(8)), bias=nn.Parameter(torch.randn(8)))
+        weights = {"weight": nn.Parameter(torch.randn(8)), "bias": nn.Parameter(torch.randn(8))}
+        model = net(lambda m, x: body(m, m.fc(x)), fc=nn.Linear(8, 8), **weights)
         return fast([merge_duplicates, fuse_norms], model, other=(1, 2, 3, 8))
+
+    @pytest.mark.parametrize(
+        ("before", "other"),
+        [(lambda x: x.float().view(3, -1), (3, 1)), (lambda x: x.abs().view(3, 8), (3, 8))],
+        ids=["width", "dtype"],
+    )
+    def test_leaves_out_a_weight_that_may_not_fit(self, fast, net, before, other):
+        def body(m, x):
+            x = before(x)
+            return x * (mean_square(x) + 0.1).rsqrt() * m.weight
+
+        other = torch.randn(other).double()
+        result = fast(fuse_norms, net(body, weight=torch.randn(8)), (3, 8), other, fixed_forms=False)
+        assert result.ops[-2:] == ["rms_norm", "mul"]
 
     @pytest.mark.parametrize(
         ("body", "ops"),
@@ -178,7 +206,7 @@ class TestFuseNorms:
         ],
     )
     def test_fuses(self, fast, net, body, ops):
-        assert self.fuse(fast, net, body).ops == ops
+        assert self.fuse(fast, net, body).ops == ["linear", *ops]
 
     @pytest.mark.parametrize(
         "body",
@@ -213,6 +241,7 @@ class TestFuseAttention:
                 .softmax(-1)
             ),
             lambda x: (torch.einsum("bhid,bhjd->bhij", x, x.cos()) / x.size(-1) ** 0.5).softmax(-1),
+            lambda x: (x @ x.mT + causal(x)).softmax(-1),
             lambda x: (x @ x.mT.cos()).masked_fill(causal(x), -math.inf).softmax(-1),
             lambda x: (x @ x.mT).masked_fill(x[..., :1] > 0, -1e9).softmax(-1),
         ],
@@ -223,13 +252,47 @@ class TestFuseAttention:
         assert "matmul" not in ops
 
     @pytest.mark.parametrize(
+        "masked",
+        [
+            lambda scores, mask: scores.masked_fill(mask > 0, -math.inf),
+            lambda scores, mask: scores + mask.log(),
+            lambda scores, mask: scores + mask,
+        ],
+        ids=["filled", "added", "promoted"],
+    )
+    @pytest.mark.parametrize(
+        "mask",
+        [
+            torch.tensor([[1, 1, 1], [0, 0, 0], [0, 1, 0]]),
+            torch.tensor([0.0, 1.0, 0.0]),
+            torch.ones(2, 1, 1, 3, 3).tril(),
+        ],
+        ids=["a whole row", "fewer axes", "more axes"],
+    )
+    def test_agrees_on_any_mask(self, fast, net, masked, mask):
+        def body(m, x, mask):
+            x = m.fc(x).view(2, 3, 4)
+            return m.fc(masked(x @ x.mT, mask).softmax(-1) @ x)
+
+        calls = [[(6, 4), each] for each in (torch.eye(3), mask)]
+        result = fast(fuse_attention, net(body, fc=nn.Linear(4, 4)), *calls, fixed_forms=False)
+        assert "scaled_dot_product_attention" in result.ops
+
+    def test_a_stored_mask_that_hides_no_row_needs_no_division(self, fast, net):
+        def body(m, x):
+            return (x @ x.mT).masked_fill(m.mask, -math.inf).softmax(-1) @ x
+
+        for above, divides in ((1, False), (0, True)):
+            model = net(body, mask=torch.ones(6, 6).triu(above).bool())
+            assert ("div" in fast(fuse_attention, model, other=(1, 2, 6, 3)).ops) == divides
+
+    @pytest.mark.parametrize(
         "function",
         [
             lambda x: (x @ x.mT).softmax(-2) @ x,
             lambda x: torch.einsum("bhid,bhjd->bhji", x, x.cos()).softmax(-1) @ x,
             lambda x: ((weights := (x @ x.mT).softmax(-1)) @ x, weights),
             lambda x: (x @ x.mT).masked_fill(causal(x), -1.0).softmax(-1) @ x,
-            lambda x: (x @ x.mT + causal(x)).softmax(-1) @ x,
             lambda x: (x @ x.mT * causal(x)).softmax(-1) @ x,
             lambda x: (x[:1] @ x[:1].mT + x[..., :1]).softmax(-1) @ x,
             lambda x: (x @ x.mT).softmax(-1) @ x.add_(1),
@@ -239,7 +302,6 @@ class TestFuseAttention:
             "other einsum",
             "weights read",
             "mild fill",
-            "bool added",
             "multiplied",
             "mask is larger",
             "written",

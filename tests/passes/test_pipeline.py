@@ -47,6 +47,38 @@ def test_static_uses_the_sizes_and_rejects_others(converted, imported, net):
         imported(folder).load()(torch.rand(3, 4), [torch.rand(1), torch.rand(1)])
 
 
+def test_static_rejects_another_dtype_or_rank_however_deep_it_lies(converted, imported, net):
+    def call(x=None, deep=None, key="b"):
+        x, deep = (torch.rand(2, 3) if given is None else given for given in (x, deep))
+        return x, (torch.rand(3), [deep]), {"a": torch.rand(3), key: torch.rand(3)}
+
+    model = net(lambda _, x, more, named: x.float()[..., 1:] + (more[0] * more[1][0].float() * named["b"])[..., 1:])
+    folder = converted(model, *call(), static=True).folder
+    assert "float()" not in (folder / "model.py").read_text()
+    for wrong, message in [
+        (call(x=torch.ones(2, 3, dtype=torch.uint8)), "must have the dtype torch.float32, not torch.uint8"),
+        (call(x=torch.rand(1, 2, 3)), r"must have the shape \(2, 3\), not \(1, 2, 3\)"),
+        (call(deep=torch.rand(2, 3).double()), r"\[1\]\[0\] must have the dtype torch.float32, not torch.float64"),
+        (call(deep=torch.rand(3)), r"\[1\]\[0\] must have the shape"),
+        (call(key="c"), r"must have the items \['a', 'b'\], not \['a', 'c'\]"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            imported(folder).load()(*wrong)
+
+
+def test_static_does_not_rely_on_an_input_that_it_leaves_free(read):
+    program = read(lambda x: x.float(), torch.ones(2))
+    for other in (torch.ones(3), torch.ones(2).long()):
+        assert not optimize(program, level="exact", examples=[(torch.ones(2),), (other,)], static=True).passes
+
+
+def test_by_default_the_example_does_not_run(read, monkeypatch):
+    runs = []
+    monkeypatch.setattr(interpreter, "run", lambda *args: runs.append(args))
+    assert optimize(read(padded_twice), level="exact", examples=[(torch.rand(2, 3, 6, 8),)]).passes
+    assert not runs
+
+
 def test_static_leaves_a_size_that_depends_on_data(rewrite):
     result = rewrite("exact", lambda x: torch.ones(x[x > 0].size(0)), (4, 4), (4, 4), static=True)
     assert "size" in result.ops
@@ -62,7 +94,7 @@ def test_the_example_runs_at_most_once(read, monkeypatch):
     runs, run = [], interpreter.run
     monkeypatch.setattr(interpreter, "run", lambda *args: runs.append(run(*args)))
     program = read(lambda x: padded_twice(x * x.sigmoid()).to(torch.float32))
-    assert len(optimize(program, level="fast", examples=[(torch.rand(2, 3, 6, 8),)]).passes) >= 3
+    assert len(optimize(program, level="fast", examples=[(torch.rand(2, 3, 6, 8),)], static=True).passes) >= 3
     assert len(runs) == 1
 
 

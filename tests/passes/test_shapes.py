@@ -28,8 +28,8 @@ def facts_of_result(program, examples=((X,),), **options):
         (lambda x: (y := x + 1).exp() + y.unsqueeze_(0), None),
     ],
 )
-def test_a_trace_proves_ranks_unless_they_depend_on_sizes(read, function, sizes):
-    assert facts_of_result(read(function, X))[0] == sizes
+def test_given_ranks_prove_others_unless_they_depend_on_sizes(read, function, sizes):
+    assert facts_of_result(read(function, X), given="forms")[0] == sizes
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def test_a_trace_proves_ranks_unless_they_depend_on_sizes(read, function, sizes)
     ],
 )
 def test_static_proves_sizes_unless_they_depend_on_data(read, function, sizes):
-    assert facts_of_result(read(function, X), static=True)[0] == sizes
+    assert facts_of_result(read(function, X), given="sizes")[0] == sizes
 
 
 def test_an_argument_that_is_no_tensor_is_not_given(read):
@@ -52,7 +52,15 @@ def test_an_argument_that_is_no_tensor_is_not_given(read):
         def forward(self, x, keep: bool):
             return x.sum(0, keep)
 
-    assert facts_of_result(read(torch.jit.script(Scripted())), [(X, True)])[0] is None
+    assert facts_of_result(read(torch.jit.script(Scripted())), [(X, True)], given="sizes")[0] is None
+
+
+def test_an_item_that_is_picked_at_run_time_is_not_given(read):
+    class Scripted(nn.Module):
+        def forward(self, x, first: int):
+            return [x, x[0].long()][first].abs()
+
+    assert facts_of_result(read(torch.jit.script(Scripted())), [(X, 0)], given="sizes") == (None, None)
 
 
 def test_a_branch_proves_nothing(read):
@@ -60,7 +68,7 @@ def test_a_branch_proves_nothing(read):
         def forward(self, x):
             return x[0] if bool(x.sum() > 0) else x.long()
 
-    assert facts_of_result(read(torch.jit.script(Scripted())), static=True) == (None, None)
+    assert facts_of_result(read(torch.jit.script(Scripted())), given="sizes") == (None, None)
 
 
 @pytest.mark.parametrize("examples", [(), [(torch.ones(2),)]], ids=["none", "rejected"])

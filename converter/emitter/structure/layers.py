@@ -7,12 +7,14 @@ from collections import defaultdict
 from torch import nn
 
 from converter.emitter.structure.layer_patterns import describe_method
-from passes.ir import Arg, Method, Module, Op, Program, Value, leaves, rename
+from passes.context import Context
+from passes.ir import Arg, Method, Module, Op, Value, leaves, rename
 from passes.standard_layers import LayerCall, describe, guess_settings, layer_class
 
 
-def restore_layers(program: Program) -> None:
+def restore_layers(context: Context) -> None:
     """Afterwards a module that prints as a standard layer has a `recipe`."""
+    program = context.program
     inlined: defaultdict[Module, list[tuple[Op, LayerCall]]] = defaultdict(list)
     callers: defaultdict[Method, list[Op]] = defaultdict(list)
     for method in program.methods():

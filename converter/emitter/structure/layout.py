@@ -1,4 +1,4 @@
-"""Turn the passes' own ops, a layout and a guard, into ones that Python can spell."""
+"""Turn the passes' own ops, layouts and checks, into ones that Python can spell."""
 
 from __future__ import annotations
 
@@ -6,25 +6,27 @@ from collections.abc import Sequence
 
 import torch
 
+from converter.emitter.support.guards import require_tensor, require_tensors, within_float32
 from converter.emitter.support.layout import pad_and_crop, pad_chain
-from converter.emitter.support.layout_guards import require_shape, require_shapes
-from passes.effects import GUARD, LAYOUT, declare_pure
+from passes.effects import GUARD, LAYOUT, SMALL, declare_pure
 from passes.ir import Arg, Op, Program
 from passes.layout.form import Layout, Permutation
 from passes.layout.stages import Stage, amounts_of, in_stages
 from passes.layout.steps import Crop, Pad
 from passes.schemas import make_op
 
-declare_pure(pad_chain, pad_and_crop, require_shape, require_shapes)
+declare_pure(pad_chain, pad_and_crop, require_tensor, require_tensors, within_float32)
 
 
 def lower_layouts(program: Program) -> None:
     for method in program.methods():
-        for op in method.walk(LAYOUT, GUARD):
+        for op in method.walk(LAYOUT, GUARD, SMALL):
             if op.kind == LAYOUT:
                 op.replace_with(_Lowering(op).result())
             else:
-                op.callee = require_shape if "tensor" in op.args else require_shapes
+                op.callee = (
+                    within_float32 if op.kind == SMALL else require_tensor if "tensor" in op.args else require_tensors
+                )
                 op.become("prim::CallPython", op.args)
 
 

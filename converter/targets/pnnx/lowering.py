@@ -33,7 +33,7 @@ from converter.targets.pnnx.symbols import (
 )
 from converter.verify.standalone import is_ordinary, map_tensors, tensors
 from passes import builtins, traits
-from passes.effects import Effects
+from passes.effects import SMALL, Effects
 from passes.interpreter import CannotRunError, Interpreter
 from passes.ir import Arg, Attribute, Block, Method, Module, Op, Program, Value
 from passes.standard_layers import layer_class
@@ -43,7 +43,7 @@ _METADATA = re.compile(r"dim|dtype|device|layout|type|element_size|requires_grad
 _SAME_VALUES = re.compile(r"contiguous|detach|alias|lift_fresh|resolve_conj|resolve_neg|to|cpu|positive|\w*dropout")
 _UNEVEN = traits.names("argwhere nonzero_numpy unique_dim unique_consecutive _unique _unique2")
 _BOOKKEEPING = ("prim::Unpack", "prim::Print", "aten::warn", "prim::SetField")
-_NEVER_COMPUTE = ("prim::GetAttr", "prim::GetField", "prim::CreateObject", "prim::Uninitialized")
+_NEVER_COMPUTE = ("prim::GetAttr", "prim::GetField", "prim::CreateObject", "prim::Uninitialized", SMALL)
 _KEYS = (
     "key",
     "keys",
@@ -266,7 +266,7 @@ class Lowering:
         made = list(symbols_in(result))
         if not made:
             return result
-        if _keeps_values(name, args) and result.dtype == args[next(iter(args))].dtype:
+        if _keeps_values(name, args, made[0]) and result.dtype == args[next(iter(args))].dtype:
             if _shares_memory(result, subject):
                 return subject
             result.operand = None if result.constant else self._builder.operand(subject)
@@ -332,9 +332,11 @@ def _only_moves(op: Op, args: Args) -> bool:
     return builtins.only_moves_items(op.kind) and not (picks and op.result.type.name == "Tensor")
 
 
-def _keeps_values(name: str, args: Args) -> bool:
+def _keeps_values(name: str, args: Args, result: Symbol) -> bool:
     if name == "slice":
         return not args["start"] and args["end"] is None and args["step"] == 1
+    if name == "div" and isinstance(by := args.get("other"), Symbol) and by.is_tensor and by.dtype == torch.bool:
+        return is_constant(by) and bool(by.samples[0].all()) and args["self"].sizes == result.sizes  # no row is hidden
     return bool(_SAME_VALUES.fullmatch(name.rstrip("_")))
 
 

@@ -49,7 +49,7 @@ class _Format:
         skip = {rewrite.__name__ for rewrite in LEVELS[self._level]} - _PASSES
         if lowering.kept_classes:  # these would move work across the edge of such a module
             skip |= {"fold_batch_norm", "fold_pads"}
-        optimize(program, level=self._level, examples=calls, skip=skip)
+        optimize(program, level=self._level, examples=calls, fixed_forms=True, skip=skip)
         graph = lowering.lower(calls, job.module.written)
         self._modules = {node.name: run for node, run in lowering.modules.items()}
         files.write(graph, folder)

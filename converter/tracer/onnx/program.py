@@ -55,7 +55,7 @@ def read_program(model: ModelProto) -> Program:
     name_projections(forward.body)
     Outliner(paths, scopes.called, builder.shapes, builder.symbols).outline(forward.body, root, ())
     name_classes(root, scopes.classes)
-    return Program(root, source_format="ONNX", traced=is_straight)
+    return Program(root, source_format="ONNX", traced=is_straight, checks_inputs=True)
 
 
 def inputs_of(graph: GraphProto) -> list[ValueInfoProto]:

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeAlias
 
-from passes.ir import Arg
+from passes.ir import Arg, Attribute
 from passes.layer_table import UPSAMPLE_MODES
 from passes.schemas import bind
+from passes.types import TENSOR
 
 Args: TypeAlias = dict[str, Arg]
 Form: TypeAlias = tuple[str, Args]
@@ -82,6 +83,15 @@ _FORMS: dict[str, Callable[[Args], Form | None]] = {
     **{kind: partial(_upsample, kind) for kind in _UPSAMPLES},
     "aten::_unsafe_view": partial(_reshape_like, "aten::view"),
 }
+
+
+def rank_required(kind: str, args: Args) -> int | None:
+    """What the op proves and its canonical form does not: a traced convolution takes no input without a batch axis."""
+    if kind not in ("aten::_convolution", "aten::_convolution.deprecated", "aten::_convolution_mode"):
+        return None
+    if isinstance(weight := args["weight"], Attribute) and weight.type == TENSOR:
+        return int(weight.value.dim())
+    return len(stride) + 2 if type(stride := args["stride"]) is tuple and len(stride) > 1 else None
 
 
 def canonical(kind: str, args: Args) -> Form:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from converter.tracer.script.canonical import canonical
+from converter.tracer.script.canonical import canonical, rank_required
 from converter.tracer.script.definitions import is_library, unmangled
 from converter.tracer.script.tree import Placed
 from passes.ir import Arg, Block, Module, Op, Value, leaves, rename
@@ -161,7 +161,10 @@ class GraphReader:
         named = {a.name: decode_enum(enum, arg) for a, enum, arg in zip(formal, enums_of(kind), args, strict=False)}
         if "...)" in schema.partition(" -> ")[0]:
             named["rest"] = tuple(args[len(formal) :])
-        return self.add(*canonical(kind, named), self.types(node))
+        results = self.add(*canonical(kind, named), self.types(node))
+        if results and (rank := rank_required(kind, named)):
+            results[0].rank = rank
+        return results
 
     def call(self, node: Any, args: list[Arg]) -> Sequence[Arg]:
         return [self.linker.call(self, node, args)]

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from converter.tracer.script.graphs import GraphReader, ObstacleError, kind_of, known_items
 from converter.tracer.script.quantized import become_quantized_layer, is_quantized_layer
 from converter.tracer.script.recipes import recipe_of, runs_as_today
-from converter.tracer.script.tree import Placed, attribute_within
+from converter.tracer.script.tree import Placed, attribute_within, is_scripted
 from passes.ir import Arg, Attribute, Block, Method, Module, Op, Value, is_literal, map_leaves
 from passes.schemas import kernel_of, schema_of
 from passes.standard_layers import Recipe, describe, layer_class
@@ -31,6 +31,7 @@ _FOLDED = {
                  "Int", "Bool", "__not__", "__and__", "__or__", "__contains__")
 }  # fmt: skip
 _NAMESPACES = {"torch.nn.functional": F, "torch.functional": torch, "torch.nn.utils.rnn": torch.nn.utils.rnn}
+_RANK_CHECKED = {"BatchNorm2d": 4, "BatchNorm3d": 5}  # by a check that is left out, and that a trace never had
 _MOST_OPS = 2  # a function that runs more reads better by its name
 
 
@@ -162,6 +163,9 @@ def inline_layer(reader: GraphReader, layer: Placed, name: str, args: list[Arg])
     if sum(describe(op) is not None for op in block.ops) != 1 and (block.ops or module.attributes):
         block.clear()
         return None
+    if module.short_class_name in _RANK_CHECKED and is_scripted(graph):
+        for op in block.walk("aten::batch_norm"):
+            op.result.rank = _RANK_CHECKED[module.short_class_name]
     return _splice(block, reader, module)
 
 

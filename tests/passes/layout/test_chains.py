@@ -1,4 +1,7 @@
-"""Random chains, converted at one size and compared at others. UNJIT_CHAINS=20000 makes it a long run."""
+"""Random chains, converted at one size, rank and dtype, and compared at others.
+
+UNJIT_CHAINS=20000 makes it a long run.
+"""
 
 import io
 import os
@@ -40,7 +43,10 @@ def take(x, step):
             for axis, pair in enumerate(zip(amounts[::2], amounts[1::2], strict=True)):
                 if not torch.jit.is_tracing() and max(pair) > x.size(-1 - axis) + sum(min(n, 0) for n in pair):
                     raise RuntimeError("wraps more than once")
-        return F.pad(x, amounts, mode, fill)
+        padded = F.pad(x, amounts, mode, fill)
+        if not torch.jit.is_tracing() and min(padded.shape) < 0:  # torch checks no crop of an empty tensor
+            raise RuntimeError("crops more than there is")
+        return padded
     if name == "slice":
         return x[(slice(None),) * args[0] + (slice(*args[1:]),)]
     if name == "symmetric":
@@ -80,7 +86,7 @@ def filled(shape, dtype, order):
     x = x > 0 if dtype == torch.bool else (x * 40).abs().to(dtype) if not dtype.is_floating_point else x.to(dtype)
     if order == "channels_last" and len(shape) in (4, 5):
         return x.contiguous(memory_format=torch.channels_last if len(shape) == 4 else torch.channels_last_3d)
-    return x.transpose(0, -1).contiguous().transpose(0, -1) if order == "transposed" else x
+    return x.transpose(0, -1).contiguous().transpose(0, -1) if order == "transposed" and shape else x
 
 
 class Chain(torch.nn.Module):
@@ -114,6 +120,10 @@ def cases(draw):
     largest = 9 if rank < 4 else 6 if rank < 6 else 4
     shapes = [draw(st.tuples(*[st.integers(low, largest)] * rank)) for low in (3, 3, 2, 1)]
     inputs = [filled(shape, dtype, draw(orders)) for shape in shapes]
+    others = [
+        filled(draw(st.tuples(*[st.integers(2, 5)] * other)), draw(st.sampled_from(DTYPES)), draw(orders))
+        for other in (rank - 1, rank, rank + 1)
+    ]
     steps, x = [], inputs[0]
     for step in draw(st.lists(steps_at(rank), min_size=3, max_size=8)):
         try:
@@ -124,7 +134,7 @@ def cases(draw):
             steps, x = [*steps, step], following
     middle = draw(st.sampled_from([None, None, None, "reader", "write", "write to the input", "elementwise"]))
     ending = draw(st.sampled_from(["returned", "returned", "arithmetic", "arithmetic", "compared"]))
-    return Chain(steps, middle, draw(st.integers(0, 4)), ending), inputs
+    return Chain(steps, middle, draw(st.integers(0, 4)), ending), inputs, others
 
 
 def bits(x):
@@ -135,31 +145,22 @@ def shares_memory(first, second):
     return first.numel() > 0 and first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
 
 
-def forgets_its_format(x, steps):
-    """Whether an image is at some point cropped to nothing or to one number, which has no memory format to keep."""
-    for step in steps:
-        cropped = F.pad(x, [min(n, 0) for n in step[1]]) if step[0] == "pad" and step[2] == "constant" else x
-        x = take(x, step)
-        if x.dim() in (4, 5) and any(each.numel() in (0, each.size(0)) for each in (x, cropped)):
-            return True
-    return False
-
-
 def moving_strides(x):
     return [stride for stride, size in zip(x.stride(), x.shape, strict=True) if size > 1 and x.numel()]
 
 
 @settings(max_examples=int(os.environ.get("UNJIT_CHAINS", "150")), suppress_health_check=list(HealthCheck))
-@given(cases(), st.booleans())
-def test_a_chain_is_bit_equal_at_other_sizes(case, at_once):
-    chain, inputs = case
+@given(cases(), st.booleans(), st.booleans())
+def test_a_chain_is_bit_equal_at_other_sizes(case, at_once, fixed_forms):
+    chain, inputs, others = case
     traced = torch.jit.trace(chain, inputs[0].clone(), check_trace=False)
     saved = traced.save_to_buffer()
     source, program = torch.jit.load(io.BytesIO(saved)), program_of(saved)
-    optimize(program, level="exact", examples=[(inputs[0],)])
+    optimize(program, level="exact", examples=[(inputs[0],)], fixed_forms=fixed_forms)
     lint(program)
     ops = [op.kind for op in program.root.methods["forward"].walk() if op.kind != "prim::TupleConstruct"]
-    if chain.middle is None and chain.ending == "returned":
+    only_pads = all(step[0] == "pad" for step in chain.steps)
+    if chain.middle is None and chain.ending == "returned" and (fixed_forms or only_pads):
         assert len(ops) <= 1, ops
 
     code = emit(program).code
@@ -168,23 +169,20 @@ def test_a_chain_is_bit_equal_at_other_sizes(case, at_once):
     if at_once:  # the way that large tensors take
         namespace["pads_faster_at_once"] = lambda x: True
     model = namespace["Model"]()
-    for index, x in enumerate(inputs):
+    for index, x in enumerate(inputs if fixed_forms else inputs + others):
         theirs, ours = x.clone(), x.clone()
         try:
             chain(x.clone())
+            with torch.jit.optimized_execution(False):
+                wanted = source(theirs)
         except (RuntimeError, IndexError):
             continue
-        with torch.jit.optimized_execution(False):
-            wanted = source(theirs)
         event(f"compared at size {index}")
         results = model(ours)
         assert torch.equal(bits(ours), bits(theirs)), code
-        has_arithmetic = chain.ending == "arithmetic"
-        if has_arithmetic and not x.is_contiguous() and forgets_its_format(x, chain.steps):
-            results, wanted, has_arithmetic = results[2:], wanted[2:], False
         for got, want in zip(results, wanted, strict=True):
             assert (got.shape, got.dtype) == (want.shape, want.dtype), code
             assert torch.equal(bits(got), bits(want)), code
             assert shares_memory(got, ours) == shares_memory(want, theirs), code
-        if has_arithmetic:
+        if chain.ending == "arithmetic":
             assert moving_strides(results[2]) == moving_strides(wanted[2]), code

@@ -94,7 +94,10 @@ def test_without_a_rank_axes_from_both_ends_stay_apart(rewrite):
         def forward(self, x):
             return F.pad(F.pad(x[1:], [1, 1]), [2, 0]) if x.dim() else x
 
-    assert rewrite(compose_layout, torch.jit.script(Scripted()), other=(5,)).ops[-2:] == ["slice", "pad"]
+    assert rewrite(compose_layout, torch.jit.script(Scripted()), other=(5,), fixed_forms=False).ops[-2:] == [
+        "slice",
+        "pad",
+    ]
 
 
 @pytest.mark.parametrize(
