@@ -72,6 +72,7 @@ class Effects:
         self._own: dict[Op, _Action] = {}
         self._whole: dict[Op | Block, _Action] = {}
         self._unknown = _Region(written=True, reshaped=True, exposed=True)
+        self._foreign = _Region(written=True, exposed=True)  # torch's own Python and torchvision change no shape
         self._tied: set[Attribute] = set()
         self._is_complete = False
         self._join_stored_tensors(program)
@@ -241,7 +242,8 @@ class Effects:
             return _NOTHING
         if traits.is_trusted(kind) and not traits.writes_global_state(kind):
             return self._describe_by_schema(op)
-        self._unite([self._unknown, *self._regions_in((*op.operands, *op.results))])
+        is_foreign = (kind == "prim::CallPython" and args.get("out") is None) or kind.startswith("torchvision::")
+        self._unite([self._foreign if is_foreign else self._unknown, *self._regions_in((*op.operands, *op.results))])
         return _ANYTHING
 
     def _describe_by_schema(self, op: Op) -> _Action:

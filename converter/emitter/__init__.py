@@ -16,8 +16,11 @@ from converter.emitter.printer import print_module
 from converter.emitter.spelling.spell import drop_unspelled_results
 from converter.emitter.structure.control import restore_jumps
 from converter.emitter.structure.devices import free_devices
+from converter.emitter.structure.floats import arguments_to_convert, convert_arguments, refuse_nan
 from converter.emitter.structure.functionals import restore_normalize
 from converter.emitter.structure.idioms import copy_changed_arguments, restore_idioms
+from converter.emitter.structure.indices import keep_tensor_indices
+from converter.emitter.structure.integers import wrap_integers
 from converter.emitter.structure.iteration import restore_counted_loops, restore_iterables
 from converter.emitter.structure.layers import restore_layers
 from converter.emitter.structure.layout import lower_layouts
@@ -66,11 +69,18 @@ def emit(program: Program, libraries: Sequence[str] = ()) -> Emitted:
 
 def _restructure(program: Program) -> set[Op]:
     """Bring the IR into the shape of the Python. Returns the ops that may be neither dropped nor reordered."""
+    for method in program.methods():
+        restore_counted_loops(method)
+    context = Context(program)
+    wrap_integers(context)
+    arguments = arguments_to_convert(context)
+    for method in program.methods():
+        keep_tensor_indices(method, context)
     lower_layouts(program)
     for method in program.methods():
         free_devices(method)
-        restore_counted_loops(method)
-    context = Context(program)
+        refuse_nan(method)
+    context.refresh()
     effects = context.effects
     effectful = {op for method in program.methods() for op in method.walk() if effects.has_effect(op)}
     copy_changed_arguments(program, effects)
@@ -83,6 +93,7 @@ def _restructure(program: Program) -> set[Op]:
         restore_iterables(method, effects)
         drop_unspelled_results(method)
         drop_unused(method.body, effectful)
+    convert_arguments(arguments)
     tidy_signatures(program)
     tidy_constants(program)
     merge_equal_methods(program)

@@ -207,7 +207,10 @@ _RULES: dict[str, Rule] = by_name(
             lambda site: site.network.relate(site.result.dtype, _real_part, site.source.dtype),
         ),
         ("clamp clamp_min clamp_max", _clamp),
-        ("sigmoid tanh exp log sqrt rsqrt reciprocal erf sin cos", partial(_for_whole, torch.float32)),
+        (
+            "sigmoid tanh exp expm1 log log2 log10 log1p sqrt rsqrt reciprocal erf sin cos",
+            partial(_for_whole, torch.float32),
+        ),
         ("sum cumsum prod", partial(_for_whole, torch.int64)),
         (
             "add sub rsub mul div true_divide floor_divide remainder pow maximum minimum __and__ __or__ __xor__",

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from converter.emitter import syntax
+from converter.emitter.bodies.conversions import converted
 from converter.emitter.bodies.draft import Draft, Variable
 from converter.emitter.bodies.hints import name_by_use, noun_for
 from converter.emitter.bodies.instance_tests import instance_test
@@ -15,6 +16,7 @@ from converter.emitter.fingerprint import called_module, path_between
 from converter.emitter.namespace import Namespace
 from converter.emitter.spelling.indexing import Index, tensor_index
 from converter.emitter.spelling.spell import is_builtin, is_default, keywords_for, spell
+from converter.emitter.structure import floats
 from passes.ir import Arg, Attribute, Block, Method, Module, Op, Value
 from passes.types import ANY, Class, Type
 
@@ -113,9 +115,11 @@ class Expressions:
                 return instance_test(partial(express, args["self"]), declared, args["types"], self.namespace)
             case "python::divide":
                 return ast.BinOp(express(args["number"]), ast.Div(), express(args["tensor"]))
+            case floats.CONVERT:
+                return converted(partial(express, args["value"]), op.result.type, self.namespace)
             case "prim::ToList":
                 return syntax.call(syntax.attribute(express(args["self"]), "tolist"))
-            case "aten::index.Tensor" | "aten::index.Tensor_hacked_twin":
+            case "aten::index.Tensor" | "aten::index.Tensor_hacked_twin" if type(args["indices"]) is tuple:
                 return syntax.subscript(express(args["self"]), tensor_index(args["indices"], express))
         if op in self.indexes:
             return self.indexes[op].express(express)

@@ -149,7 +149,8 @@ class _Writer(Expressions):
             return syntax.assign(
                 self.indexes[view].express(self.express), self.express(args.get("src", args.get("value")))
             )
-        if op.kind in ("aten::index_put_", "aten::index_put_.hacked_twin") and args["accumulate"] is False:
+        is_put = op.kind in ("aten::index_put_", "aten::index_put_.hacked_twin")
+        if is_put and args["accumulate"] is False and type(args["indices"]) is tuple:
             target = syntax.subscript(self.express(args["self"]), tensor_index(args["indices"], self.express))
             self.share(op)
             return syntax.assign(target, self.express(args["values"]))

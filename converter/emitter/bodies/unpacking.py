@@ -12,11 +12,13 @@ from passes.ir import Attribute, Op, Value
 
 def find_shape_reads(ops: list[Op]) -> dict[Op, list[Op]]:
     """The groups of sizes that are worth unpacking together, by their first op."""
-    reads: defaultdict[tuple[Value | Attribute, bool], list[Op]] = defaultdict(list)
+    reads: defaultdict[tuple[Value | Attribute, bool, int], list[Op]] = defaultdict(list)
+    branches = 0  # one may leave the block, just because an axis is missing
     for op in ops:
+        branches += bool(op.blocks)
         tensor, dim = op.args.get("self"), op.args.get("dim")
         if op.kind == "aten::size.int" and isinstance(tensor, (Value, Attribute)) and isinstance(dim, int):
-            reads[tensor, dim < 0 and not _rank(tensor)].append(op)
+            reads[tensor, dim < 0 and not _rank(tensor), 0 if _rank(tensor) else branches].append(op)
     return {
         group[0]: group
         for group in reads.values()

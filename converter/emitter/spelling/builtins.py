@@ -10,8 +10,10 @@ for the further ones, up to the last that differs from its default.
 
 from __future__ import annotations
 
+import math
+
 from converter.emitter.spelling.table import OPERATORS, Row, table
-from passes.ir import Arg, Attribute, Value
+from passes.ir import Arg, Attribute, Value, leaves
 from passes.traits import is_size_query
 
 _REAL = ("int", "float")
@@ -24,7 +26,7 @@ _METHODS = (
     "append", "clear", "copy", "extend", "get", "insert", "join", "partition", "pop", "remove", "reverse", "rpartition",
     "setdefault", "update",
 )  # fmt: skip
-_ITEMS = ("int", "float", "bool", "Tensor", "str")
+_ITEMS = ("int", "bool", "str")
 
 
 def _is_never_negative(arg: Arg) -> bool:
@@ -38,6 +40,10 @@ def _is_never_negative(arg: Arg) -> bool:
 
 def _is_whole(arg: Arg) -> bool:
     return isinstance(arg, float) and arg.is_integer()
+
+
+def _is_never_nan(arg: Arg) -> bool:
+    return all(isinstance(number, float) and not math.isnan(number) for number in leaves(arg))
 
 
 def _is_ascii(arg: Arg) -> bool:
@@ -95,6 +101,21 @@ _CONTAINER_ROWS: list[Row] = [
     *((f"sum.{item}", "sum(_0)") for item in ("int", "bool")),
     *((f"count.{item}", "_0.count(_1)") for item in _ITEMS),
     *((f"index.list_{item}", "_0.index(_1)") for item in _ITEMS),
+    # Python finds a NaN by its identity, and sorts around it in another way.
+    *(("__contains__.float_list", "_1 in _0", {name: _is_never_nan}) for name in ("_0", "_1")),
+    *(
+        (f"{name}.float_list", f"_0 {OPERATORS[name]} _1", {side: _is_never_nan})
+        for name in ("eq", "ne")
+        for side in ("_0", "_1")
+    ),
+    *((f"eq.{item}_list", f"_0 is _1 or torch.ops.aten.eq.{item}_list(_0, _1)") for item in ("float", "Tensor")),
+    *((f"ne.{item}_list", f"_0 is not _1 and torch.ops.aten.ne.{item}_list(_0, _1)") for item in ("float", "Tensor")),
+    ("count.float", "_0.count(_1)", {"_1": _is_never_nan}),
+    ("index.list_float", "_0.index(_1)", {"_1": _is_never_nan}),
+    ("remove.float", "_0.remove(_1)", {"_1": _is_never_nan}),
+    *((f"remove.{item}", f"del _0[torch.ops.aten.index.list_{item}(_0, _1)]") for item in ("float", "Tensor")),
+    ("sort.float", "_0[:] = torch.ops.aten.sorted.float(_0)", {"_1": False}),
+    ("sort.float", "_0.sort(reverse=_1)"),
     ("dict", "{}"),
     ("dict", "dict(_0)"),
     ("list.t", "list(_0)"),
@@ -150,6 +171,7 @@ BUILTINS |= {
     for kind in (
         "__getitem__.str",
         "div.complex",
+        "sorted.float",
         *(
             f"mul.{overload}"
             for overload in ("complex", "int_complex", "complex_int", "float_complex", "complex_float")

@@ -75,8 +75,6 @@ def find_indexes(ops: list[Op], barriers: set[Op]) -> dict[Op, Index]:
 
 def tensor_index(indices: Arg, express: Express) -> ast.expr:
     """The subscript for `aten::index` and `aten::index_put_`."""
-    if type(indices) is not tuple:
-        return syntax.call("tuple", express(indices))
     items: list[ast.expr] = [ast.Slice() if index is None else express(index) for index in indices]
     return syntax.one_or_tuple(items)
 

@@ -219,6 +219,8 @@ class _Speller(ast.NodeTransformer):
             return None
         if len(self.op.results) > 1 and any(result.type.name == "list" for result in self.op.results):
             return None  # the public function gives a tuple in its place
+        if any(str(getattr(arg, "type", "")) == "list[Optional[Tensor]]" for arg in self.op.args.values()):
+            return None  # the public function takes no None among its indices
         names = list(self.op.args)
         has_self = "self" in self.formal and str(self.formal["self"].type) == "Tensor" and not outputs
         is_method = has_self and inspect.ismethoddescriptor(getattr(torch.Tensor, name, None))

@@ -46,7 +46,7 @@ def restore_idioms(method: Method) -> None:
             continue
         elif op.kind == "aten::copy_":
             op.become("aten::fill_.Scalar", bind("aten::fill_.Scalar", op.args["self"], number))
-        elif op.args["accumulate"] is False:
+        elif op.args["accumulate"] is False and type(op.args["indices"]) is tuple:
             op.set("values", number)
 
 

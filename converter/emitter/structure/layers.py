@@ -7,6 +7,7 @@ from collections import defaultdict
 from torch import nn
 
 from converter.emitter.structure.layer_patterns import describe_method
+from converter.emitter.structure.layer_ranks import at_every_rank, holds_at_every_rank
 from passes.context import Context
 from passes.ir import Arg, Method, Module, Op, Value, leaves, rename
 from passes.standard_layers import LayerCall, describe, guess_settings, layer_class
@@ -19,7 +20,11 @@ def restore_layers(context: Context) -> None:
     callers: defaultdict[Method, list[Op]] = defaultdict(list)
     for method in program.methods():
         for op in method.walk():
-            if op.layer and (call := describe(op)):
+            if (
+                op.layer
+                and (call := describe(op))
+                and (call := at_every_rank(op, call, op.layer.short_class_name, context))
+            ):
                 inlined[op.layer].append((op, call))
             if op.kind == "prim::Call":
                 callers[op.callee].append(op)
@@ -28,7 +33,7 @@ def restore_layers(context: Context) -> None:
             _restore_inlined(module, inlined[module])
     for module in program.root.walk():
         if module.methods and not (module.recipe or module.children or inlined[module]):
-            _restore_whole(module, callers)
+            _restore_whole(module, callers, context)
 
 
 def _restore_inlined(module: Module, calls: list[tuple[Op, LayerCall]]) -> None:
@@ -46,7 +51,7 @@ def _restore_inlined(module: Module, calls: list[tuple[Op, LayerCall]]) -> None:
         module.recipe = cls, guess
 
 
-def _restore_whole(module: Module, callers: dict[Method, list[Op]]) -> None:
+def _restore_whole(module: Module, callers: dict[Method, list[Op]], context: Context) -> None:
     """A layer that kept its methods, if each of them is one call of it with the same settings."""
     cls = layer_class(module)
     calls = {method: call for method in module.methods.values() if (call := describe_method(method, module))}
@@ -54,6 +59,8 @@ def _restore_whole(module: Module, callers: dict[Method, list[Op]]) -> None:
         return
     settings = next(iter(calls.values())).settings
     if any(call.settings != settings or not _can_stand_for(call, method) for method, call in calls.items()):
+        return
+    if not all(holds_at_every_rank(method, call, cls.__name__, context) for method, call in calls.items()):
         return
     module.recipe = cls, settings
     if module.parent is None:

@@ -192,7 +192,7 @@ def test_layers_that_concatenate_lists_of_different_lengths_are_one_class(write)
 
 def test_a_cast_that_does_nothing_adds_no_result(write):
     norm = Net(lambda _, x: x.to(torch.float32) * 2)
-    assert "tuple[" not in write(Net(lambda m, x: m.norm(x) + x, norm=norm), *ROWS)
+    assert "tuple[" not in write(Net(lambda m, x: m.norm(y := m.fc(x)) + y, norm=norm, fc=nn.Linear(4, 4)), *ROWS)
 
 
 class Taps(nn.Module):

@@ -79,7 +79,7 @@ def stepped_range(x: Tensor, n: int) -> Tensor:
 
 def fixed_range(x: Tensor, n: int) -> Tensor:
     for power in range(1, 4):
-        x = x + power * n
+        x = x * n + power
     return x
 
 
@@ -93,7 +93,7 @@ def swapping(x: Tensor, n: int) -> Tensor:
 
 def loop_over_lists(x: Tensor, n: int) -> Tensor:
     rows = x.unbind()
-    scales = [i + n for i in range(len(rows))]
+    scales = [i + n % 9 for i in range(len(rows))]
     for row, scale in zip(rows, scales):  # noqa: B905
         x = x + row * scale
     for index, row in enumerate(rows):

@@ -18,6 +18,7 @@ _STRINGS = ["", "a", "ab", "aaa", "A b  c", " a,b,,c\r\n", "Hello World", "x1y's
 VARIABLES = {
     "i": ("int", [0, 1, 2, 3, 7, -1, -2, -7]),
     "n": ("int", [1, 2, 3, 20, -1, -3]),
+    "g": ("int", [0, 1, -1, 64, 70, 2**31, 2**62 + 1, 2**63 - 1, -(2**63), 6364136223846793005]),
     "k": ("int", [0, 1, 2, 5, 20]),
     "f": ("float", _FLOATS),
     "c": ("complex", [0j, 1 + 2j, -0.5 - 3j]),
@@ -25,7 +26,10 @@ VARIABLES = {
     "s": ("str", _STRINGS),
     "w": ("str", _STRINGS[1:]),
     "l": ("List[int]", [[], [1], [3, 1, 2, 1], [0, -1]]),
-    "r": ("List[float]", [[], [0.1] * 10, [2.5, -1.0, 0.0], [1.0, 0.5]]),
+    "r": (
+        "List[float]",
+        [[], [0.1] * 10, [2.5, -1.0, 0.0], [1.0, 0.5], [math.nan], [2.0, math.nan, 1.0, 0.5], [math.nan, 1.0, 0.5]],
+    ),
     "m": ("List[bool]", [[], [True], [True, False]]),
     "v": ("List[str]", [[], ["b", "a", ""], ["é", "z"]]),
     "d": ("Dict[str, int]", [{}, {"ab": 1, "a": 2, "12": 0}]),
@@ -68,6 +72,17 @@ GROUPS = {
         *("f1 ** 2", "f1 ** 0.5", "2 ** i1", "2.0 ** f1", "t1.numel() ** -0.5", "(-2) ** f1"),
         *("c1 + c2", "c1 * f1", "c1 / c2", "abs(c1)", "complex(f1, i1)", "complex(t1, t2)", "c1 == c2", "-c1"),
         *("[j for j in range(i1, i2, n1)]", "[j for j in range(i1, i2)]", "i1 is i2", "b1 is True"),
+    ],
+    "overflow": [
+        *(f"g1 {sign} g2" for sign in "+ - * << >> & ^".split()),
+        *("-g1", "abs(g1)", "g1 + 1", "(g1 * g2 + 7) // 3", "(g1 * g2) % 1000", "(g1 * g2) % 256", "(g1 * 31) & 255"),
+        *("(g1 * g2) ^ (g1 >> 3)", "g1 * g2 < 0", "float(g1 * g2)", "sum([g1, g2])", "math.factorial(k1 + 5)"),
+        *("t1.numel() * 6364136223846793005", "int(t1) * g1", "t1.item() * g1", "t1 + g1 * g2", "l1[: g1 + 1]"),
+    ],
+    "NaN": [
+        *("[f1].count(f1)", "f1 in [f1]", "[f1, 1.0].index(1.0)", "[f1] != [f1]", "r1.remove(f1)", "r1.sort()"),
+        *("r1.sort(reverse=True)", "sorted([(f1, 1), (f2, 2), (f1, 0)])", "f1 in {f1: 1}"),
+        *("[t1 * f1].count(t1)", "max(r1, r2)"),
     ],
     "strings": [
         *(f"s1.{name}()" for name in (*_ASKING, *_CHANGING)),
