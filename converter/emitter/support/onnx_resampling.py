@@ -35,6 +35,8 @@ def resize(
     else:
         assert scales
         sizes = (torch.tensor(scales) * torch.tensor(old)).long().tolist()
+    if list(sizes) == old and not region:
+        return x
     beyond = torch.zeros((), dtype=torch.bool, device=x.device)
     for number, (axis, size, new, scale) in enumerate(zip(axes, old, sizes, scales, strict=True)):
         if scale == 1 and not region:
@@ -67,6 +69,18 @@ def resize(
     return x.masked_fill(beyond, outside).to(dtype)
 
 
+def resize_nearest(x: Tensor, sizes: tuple[int, ...]) -> Tensor:
+    """As `F.interpolate`, which rounds some coordinates the other way unless it doubles."""
+    pairs = list(zip(x.shape[2:], sizes, strict=True))
+    if all(type(old) is type(new) is int and new == 2 * old for old, new in pairs):
+        return F.interpolate(x, sizes)
+    for axis, (old, new) in enumerate(pairs, 2):
+        scale = torch.full((1,), new, dtype=torch.float32) / old
+        index = (torch.arange(new) / scale).long().clamp(max=old - 1)
+        x = x.index_select(axis, index.to(x.device))
+    return x
+
+
 def source_points(index: Tensor, coordinates: str, size: int, scale: float, crop: tuple[float, float]) -> Tensor:
     """Where in an axis of the input each element of the result lies."""
     new = len(index)
@@ -81,8 +95,11 @@ def source_points(index: Tensor, coordinates: str, size: int, scale: float, crop
         return (crop[0] + share * (crop[1] - crop[0])) * (size - 1)
     if coordinates == "pytorch_half_pixel" and new == 1:
         return index
-    shift = (size - new / scale) / 2 if coordinates == "half_pixel_symmetric" else 0
-    return (index + 0.5) / scale - 0.5 + shift
+    if coordinates == "half_pixel_symmetric":  # runtimes round each of these steps to the type of the index
+        factor = index.new_tensor(scale)
+        shift = size / 2 * (1 - factor.new_tensor(new) / (factor * size))
+        return (shift.double() + (index.double() + 0.5) / factor.double() - 0.5).to(index.dtype)
+    return (index + 0.5) / scale - 0.5
 
 
 def roi_align(

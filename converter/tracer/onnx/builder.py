@@ -29,6 +29,7 @@ class Builder:
         self.scope: Path | None = None
         self.scopes: dict[Op, Path | None] = {}
         self.non_negative: set[Value] = set()
+        self.positive: set[Dim] = set()
         self.symbols: dict[Value, str] = {}
         self.shapes: dict[Value, tuple[Dim, ...]] = {}
         self._sizes: dict[tuple[Dim, Block, Path | None], Value] = {}

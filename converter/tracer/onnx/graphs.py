@@ -37,6 +37,7 @@ from passes.ir import Arg, Attribute, Block, Value
 
 _OWN_DOMAIN = ("", "ai.onnx")
 _DEEPEST_CALL = 50
+_WINDOWED = ("Conv", "ConvTranspose", "MaxPool", "AveragePool")  # torch raises before their result has an empty side
 UNKNOWN = Term(TypeProto())  # what an obstacle gives
 
 
@@ -107,14 +108,16 @@ class Translator:
         return [self._look_up(name, frame) or UNKNOWN for name in outputs]
 
     def _complete_type(self, term: Term, declared: Sequence[Dim] | None) -> None:
-        """Of the shape that the file declares, only the rank and the symbols count: its sizes may be the example's."""
+        """Of the shape that the file declares, only the rank counts: its sizes may be the example's."""
         if term.value is None:
             return
         if term.shape is None and declared is not None:
             term.type = reshaped(term.type, [None] * len(declared))
         like = term.origin.x.shape if term.origin and term.origin.op_type in BROADCASTING else None
-        term.type = self._symbols.complete(term.type, declared, like)
+        term.type = self._symbols.complete(term.type, like)
         self.b.note_shape(term)
+        if term.origin and term.origin.op_type in _WINDOWED:
+            self.b.positive.update(term.shape[2:] if term.shape else ())
 
     def _look_up(self, name: str, frame: _Frame) -> Term | None:
         if name and name not in frame.terms:

@@ -27,15 +27,13 @@ def read_program(model: ModelProto) -> Program:
     root, scopes = Module("", ""), Scopes(model.graph)
     forward = root.methods["forward"] = Method("forward", root)
     builder = Builder(forward.body, root)
-    symbols = Symbols(_checked_names(model.graph))
+    symbols = Symbols()
     translator = Translator(model, builder, scopes, symbols)
     inputs = {}
     for info, name in zip(inputs_of(model.graph), parameter_names(model.graph), strict=True):
         declared = shape_of(innermost(info.type))
         fixed = reshaped(info.type, declared and [size if isinstance(size, int) else None for size in declared])
-        inputs[info.name] = Term(
-            symbols.complete(fixed, declared, declared), forward.add_param(ir_type(info.type), name)
-        )
+        inputs[info.name] = Term(symbols.complete(fixed, declared), forward.add_param(ir_type(info.type), name))
         builder.note_shape(inputs[info.name])
         if inputs[info.name].element not in DTYPES:
             translator.obstacles.append((f"the type of the input {info.name}", ()))
@@ -80,13 +78,6 @@ def _identifier(name: str) -> str | None:
     if "::" in name or name.startswith("/") or not word.isidentifier() or word == "input":
         return None
     return word + "_" * (keyword.iskeyword(word) or word == "self")
-
-
-def _checked_names(graph: GraphProto) -> list[str]:
-    """The dynamo exporter has checked that the sizes with one name are equal, and reads any of them for all."""
-    if not any(entry.key.startswith("pkg.torch.export") for entry in graph.metadata_props):
-        return []
-    return [size for info in graph.input for size in shape_of(info.type) or () if isinstance(size, str)]
 
 
 def _require_known_opset(model: ModelProto) -> None:

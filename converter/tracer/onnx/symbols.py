@@ -17,25 +17,20 @@ from converter.tracer.onnx.terms import Dim, reshaped, shape_of
 
 
 class Symbols:
-    """`trusted` are the declared names that count as symbols. Elsewhere nothing holds a caller to a file's names."""
+    """The names that a file declares are no symbols: nothing holds a caller to them."""
 
-    def __init__(self, trusted: Sequence[str]) -> None:
-        self._trusted = set(trusted)
+    def __init__(self) -> None:
         self._serials = itertools.count(1)
 
-    def complete(self, type: TypeProto, declared: Sequence[Dim] | None, like: Sequence[Dim] | None) -> TypeProto:
+    def complete(self, type: TypeProto, like: Sequence[Dim] | None) -> TypeProto:
         """The type with a symbol for each unknown size. New ones are named after those in `like`."""
         shape = shape_of(type)
         if shape is None or all(isinstance(size, int) for size in shape):
             return type
-        declared, like = (
-            each if each and len(each) == len(shape) else [None] * len(shape) for each in (declared, like)
-        )
-        return reshaped(type, list(map(self._symbol, shape, declared, like)))
+        like = like if like and len(like) == len(shape) else [None] * len(shape)
+        return reshaped(type, list(map(self._symbol, shape, like)))
 
-    def _symbol(self, known: Dim, declared: Dim, like: Dim) -> Dim:
-        if declared in self._trusted and not isinstance(known, int):
-            return f"{declared}#0"
+    def _symbol(self, known: Dim, like: Dim) -> Dim:
         return f"{name_of(like) or ''}#{next(self._serials)}" if known is None else known
 
 

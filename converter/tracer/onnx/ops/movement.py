@@ -25,8 +25,35 @@ def _reshape(b: Builder, n: Node) -> Arg:
         return b.op("reshape", n.x, sizes) if n.get("allowzero") else b.call(support.reshape_keeping, n.x, sizes)
     keeps = not n.get("allowzero")
     sizes = tuple(b.size(n.x, axis) if size == 0 and keeps else size for axis, size in enumerate(shape.items))
+    if keeps and (doubtful := _may_be_kept(b, n.x, sizes)):
+        n.refine([None if axis in doubtful else dim for axis, dim in enumerate(b.dims(sizes))])
+        return b.call(support.reshape_keeping, n.x, sizes)
     n.refine(with_rest(b.dims(sizes), n.x.shape))
     return b.op("reshape", n.x, sizes)
+
+
+def _may_be_kept(b: Builder, x: Term, sizes: tuple[Arg, ...]) -> list[int]:
+    """The axes whose size may be 0 at run time, and would then stand for another size of the tensor."""
+    computed = {axis: size for axis, size in enumerate(sizes) if isinstance(size, Value)}
+    if x.shape is None:
+        return list(computed)
+    doubtful = [
+        axis
+        for axis, size in computed.items()
+        if axis < x.rank and (symbol := b.symbols.get(size, "")) != x.dims[axis] and symbol not in b.positive
+    ]
+    # Where a 0 can only come from an empty tensor, torch raises beside a -1, and ONNX does without a second 0.
+    is_refused = -1 in sizes or len(computed) == 1
+    return [] if is_refused and all(_is_factor(b, computed[axis], x) for axis in doubtful) else doubtful
+
+
+def _is_factor(b: Builder, size: Arg, x: Term) -> bool:
+    """Whether the tensor is empty if the size is 0."""
+    if not isinstance(size, Value):
+        return bool(size)
+    if size.op and size.comes_from("aten::mul.int"):
+        return all(_is_factor(b, factor, x) for factor in size.op.args.values())
+    return b.symbols.get(size, "") in x.dims
 
 
 def _flatten(b: Builder, n: Node) -> Arg:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from converter.emitter.support.onnx_resampling import resize, roi_align
+import torch
+import torch.nn.functional as F
+
+from converter.emitter.support.onnx_resampling import resize, resize_nearest, roi_align
 from converter.tracer.onnx.builder import Builder, Rule, literals, require
-from converter.tracer.onnx.terms import Node, Term
+from converter.tracer.onnx.terms import Dim, Node, Term
 from passes.ir import Arg
 
 _LINEAR = {1: "linear1d", 2: "bilinear2d", 3: "trilinear3d"}
+_EXACT_FACTOR = 40  # 41 * (1 / 41) is the first such product that falls below 1 in float32
 
 
 def _resize(b: Builder, n: Node) -> Arg:
@@ -68,11 +72,15 @@ def _interpolate(b: Builder, n: Node, scales: Term | None, sizes: Term | None, c
     is_whole = bool(factors) and all(float(factor).is_integer() for factor in factors or ())
     if factors and not all((factor * 256).is_integer() for factor in factors):
         return None  # torch and ONNX round the product of a size and such a factor differently
+    if factors and any(1 < factor < 1.5 for factor in factors):
+        return None  # torch copies a short axis that such a factor leaves at its size
     if mode == "nearest":
         repeats = is_whole and coordinates in ("half_pixel", "pytorch_half_pixel") and rounding.startswith("round")
         if not (repeats or (coordinates, rounding) == ("asymmetric", "floor")) or (factors and not is_whole):
             return None
-        return b.op(f"upsample_nearest{rank}d.vec", n.x, *target)
+        if _rounds_alike(n.x.dims[2:], *target):
+            return b.op(f"upsample_nearest{rank}d.vec", n.x, *target)
+        return None if factors else b.call(resize_nearest, n.x, target[0])
     never_one = is_whole or all(isinstance(size, int) and size > 1 for size in target[0] or (None,))
     is_centered = coordinates == "half_pixel" or (coordinates == "pytorch_half_pixel" and never_one)
     if not (is_centered or (coordinates == "align_corners" and (is_whole or not factors))):
@@ -81,6 +89,19 @@ def _interpolate(b: Builder, n: Node, scales: Term | None, sizes: Term | None, c
         return None
     name = "bicubic2d" if mode == "cubic" else _LINEAR[rank]
     return b.op(f"upsample_{name}.vec", n.x, target[0], not is_centered, target[1])
+
+
+def _rounds_alike(old: tuple[Dim, ...], sizes: Arg, factors: Arg) -> bool:
+    """Whether torch, which multiplies an index by the inverse scale, picks the pixels that a division by it does."""
+    if factors:
+        return all(factor <= _EXACT_FACTOR or int(factor).bit_count() == 1 for factor in factors)
+    for size, new in zip(old, sizes, strict=True):
+        if not (isinstance(size, int) and isinstance(new, int) and 0 < min(size, new) <= max(size, new) < 2**20):
+            return False
+        row = torch.arange(float(size)).view(1, 1, -1)
+        if not torch.equal(F.interpolate(row, new), resize(row, "nearest", "asymmetric", sizes=[1, 1, new])):
+            return False
+    return True
 
 
 def _grid_sample(b: Builder, n: Node) -> Arg:

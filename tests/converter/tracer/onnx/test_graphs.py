@@ -3,10 +3,12 @@
 import itertools
 
 import numpy as np
+import onnx
 import pytest
 import torch
 
 import unjit
+from converter.verify.standalone import OnnxModel
 
 X = torch.arange(24.0).view(2, 3, 4)
 IO = "(float[a, b, c] x) => (float[?, ?, ?] y)"
@@ -161,3 +163,85 @@ def test_a_constant_result_is_the_callers_own(written, code_of, imported):
     model = imported(path.with_suffix("")).load()
     model(torch.zeros(1)).zero_()
     assert model(torch.zeros(1)).tolist() == [1, 2]
+
+
+@pytest.fixture
+def beside_its_runtime(imported):
+    """Convert a file, and compare the module with onnxruntime on each call. Returns the code."""
+
+    def compare(path, *calls):
+        folder = unjit.convert(path, path.with_suffix(""), examples=calls[:1]).folder
+        model, runtime = imported(folder).load(), OnnxModel(path)
+        for call in calls:
+            torch.testing.assert_close(model(*call), runtime(*call), rtol=0, atol=0)
+        return (folder / "model.py").read_text()
+
+    return compare
+
+
+def nearest(given, declared="h, w", coordinates="asymmetric", rounding="floor"):
+    modes = f'mode = "nearest", coordinate_transformation_mode = "{coordinates}", nearest_mode = "{rounding}"'
+    inputs = '"", "", to' if given.startswith("int64") else '"", to'
+    return f"(float[1, 2, {declared}] x) => (float[1, 2, ?, ?] y) <{given}> {{ y = Resize <{modes}> (x, {inputs}) }}"
+
+
+@pytest.mark.parametrize("coordinates", ["asymmetric", "half_pixel", "half_pixel_symmetric", "align_corners"])
+@pytest.mark.parametrize("rounding", ["floor", "round_prefer_floor"])
+@pytest.mark.parametrize(
+    "given",
+    [ints("to", 1, 2, 16, 46), "float[4] to = {1, 1, 3, 41}", "float[4] to = {1, 1, 1.1, 1.1}"],
+    ids=["sizes", "whole factors", "other factors"],
+)
+def test_nearest_picks_the_runtimes_pixels_at_every_size(given, rounding, coordinates, written, beside_its_runtime):
+    calls = [(torch.rand(1, 2, height, width),) for height, width in [(8, 23), *((n, n + 1) for n in range(1, 40))]]
+    beside_its_runtime(written(nearest(given, coordinates=coordinates, rounding=rounding), 19), *calls)
+
+
+@pytest.mark.parametrize(("size", "is_plain"), [(8, True), (5, True), (14, False)])
+def test_nearest_is_interpolate_where_that_picks_the_same(size, is_plain, written, beside_its_runtime):
+    path = written(nearest(ints("to", 1, 2, 16, 16), f"{size}, {size}"))
+    assert ("resize_nearest" not in beside_its_runtime(path, (torch.rand(1, 2, size, size),))) == is_plain
+
+
+def test_a_size_that_is_0_at_run_time_keeps_the_inputs(written, beside_its_runtime):
+    path = written(
+        f"""(float[a, b] x, float[c] like) => (float[?, ?] y) <{ints("rest", -1)}>
+        {{ size = Shape(like)  shape = Concat <axis = 0> (size, rest)  y = Reshape(x, shape) }}"""
+    )
+    beside_its_runtime(path, *((torch.rand(2, 6), torch.rand(size)) for size in (3, 0, 4)))
+
+
+def test_and_so_it_does_in_an_empty_tensor(written, beside_its_runtime):
+    path = written(
+        f"""(float[a, b, c] x) => (float[?, ?, ?] y) <{ints("order", 0, 2, 1)}>
+        {{ sizes = Shape(x)  shape = Gather(sizes, order)  y = Reshape(x, shape) }}"""
+    )
+    beside_its_runtime(path, (X,), (torch.rand(0, 0, 4),), (torch.rand(0, 3, 0),))
+
+
+def test_a_size_in_its_own_place_needs_no_care(written, beside_its_runtime):
+    path = written(
+        f"""(float[a, b, 4] x) => (float[?, ?, 2, 2] y) <{ints("rest", 2, 2)}>
+        {{ sizes = Shape <end = 2> (x)  shape = Concat <axis = 0> (sizes, rest)  y = Reshape(x, shape) }}"""
+    )
+    assert "x.reshape(" in beside_its_runtime(path, (X,), (torch.rand(0, 3, 4),)).partition("def forward")[2]
+
+
+def test_axes_that_share_a_name_may_differ(written, beside_its_runtime):
+    path = written(
+        """(float[n, 2] x, float[n, 2] other) => (float[?, 2] y, int64[2] size)
+        { y = Add(x, other)  one = Shape(x)  two = Shape(other)  size = Sub(one, two) }"""
+    )
+    model = onnx.load(path)
+    model.graph.metadata_props.add(key="pkg.torch.export.ExportedProgram.graph_signature", value="")
+    onnx.save(model, path)
+    beside_its_runtime(path, (torch.rand(3, 2), torch.rand(3, 2)), (torch.rand(1, 2), torch.rand(3, 2)))
+
+
+def test_a_rank_that_is_not_declared_is_not_the_examples(written, beside_its_runtime):
+    stored = ", ".join([ints("start", 1), ints("end", 9), ints("last", -1), ints("first", 0)])
+    path = written(
+        f"""(float[] x) => (float[] y) <{stored}>
+        {{ t = Slice(x, start, end, last)  y = Slice(t, start, end, first) }}"""
+    )
+    beside_its_runtime(path, (X[0],), (X,), (X[0, 0],))
