@@ -45,6 +45,7 @@ _INTEGER_OPS = {
 _WITH_NUMBER = {
     **{f"aten::{op}{_}.Tensor": f"aten::{op}{_}.Scalar" for op in ("add", "sub", "mul", "div") for _ in ("", "_")},
     **{f"aten::div{_}.Tensor_mode": f"aten::div{_}.Scalar_mode" for _ in ("", "_")},
+    "aten::mul_.Tensor": "aten::mul_.Tensor",  # it takes one as it is, and `mul_.Scalar` would round it to 16 bits
     "aten::floor_divide": "aten::floor_divide.Scalar",
     "aten::floor_divide_.Tensor": "aten::floor_divide_.Scalar",
     "aten::rsub.Tensor": "aten::rsub.Scalar",

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntFlag
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, Literal, TypeAlias
 
 import torch
@@ -18,7 +18,7 @@ import torch
 from passes import builtins, interpreter, traits
 from passes.effects import LAYOUT, Effects
 from passes.forms.network import DTYPES, UNUSUAL, Choices
-from passes.forms.solver import Possible, level_instances, possible_forms
+from passes.forms.solver import Possible, possible_forms
 from passes.ir import Arg, Attribute, Block, Method, Op, Program, Value, leaves
 from passes.shape_rules import Fact, Sizes, infer
 from passes.traits import names
@@ -155,10 +155,7 @@ class Shapes:
 
     @cached_property
     def _forms(self) -> dict[Value, Possible]:
-        forms = possible_forms(self._program, self._effects())
-        if self._keeps_classes:
-            level_instances(self._program, forms)
-        return forms
+        return possible_forms(self._program, self._effects())
 
     @cached_property
     def _facts(self) -> dict[Value, Fact]:
@@ -170,6 +167,8 @@ class Shapes:
             for param in method.body.params:
                 prover.note(param, given.get(param, _Fixed.NOTHING), Fact())
             prover.visit(method.body)
+        for twins in self._program.twins() if self._keeps_classes else ():
+            _level(twins, prover.facts, self._forms)
         return prover.facts
 
     def _given_of(self, index: int, param: Value) -> _Fixed:
@@ -200,6 +199,18 @@ class Shapes:
         except Exception:  # the verifier reports an example that does not run; here it only teaches nothing
             return {}
         return seen
+
+
+def _level(twins: Sequence[Value], facts: dict[Value, Fact], forms: dict[Value, Possible]) -> None:
+    """Forget for all instances of a class what is open in one, so that they are rewritten alike and stay one class."""
+    known = [facts.get(value, Fact()) for value in twins]
+    has_ranks, has_dtypes = (all(part is not None for part in parts) for parts in list(zip(*known, strict=True))[:2])
+    if twins[0].type != TENSOR or (has_ranks and has_dtypes):
+        return
+    possible = reduce(Possible.or_else, (forms.get(value, Possible()) for value in twins))
+    for value, fact in zip(twins, known, strict=True):
+        facts[value] = Fact(fact.sizes if has_ranks else None, fact.dtype if has_dtypes else None, fact.width)
+        forms[value] = possible
 
 
 def _holds_only_tensors(type: Type) -> bool:

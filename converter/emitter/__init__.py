@@ -16,7 +16,7 @@ from converter.emitter.printer import print_module
 from converter.emitter.spelling.spell import drop_unspelled_results
 from converter.emitter.structure.control import restore_jumps
 from converter.emitter.structure.devices import free_devices
-from converter.emitter.structure.floats import arguments_to_convert, convert_arguments, refuse_nan
+from converter.emitter.structure.floats import arguments_to_convert, convert_arguments, refuse_nan, round_factors
 from converter.emitter.structure.functionals import restore_normalize
 from converter.emitter.structure.idioms import copy_changed_arguments, restore_idioms
 from converter.emitter.structure.indices import keep_tensor_indices
@@ -76,6 +76,7 @@ def _restructure(program: Program) -> set[Op]:
     arguments = arguments_to_convert(context)
     for method in program.methods():
         keep_tensor_indices(method, context)
+        round_factors(method, context)
     lower_layouts(program)
     for method in program.methods():
         free_devices(method)

@@ -67,17 +67,6 @@ def possible_forms(program: Program, effects: Effects) -> dict[Value, Possible]:
     return found
 
 
-def level_instances(program: Program, found: dict[Value, Possible]) -> None:
-    """Forget for all instances of a class what is open in one, so that they are rewritten alike and stay one class."""
-    for twins in program.twins():
-        ranks, dtypes = zip(*(found.get(value, Possible()) for value in twins), strict=True)
-        found.update(zip(twins, map(Possible, _levelled(ranks), _levelled(dtypes)), strict=True))
-
-
-def _levelled(sets: Sequence[Choices]) -> Sequence[Choices]:
-    return sets if all(len(each) == 1 for each in sets) else [frozenset().union(*set(sets))] * len(sets)
-
-
 class _Solver:
     def __init__(self, effects: Effects) -> None:
         self.effects = effects

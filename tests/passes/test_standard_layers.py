@@ -99,7 +99,8 @@ SCRIPTED_ONLY = {
     "TransformerDecoder(nn.TransformerDecoderLayer(4, 2, dim_feedforward=8), 2, norm=nn.LayerNorm(4))": "3x2x4 5x2x4",
     "Transformer(d_model=4, nhead=2, num_encoder_layers=1, num_decoder_layers=2, dim_feedforward=8)": "3x2x4 5x2x4",
 }
-BEYOND_SCRIPTING = ("SyncBatchNorm",)
+# A traced instance norm comes back only where its input provably has a batch axis.
+LEFT_OUT = {"scripted": "SyncBatchNorm", "traced": "InstanceNorm"}
 
 
 def inputs(shapes):
@@ -128,7 +129,7 @@ def test_every_layer_of_the_table_is_tried():
 @pytest.mark.parametrize("form", ["traced", "scripted"])
 def test_each_layer_comes_back_with_its_settings(form):
     layers = LAYERS if form == "traced" else LAYERS | SCRIPTED_ONLY
-    texts = [text for text in layers if form == "traced" or not text.startswith(BEYOND_SCRIPTING)]
+    texts = [text for text in layers if not text.startswith(LEFT_OUT[form])]
     code = code_of(*as_children([call_of(text, layers[text]) for text in texts], form))
     printed = dict(re.findall(r"self\.layer(\d+) = (.*)", code))
     assert [printed[str(index)] for index in range(len(texts))] == [f"nn.{text.strip()}" for text in texts]
@@ -166,7 +167,13 @@ def test_and_stays_a_function_without_one():
 
 
 def test_an_adaptive_pool_that_keeps_an_axis():
-    assert "nn.AdaptiveAvgPool2d((None, 1))" in traced(nn.AdaptiveAvgPool2d((None, 1)))
+    assert "nn.AdaptiveAvgPool2d((None, 1))" in traced(nn.Conv2d(4, 4, 1), nn.AdaptiveAvgPool2d((None, 1)))
+
+
+@pytest.mark.parametrize("axes", _RANKS)
+def test_a_traced_instance_norm_comes_back_after_a_convolution(axes):
+    text = f"nn.InstanceNorm{axes}d(4, affine=True, track_running_stats=True)"
+    assert text in traced(getattr(nn, f"Conv{axes}d")(4, 4, 1), eval(text), shapes="2x4" + "x6" * axes)
 
 
 @pytest.mark.parametrize("layer", [nn.Softsign, nn.Tanhshrink, lambda: nn.LocalResponseNorm(2), nn.ReLU])

@@ -25,7 +25,7 @@ def converted(subject: Callable[[], ast.expr], type: Type, namespace: Namespace,
     if type.name == "Optional":
         is_none = ast.Compare(subject(), [ast.Is()], [syntax.literal(None)])
         return ast.IfExp(is_none, syntax.literal(None), inner(subject, type.items[0]))
-    key, item = (partial(ast.Name, f"{name}_{depth}") for name in ("key", "entry"))
+    key, item = (partial(ast.Name, name + "_" * depth) for name in ("key", "item"))
     if type.name == "list":
         return ast.ListComp(inner(item, type.items[0]), [ast.comprehension(item(), subject(), [], 0)])
     if type.name == "dict":

@@ -1,24 +1,27 @@
-"""Where Python's floats behave unlike TorchScript's: an int is not made one, and a NaN is equal to itself."""
+"""Where Python treats floats unlike TorchScript: in arguments, in factors, and in lists that hold a NaN."""
 
 from __future__ import annotations
 
 import math
 from functools import partial
 
+import torch
+
 from converter.emitter.support.numbers import without_nan
 from passes import builtins, traits
 from passes.context import Context
 from passes.effects import declare_pure
 from passes.forms.network import FLOATING
-from passes.ir import Arg, Block, Method, Op, Value, is_literal, leaves, map_leaves
+from passes.ir import Arg, Attribute, Block, Method, Op, Value, is_literal, leaves, map_leaves
 from passes.magnitudes import name_of
-from passes.schemas import arguments_of
+from passes.schemas import arguments_of, make_op
 from passes.types import FLOAT, Type
 
 declare_pure(without_nan)
 
 CONVERT = "python::convert"  # gives its argument with each number made the float or complex that its type says
 
+_SHORT = (torch.float16, torch.bfloat16)
 _GIVE_THE_SAME = ("div", "Int", "sqrt", "exp", "log", "floor", "ceil", "len")
 _PASS_IT_ON = ("add", "sub", "mul", "pow", "neg", "abs", "min", "max")
 _TAKE_ANY_NUMBER = traits.names("add sub rsub mul div add_ sub_ mul_ div_ eq ne lt le gt ge clamp masked_fill")
@@ -88,6 +91,21 @@ def _following(user: Op | Block, value: Value, context: Context) -> list[Value] 
         user.kind
     )
     return user.results if is_passed_on else None
+
+
+def round_factors(method: Method, context: Context) -> None:
+    """In a script, `x *= 0.1` first rounds the number to the dtype of `x`. Python does not, if that has 16 bits."""
+    for op in method.walk("aten::mul_.Scalar"):
+        tensor, factor = op.args.values()
+        known = factor.value if isinstance(factor, Attribute) else factor
+        is_float = isinstance(known, float) or (isinstance(known, Value) and known.type == FLOAT)
+        if not is_float or (
+            isinstance(known, float) and all(torch.tensor(known, dtype=d).item() == known for d in _SHORT)
+        ):
+            continue
+        if not context.shapes.dtypes(tensor).isdisjoint(_SHORT):
+            rounded = make_op("aten::new_full", tensor, (), factor).insert_before(op).result
+            op.become("aten::mul_.Tensor", {"self": tensor, "other": rounded})
 
 
 def refuse_nan(method: Method) -> None:
