@@ -99,8 +99,8 @@ SCRIPTED_ONLY = {
     "TransformerDecoder(nn.TransformerDecoderLayer(4, 2, dim_feedforward=8), 2, norm=nn.LayerNorm(4))": "3x2x4 5x2x4",
     "Transformer(d_model=4, nhead=2, num_encoder_layers=1, num_decoder_layers=2, dim_feedforward=8)": "3x2x4 5x2x4",
 }
-# A traced instance norm comes back only where its input provably has a batch axis.
-LEFT_OUT = {"scripted": "SyncBatchNorm", "traced": "InstanceNorm"}
+# The traced ones come back only where the rank of their input is proven.
+LEFT_OUT = {"scripted": "SyncBatchNorm", "traced": ("InstanceNorm", "LocalResponseNorm(2)", "LSTMCell")}
 
 
 def inputs(shapes):
@@ -171,8 +171,9 @@ def test_an_adaptive_pool_that_keeps_an_axis():
 
 
 @pytest.mark.parametrize("axes", _RANKS)
-def test_a_traced_instance_norm_comes_back_after_a_convolution(axes):
-    text = f"nn.InstanceNorm{axes}d(4, affine=True, track_running_stats=True)"
+@pytest.mark.parametrize("layer", ["InstanceNorm#d(4, affine=True, track_running_stats=True)", "LocalResponseNorm(2)"])
+def test_a_traced_norm_that_goes_by_the_rank_comes_back_after_a_convolution(layer, axes):
+    text = f"nn.{layer}".replace("#", str(axes))
     assert text in traced(getattr(nn, f"Conv{axes}d")(4, 4, 1), eval(text), shapes="2x4" + "x6" * axes)
 
 
@@ -181,6 +182,10 @@ def test_a_traced_hook_is_not_lost(layer):
     hooked = layer()
     hooked.register_forward_hook(lambda _layer, _args, result: result * 3)
     assert "* 3" in traced(hooked)
+
+
+def test_a_traced_cell_without_a_state_comes_back_on_a_matrix():
+    assert "nn.LSTMCell(8, 5)" in traced(nn.Flatten(), nn.LSTMCell(8, 5), shapes="3x2x4")
 
 
 def test_a_traced_cell_keeps_the_order_of_its_states():

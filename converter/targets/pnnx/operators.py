@@ -177,6 +177,12 @@ def _elu(_name: str, a: Args, _result: Symbol) -> Form | None:
     return Form("F.elu", a) if (a.pop("scale"), a.pop("input_scale")) == (1, 1) else None
 
 
+def _any(_name: str, a: Args, _result: Symbol) -> Form | None:
+    """pnnx has no name for it, but of booleans it is the maximum."""
+    is_plain = a["input"].dtype == torch.bool and type(a.get("dim")) is int and 0 not in a["input"].sizes
+    return Form("torch.amax", a | {"dim": [a["dim"]]}) if is_plain else None
+
+
 def cast(tensor: Any, dtype: torch.dtype) -> Form:
     return Form("Tensor.to", {"input": tensor, "dtype": dtype, "copy": False})
 
@@ -194,4 +200,5 @@ _SPECIAL: list[tuple[str, Callable[[str, Args, Symbol], Form | None]]] = [
     ("grid_sampler", _grid_sample),
     ("batch_norm|instance_norm", _running_norm),
     ("elu", _elu),
+    ("any", _any),
 ]
