@@ -130,6 +130,9 @@ class Shapes:
 
     def mark_ranks(self) -> None:
         """Write the proven ranks into the program, where they outlast the ops that proved them."""
+        kinds = (*traits.SPELLED_BY_RANK, LAYOUT)
+        if self._given == "nothing" and not any(any(method.walk(*kinds)) for method in self._program.methods()):
+            return  # nothing is in sight that would repay the proofs
         for value, fact in self._facts.items():
             value.rank = len(fact.sizes) if fact.sizes is not None and value.type == TENSOR else None
 
@@ -309,7 +312,7 @@ class _Prover:
             else:
                 is_tensor = len(op.results) == 1 and op.result.type == TENSOR and traits.is_dispatched(op.kind)
                 fact = infer(op, lambda arg: self.state(arg)[1]) if is_tensor else Fact()
-                states = [(self.fixed_by(op), fact)] * len(op.results)
+                states = [(self.fixed_by(op) if self.observations else _Fixed.NOTHING, fact)] * len(op.results)
             for index, result in enumerate(op.results):
                 self.note(result, *(states[index] if index < len(states) else (_Fixed.NOTHING, Fact())))
 

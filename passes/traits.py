@@ -22,6 +22,8 @@ def base_of(kind: str) -> str:
 CONVOLUTIONS = names("conv1d conv2d conv3d")
 TRANSPOSED_CONVOLUTIONS = names("conv_transpose1d conv_transpose2d conv_transpose3d")
 DROPOUTS = names("dropout feature_dropout alpha_dropout feature_alpha_dropout")
+# With a known rank, these can be written as `n, c = x.shape` and `x[..., 0]`.
+SPELLED_BY_RANK = ("aten::size.int", "aten::slice.Tensor", "aten::select.int")
 
 _TRUSTED_NAMESPACES = ("aten::", "prim::", "quantized::")
 

@@ -7,8 +7,7 @@ from __future__ import annotations
 
 from passes.effects import Effects
 from passes.ir import Op, Program
-
-_SPELLED_BY_RANK = ("aten::size.int", "aten::slice.Tensor", "aten::select.int")
+from passes.traits import SPELLED_BY_RANK
 
 
 def keep_spelled_ranks(program: Program, effects: Effects) -> None:
@@ -16,7 +15,7 @@ def keep_spelled_ranks(program: Program, effects: Effects) -> None:
         ops = list(method.walk())
         blocks = (method.body, *(block for op in ops for block in op.blocks))
         for value in (*(p for block in blocks for p in block.params), *(r for op in ops for r in op.results)):
-            is_spelled = any(isinstance(user, Op) and user.kind in _SPELLED_BY_RANK for user in value.users)
+            is_spelled = any(isinstance(user, Op) and user.kind in SPELLED_BY_RANK for user in value.users)
             if not is_spelled or effects.is_reshaped(value):
                 value.rank = None
     for twins in program.twins():
