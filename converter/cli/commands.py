@@ -91,7 +91,9 @@ def convert(
         Optimize, typer.Option(help="exact keeps every output bit; fast also folds weights, within a tolerance.")
     ] = Optimize.EXACT,
     flat: Annotated[bool, typer.Option("--flat", help="Inline all code into one forward.")] = False,
-    static: Annotated[bool, typer.Option("--static", help="Rely on the example's sizes, and reject others.")] = False,
+    static: Annotated[
+        bool, typer.Option("--static", help="Rely on the example's sizes and dtypes, and reject others.")
+    ] = False,
     to: Annotated[
         list[str] | None,
         typer.Option(metavar="TARGET", help=f"Also write, and verify: {', '.join(TARGETS)}. May be repeated."),

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from converter.build import Progress
 from converter.errors import InputError
@@ -91,13 +93,23 @@ def compare(job: Job, got: Sequence[Results], expected: Sequence[Results], toler
     return comparison
 
 
-@torch.no_grad()
+class _Widening(TorchDispatchMode):
+    """Computes in float64 a model that takes float32, and may insist on it. Views and writes stay as they are."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not (op.is_view or op._schema.is_mutable):
+            args, kwargs = pytree.tree_map_only(
+                torch.Tensor, lambda x: x.double() if x.dtype == torch.float32 else x, (args, kwargs)
+            )
+        return op(*args, **kwargs or {})
+
+
 def _in_float64(job: Job, samples: Sequence[Sample], got: Sequence[Results]) -> Comparison | None:
     """Where a deep model is sensitive to its input, the recorded results can be further off than a target's."""
     try:
-        module = copy.deepcopy(job.module).double()
-        wide = [module(*(x.double() if x.is_floating_point() else x for x in inputs)) for inputs, _ in samples]
-    except (RuntimeError, TypeError, ValueError):  # its code names float32, or takes nothing else
+        with torch.no_grad(), _Widening():
+            wide = [job.module(*inputs) for inputs, _ in samples]
+    except RuntimeError:  # an op has no such kernel, or writes into float32
         return None
     expected = [[x.to(like.dtype) for x, like in zip(*pair, strict=True)] for pair in zip(wide, got, strict=True)]
     return compare(job, got, expected, Tolerance())

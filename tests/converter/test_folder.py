@@ -8,6 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -126,6 +127,21 @@ def test_force_replaces_no_folder_with_a_file_and_no_file_with_a_folder(saved, t
     with pytest.raises(unjit.InputError, match="is in the way"):
         unjit.convert(source, tmp_path / "out", force=True)
     assert tree(tmp_path) == before
+
+
+def test_no_staged_file_is_mapped_or_open_when_the_folder_is_renamed(source, tmp_path):
+    """Windows would refuse."""
+    held = []
+
+    def look(step):
+        if step.startswith("Finishing"):
+            process = psutil.Process()
+            held.append(
+                [each.path for each in (*process.memory_maps(), *process.open_files()) if ".unjit-" in each.path]
+            )
+
+    unjit.convert(source, tmp_path / "out", to=["ncnn"], progress=look)
+    assert held == [[]]
 
 
 def test_an_empty_folder_is_somebodys_work(source, out):

@@ -231,8 +231,9 @@ def test_a_write_to_an_argument_becomes_an_output(exported):
     assert (result.status, [port.name for port in result.outputs]) == ("verified", ["output", "written_0"])
 
 
+@pytest.mark.parametrize("static", [False, True])
 @pytest.mark.parametrize(("offset", "status"), [(8192.0, "verified"), (131072.0, "failed")])
-def test_a_little_of_the_sources_own_rounding_is_not_held_against_a_target(exported, offset, status):
+def test_a_little_of_the_sources_own_rounding_is_not_held_against_a_target(exported, offset, status, static):
     class Shifted(nn.Module):
         """The source rounds its sum, where a target folds both numbers into the bias."""
 
@@ -244,7 +245,7 @@ def test_a_little_of_the_sources_own_rounding_is_not_held_against_a_target(expor
         def forward(self, x):
             return self.linear(x) + offset + -offset
 
-    result = exported("ncnn", Shifted(), IMAGE)
+    result = exported("ncnn", Shifted(), IMAGE, static=static)
     assert result.status == status
     assert (result.error < result.tolerance) == any("float64" in note for note in result.notes) == bool(result)
 
