@@ -39,7 +39,7 @@ def test_writes_pnnxs_files_which_work_from_anywhere(model, pnnx, traced, loaded
     assert {path.name for path in tmp_path.iterdir()} == {f"model{ending}" for ending in endings.split()}
 
     monkeypatch.chdir(tmp_path.parent)
-    expected = model(*drawn(SHAPES))
+    expected = torch.no_grad()(model)(*drawn(SHAPES))
     assert_close(loaded()["test_inference"](), expected, rtol=0, atol=0)
     assert_close(loaded("model_ncnn.py")["test_inference"](), expected, rtol=0, atol=1e-2)  # float16 weights
     assert_close(run_onnx(tmp_path / "model.pnnx.onnx", drawn(SHAPES)), expected)
@@ -111,7 +111,7 @@ def test_moduleop_keeps_a_module_as_one_node(pnnx, traced, loaded, tmp_path):
     assert lines[1][:2] == [name, "layers.0"]
     assert "@linear.weight=(4,4)f32" in lines[1]
     assert not any(line[0] == "nn.Linear" for line in lines)
-    assert_close(loaded()["test_inference"](), model(*drawn("[2,4]")), rtol=0, atol=0)
+    assert_close(loaded()["test_inference"](), torch.no_grad()(model)(*drawn("[2,4]")), rtol=0, atol=0)
 
 
 def test_real_values_come_from_npy_files(pnnx, saved, loaded, tmp_path):
@@ -180,7 +180,7 @@ def test_the_model_may_itself_be_a_layer(root, scripted, pnnx, traced, loaded):
     model = root().eval()
     run = pnnx(traced(torch.jit.script(model) if scripted else model, "[3,4]"), "inputshape=[3,4]")
     assert (run.status, run.err) == (0, "")
-    assert_close(loaded()["test_inference"](), model(*drawn("[3,4]")), rtol=0, atol=0)
+    assert_close(loaded()["test_inference"](), torch.no_grad()(model)(*drawn("[3,4]")), rtol=0, atol=0)
 
 
 def test_a_scripted_file_needs_shapes(pnnx, saved):
