@@ -16,6 +16,7 @@ from converter.limits import working_conditions
 from converter.report import Report, sha256, untouched
 from converter.results import Verdict
 from converter.source import open_source
+from converter.targets.results import STATE_FILE
 from converter.verify.blame import explain_failure, sound_build
 from converter.verify.plan import record_source
 from converter.verify.standalone import Recording, Reference, Tolerance, error_line
@@ -65,18 +66,21 @@ def check(
 
 def _add_targets(verdict: Verdict, folder: Path, report: Report, recording: Recording, progress: Progress) -> None:
     """A target none of whose files is left was removed on purpose."""
-    held = [target for target in report.targets if target and any((folder / name).exists() for name in target.files)]
+    written = (target for target in report.targets if target)
+    held = [each for each in written if any((folder / name).exists() for name in each.files if name != STATE_FILE)]
     if not held:
         return
     from converter.targets.judging import check_again  # only a target pays for these imports
 
-    verdict.targets = check_again(folder, held, recording, progress)
+    verdict.targets, intact = check_again(folder, held, recording, progress), untouched(folder)
     for target in verdict.targets:
         if target.status == "failed":
             verdict.agrees = False
             verdict.differences += [f"{target.name}: {problem}" for problem in target.problems]
-        elif target.status != "verified" and (changed := sorted({*target.files} - untouched(folder))):
-            verdict.warnings.append(f"{target.name} was not run, and these files have changed: {listed(changed)}")
+        elif changed := sorted({*target.files} - intact):  # not every file of a target can be run here
+            verdict.warnings.append(
+                f"files of {target.name} have changed since it was written: {listed(changed)}"
+            )
 
 
 def _read_reference(path: Path) -> Reference:

@@ -90,10 +90,11 @@ def convert(
                 destination = destination.for_failure()
                 conversion.folder = destination.path
             else:
+                recording = reference.recording
                 if to:
-                    recording = reference.recording or record_source(source, calls, second_size=not static)
+                    recording = recording or record_source(source, calls, second_size=not static)
                     conversion.targets = _targets(source, made.folder, recording, to, precision, verify, progress)
-                keep_targets(conversion, made.folder, source_hash.result(), reference.recording, progress)
+                keep_targets(conversion, made.folder, source_hash.result(), recording, progress)
             conversion.stores_examples = verify and any(example.is_given for example in calls)
             progress(f"Finishing {conversion.folder}")
             _complete(made.folder, source, reference, conversion, source_hash.result())

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import shutil
-from contextlib import suppress
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 
 from converter.build import Progress
 from converter.errors import InputError
-from converter.report import Report, fingerprint
+from converter.report import Report, fingerprint, untouched
 from converter.results import Conversion
 from converter.targets.results import TargetResult
 from converter.verify.standalone import Recording
@@ -29,14 +29,20 @@ def keep_targets(
     earlier = [target for target in report.targets if target and target.name not in written]
     if not earlier:
         return
-    reason = _other_origin(report, conversion, staged, source_hash)
+    reason, intact = _other_origin(report, conversion, staged, source_hash), untouched(conversion.folder)
     for target in earlier:
-        names = [name for name in target.files if not (staged / name).exists()]
-        fault = reason or _copy(names, report, conversion.folder, staged) or _fault(target, staged, recording, progress)
+        changed = [f"{name} has been changed or removed" for name in target.files if name not in intact]
+        fault = reason or next(iter(changed), None)
+        names = [] if fault else [name for name in target.files if not (staged / name).exists()]
+        for name in names:
+            shutil.copyfile(conversion.folder / name, staged / name)
+        fault = fault or _fault(target, staged, recording, progress)
         if fault:
-            conversion.notes.append(f"dropped the earlier {target.name} target, since {fault}")
+            conversion.notes.append(
+                f"dropped the earlier {target.name} target, since {fault}; --to {target.name} writes it"
+            )
             for name in names:
-                (staged / name).unlink(missing_ok=True)
+                (staged / name).unlink()
         else:
             conversion.kept.append(target)
 
@@ -44,19 +50,12 @@ def keep_targets(
 def _other_origin(report: Report, conversion: Conversion, staged: Path, source_hash: str) -> str | None:
     if report.source_hash != source_hash:
         return "it came from another source"
+    if report.version != version("unjit"):  # whose faults this one may have corrected
+        return f"unjit {report.version} wrote it"
     if replace(report.options, skip=()) != replace(conversion.options, skip=()):
         return "it was written with other options"
     # The hash of an ONNX file does not cover its external data.
     return None if fingerprint(staged / _WEIGHTS) == report.files.get(_WEIGHTS) else "it has other weights"
-
-
-def _copy(names: list[str], report: Report, folder: Path, staged: Path) -> str | None:
-    for name in names:
-        with suppress(FileNotFoundError, IsADirectoryError):
-            shutil.copyfile(folder / name, staged / name)
-        if not (staged / name).exists() or fingerprint(staged / name) != report.files.get(name):
-            return f"{name} has been changed or removed"
-    return None
 
 
 def _fault(target: TargetResult, staged: Path, recording: Recording, progress: Progress) -> str | None:

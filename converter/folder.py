@@ -93,10 +93,10 @@ class Destination:
         """One file at a time, and the report last. What an earlier result left untouched is removed."""
         names = [*entries(staged), NAME]
         for name in names:
-            place, parents = self._real / name, [self._real / parent for parent in Path(name).parents[:-1]]
-            blocked = [place] * _is_folder(place) + [up for up in parents if os.path.lexists(up) and not _is_folder(up)]
-            if blocked:
-                obstacle = self.path / blocked[0].relative_to(self._real)
+            parents = (self._real / parent for parent in Path(name).parents[:-1])
+            blocked = [parent for parent in parents if os.path.lexists(parent) and not _is_folder(parent)]
+            if blocked or _is_folder(self._real / name):
+                obstacle = self.path / (blocked[0].relative_to(self._real) if blocked else name)
                 raise InputError(f"{obstacle} is in the way of {name}", "Move it, or choose another folder with -o.")
         for name in untouched(self._real) - set(names):
             (self._real / name).unlink()

@@ -57,6 +57,7 @@ class Report:
                 key: tuple(item) if isinstance(item, list) else item for key, item in data["options"].items()
             }
             self.options = Options(**options)
+            self.version: str = data["versions"]["unjit"]
             self.source_hash: str = data["source"]["sha256"]
             self.methods: list[str] = list(data["source"]["methods"])
             self.files: dict[str, Any] = dict(data["files"])

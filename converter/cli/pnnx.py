@@ -50,7 +50,7 @@ def pnnx(
 def _summary(outcome: "Outcome") -> Iterator[Text]:
     source, verdict = outcome.conversion.source, outcome.conversion.verdict
     assert verdict is not None
-    lacking = " without ncnn" * bool(outcome.exit_status)
+    lacking = " without ncnn" if outcome.exit_status else ""
     title = f"Converted {source}{lacking} in {outcome.seconds:.1f} s: " if verdict else f"Could not convert {source}: "
     yield Text.assemble(title, summaries.outcome(verdict))
     yield from summaries.evidence(verdict)

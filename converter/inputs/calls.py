@@ -157,6 +157,9 @@ def _from_file(source: Source, text: str) -> Example:
 
 def as_the_model_takes(array: Any, source: Source, recorded: Any) -> Any:
     """float64 is NumPy's default, and says nothing about the model: its recorded dtype counts, or else its weights'."""
+    if isinstance(array, list):
+        first = recorded[0] if isinstance(recorded, list | tuple) and recorded else None
+        return [as_the_model_takes(item, source, first) for item in array]
     if not isinstance(array, torch.Tensor) or array.dtype != torch.float64:
         return array
     if isinstance(recorded, TensorSpec):

@@ -12,10 +12,10 @@ from converter.pnnx.ncnn_file import ncnn_script
 from converter.pnnx.request import Request
 from converter.source import Source
 from converter.targets import ncnn
-from converter.targets.exporting import STATE_FILE, export
+from converter.targets.exporting import export
 from converter.targets.interface import Target
 from converter.targets.pnnx.target import pnnx_target
-from converter.targets.results import Precision, TargetResult
+from converter.targets.results import STATE_FILE, Precision, TargetResult
 from converter.verify.standalone import Recording, describe
 
 # Each target's files, by pnnx's keys for them.

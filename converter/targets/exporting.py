@@ -17,14 +17,12 @@ from converter.source import Source
 from converter.targets.interface import RuntimeFailure, Target, named
 from converter.targets.job import Job
 from converter.targets.judging import judge
-from converter.targets.results import Precision, TargetResult
+from converter.targets.results import STATE_FILE, Precision, TargetResult
 from converter.targets.running.child import typical_seconds
 from converter.targets.running.frame import save_arrays
 from converter.verify.standalone import Call, Recording, error_line
 from converter.wording import listed
 from passes.ir import Program
-
-STATE_FILE = "initial_state.npz"
 
 
 def export(
@@ -113,8 +111,8 @@ def _add_calling_notes(job: Job, result: TargetResult, folder: Path) -> None:
     if job.fixed:
         result.notes.append(f"it holds only for {', '.join(job.fixed)}")
     if count := job.state_count:
-        ports, values = result.inputs[-count:], job.samples[0].inputs[-count:]
-        save_arrays(folder / STATE_FILE, {port.name: x.numpy() for port, x in zip(ports, values, strict=True)})
+        ports = result.inputs[-count:]
+        save_arrays(folder / STATE_FILE, {name: x.numpy() for name, x in job.initial_state.items()})
         pairs = zip(result.outputs[-count:], ports, strict=True)
         loop = ", ".join(f"{new.name} as {old.name}" for new, old in pairs)
         result.notes.append(f"the state is the caller's: start from {STATE_FILE}, then pass {loop}")

@@ -75,6 +75,7 @@ class Job:
         count = len(self.samples[0].inputs)
         self.input_names, self.output_names = names[:count], names[count:]
         self.state_count = len(state)
+        self.initial_state = dict(zip(self.input_names[count - len(state) :], state.values(), strict=True))
         self.fixed = [
             f"{name}={leaf!r}"
             for key, arg in arguments.items()

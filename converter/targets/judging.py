@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -15,8 +16,10 @@ from converter.build import Progress
 from converter.errors import InputError
 from converter.targets.interface import RuntimeFailure, Target, named
 from converter.targets.job import Job, Sample
-from converter.targets.results import Defaults, Port, TargetResult
-from converter.verify.standalone import RTOL, Comparison, Recording, Tolerance, describe, error_line
+from converter.targets.results import STATE_FILE, Defaults, Port, TargetResult
+from converter.verify.standalone import RTOL, Comparison, Recording, Tolerance, describe, error_line, identical
+from converter.verify.verifier import is_faint
+from converter.wording import listed
 
 _MOST_ROUNDING = 1e-3  # of a channel's magnitude, that the source's own rounding may account for
 DEFAULTS_TOLERANCE = 2e-2  # for a runtime's defaults, which trade digits for speed
@@ -43,13 +46,15 @@ def judge(target: Target, job: Job, folder: Path, result: TargetResult) -> None:
     result.problems, result.error = comparison.differences[:5], comparison.error
     result.tolerance = comparison.bound if comparison.error else tolerance.rtol or RTOL["float32"]
     result.checked, result.milliseconds = list(map(_sizes, samples)), ran.seconds * 1e3
+    if faint := [name for name, *values in zip(job.output_names, *expected, strict=True) if all(map(is_faint, values))]:
+        result.notes.append(f"nearly zero in every call, which proves little: {listed(faint)}")
     if result and target.with_defaults:
         runtime, duty = target.with_defaults
         comparison = compare(job, runtime.run(folder, calls).outputs, expected, Tolerance(DEFAULTS_TOLERANCE))
-        result.defaults = Defaults(
-            "with no option set", not comparison.differences, comparison.error, DEFAULTS_TOLERANCE
-        )
-        result.duties = list(dict.fromkeys([*result.duties, *[duty] * (not result.defaults)]))
+        agrees = not comparison.differences
+        result.defaults = Defaults("with no option set", agrees, comparison.error, DEFAULTS_TOLERANCE)
+        if not agrees:
+            result.duties.append(duty)
 
 
 def check_again(
@@ -70,6 +75,8 @@ def check_again(
             target = named(result.name)
             if missing := [name for name in result.files if not (folder / name).is_file()]:
                 raise RuntimeFailure(f"{missing[0]} is missing")
+            if STATE_FILE in result.files and not _holds_the_state(folder / STATE_FILE, job):
+                raise RuntimeFailure(f"{STATE_FILE} does not hold the model's initial state")
             target.runtime.require()
             if _fitting(job, result):
                 # The verdict rests on the script as it is, and one that an earlier release wrote takes no options.
@@ -81,6 +88,14 @@ def check_again(
         except RuntimeFailure as error:
             result.status, result.problems = "failed", [str(error)]
     return results
+
+
+def _holds_the_state(path: Path, job: Job) -> bool:
+    try:
+        with np.load(path) as arrays:
+            return identical(list(map(torch.from_numpy, arrays.values())), list(job.initial_state.values()))
+    except Exception:  # numpy has no one class for a damaged file
+        return False
 
 
 def compare(job: Job, got: Sequence[Results], expected: Sequence[Results], tolerance: Tolerance) -> Comparison:

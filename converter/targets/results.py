@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Precision = Literal["fp32", "fp16"]
+STATE_FILE = "initial_state.npz"  # which all targets of a folder share
 
 
 @dataclass

@@ -42,8 +42,8 @@ FORMAT = 1
 EXECUTORS = ("plain", "optimising")
 RTOL = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 SENTINEL = 1e9  # masks are filled with numbers from here up, which say nothing about an output's scale
-NOISE = 1e-6  # the share of a tensor's magnitude that float32 leaves behind where large values cancel
-SMALLEST_PROBABILITY = 1e-2  # below which kernels get a probability right only to a fixed number of decimals
+CANCELLATION = 1e-6  # the share of a tensor's magnitude that float32 leaves behind where large values cancel
+SATURATION = 3e-7  # by which kernels for sigmoid and its kin are off, however small their result
 KIND = "__kind__"  # with a string, marks a dict that stands for a named tuple, an enum member or an object
 LOAD_FAILURE = "model.py does not load"
 COPIED_ELEMENTS = 4096  # state up to this size is watched by value, and beyond it by torch's count of writes
@@ -243,7 +243,7 @@ def magnitudes(expected: Tensor, rtol: float) -> Tensor:
     """
     sizes = expected.abs().nan_to_num(0, 0)
     usual = sizes.masked_fill(sizes >= SENTINEL, 0)
-    whole = float(usual.max()) or float(sizes.max()) or 1.0
+    whole = float(usual.max()) or 1.0
     result = torch.full_like(sizes, whole)
     for axis, count in enumerate(expected.shape):
         channels = usual.movedim(axis, 0).reshape(count, -1)
@@ -251,8 +251,16 @@ def magnitudes(expected: Tensor, rtol: float) -> Tensor:
         chance = (10.0 * count) ** (1 / channels.count_nonzero(1).clamp(min=1))
         own = channels.amax(1).clamp(min=min(whole, 1) / 10) * chance
         result = result.minimum(own.view(count, *[1] * (expected.dim() - 1 - axis)))
-    least = whole * NOISE / max(rtol, RTOL["float32"])
-    return result.maximum(sizes).clamp(min=least if bool((expected < 0).any()) else max(least, SMALLEST_PROBABILITY))
+    rtol = max(rtol, RTOL["float32"])
+    return result.maximum(sizes).clamp(min=_noise(whole, rtol, is_signed=bool((expected < 0).any())) / rtol)
+
+
+def _noise(whole: float, rtol: float, *, is_signed: bool) -> float:
+    """The difference that is allowed in every channel of a tensor of this magnitude."""
+    if is_signed:
+        return max(whole * CANCELLATION, min(SATURATION, whole / 1000))
+    # It may hold probabilities. Near zero, each is off by the same share as its logit is off in all.
+    return max(whole * CANCELLATION, SATURATION, min(rtol / 100, whole / 10))
 
 
 def _mark(value: dict[Any, Any]) -> str | None:

@@ -13,7 +13,7 @@ from converter.source import Source
 from converter.verify.coverage import Coverage
 from converter.verify.standalone import (
     RTOL,
-    SMALLEST_PROBABILITY,
+    SATURATION,
     Recording,
     Tolerance,
     describe,
@@ -25,7 +25,6 @@ from converter.verify.standalone import (
 )
 
 _DIFFERENCES = 10  # that a verdict keeps
-_FAINT = SMALLEST_PROBABILITY / 100  # the tolerance is then over a hundredth of the values themselves
 
 
 class Verifier:
@@ -117,5 +116,9 @@ def _weakness(values: list[Tensor], exact: bool) -> str | None:
     uniform = all(bool((value == first).all()) for value in filled)
     if uniform or (len(values) > 1 and all(identical(values[0], v) for v in values[1:])):
         return "constant"
-    is_faint = (v.is_floating_point() and bool(((v.double() >= 0) & (v.double() < _FAINT)).all()) for v in filled)
-    return "nearly zero" if not exact and all(is_faint) else None
+    return "nearly zero" if not exact and all(map(is_faint, filled)) else None
+
+
+def is_faint(value: Tensor) -> bool:
+    """Whether the noise that is allowed for probabilities is over a hundredth of these values."""
+    return value.is_floating_point() and bool(((value.double() >= 0) & (value.double() < 100 * SATURATION)).all())

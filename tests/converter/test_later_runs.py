@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -39,6 +40,7 @@ def test_a_second_convert_keeps_the_earlier_targets(source, cli, tmp_path):
         ("source", "another source"),
         ("--flat", "other options"),
         ("--input=5x4", "other sizes"),
+        ("version", "unjit 0.1.0 wrote it"),
         ("--force", "model.ncnn.bin has been changed"),
     ],
 )
@@ -46,7 +48,10 @@ def test_a_target_that_no_longer_holds_is_named_as_it_is_dropped(source, saved, 
     assert cli("convert", source, "--to", "ncnn").status == 0
     if change == "--force":
         (tmp_path / "model/model.ncnn.bin").write_text("mine")
-    words = [saved(nn.Linear(4, 3), X)] if change == "source" else [source, change]
+    if change == "version":
+        report = json.loads((tmp_path / "model/report.json").read_text())
+        (tmp_path / "model/report.json").write_text(json.dumps(report | {"versions": {"unjit": "0.1.0"}}))
+    words = {"source": [saved(nn.Linear(4, 3), X)], "version": [source]}.get(change, [source, change])
     run = cli("convert", *words, "-o", "model")
     assert "dropped the earlier ncnn target, since" in run.out
     assert reason in run.out
@@ -80,7 +85,7 @@ def test_check_says_which_target_it_could_not_run(source, cli, tmp_path, monkeyp
     run = cli("check", "model")
     assert run.status == 0
     assert "not run, since ncnn is not installed" in run.out
-    assert "these files have changed: model.ncnn.bin" in run.out
+    assert "have changed since it was written: model.ncnn.bin" in run.out
 
 
 def test_a_target_that_was_removed_whole_is_not_missed(source, tmp_path):
@@ -89,3 +94,30 @@ def test_a_target_that_was_removed_whole_is_not_missed(source, tmp_path):
         (conversion.folder / name).unlink()
     verdict = unjit.check(conversion.folder)
     assert (verdict.agrees, verdict.targets) == (True, [])
+
+
+class Total(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.ones(2, 4))
+
+    def forward(self, x):
+        return self.total.add_(x) * 2
+
+
+def test_targets_share_one_initial_state_which_is_checked_too(saved, tmp_path):
+    source, folder = saved(torch.jit.script(Total())), tmp_path / "out"
+    for target in ("litert", "ncnn"):
+        unjit.convert(source, folder, examples=[(X,)], to=[target])
+        assert list(np.load(folder / "initial_state.npz")) == ["total"]
+    for name in ("model.tflite", "run_litert.py"):
+        (folder / name).unlink()
+    assert unjit.check(folder)
+    np.savez(folder / "initial_state.npz", total=np.zeros((2, 4), np.float32))
+    assert unjit.check(folder).differences == ["ncnn: initial_state.npz does not hold the model's initial state"]
+
+
+def test_a_script_that_ends_early_fails_its_target(source, tmp_path):
+    folder = unjit.convert(source, tmp_path / "out", to=["ncnn"]).folder
+    (folder / "run_ncnn.py").write_text("raise SystemExit(0)")
+    assert "ended before" in unjit.check(folder).differences[0]

@@ -52,6 +52,8 @@ class ChildRuntime:
             self.call(
                 Path(__file__).with_name("child.py"), folder / self.script, scratch, len(calls), threads, *self.options
             )
+            if not (scratch / "seconds.json").exists():
+                raise RuntimeFailure(f"{self.script} ended before it had made the calls")
             outputs = []
             for number in range(len(calls)):
                 with np.load(scratch / f"outputs{number}.npz") as arrays:

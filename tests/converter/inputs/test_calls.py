@@ -137,3 +137,12 @@ def test_a_float64_array_gets_the_dtype_of_the_model(saved, cli, flag, dtype, sc
     assert cli("convert", source, flag).status == 0
     (given,) = torch.load("model/reference.pt")["calls"][0]["args"]
     torch.testing.assert_close(given, torch.from_numpy(array).to(dtype), rtol=0, atol=0)
+
+
+def test_float64_arrays_in_a_list_get_it_too(saved, cli):
+    class Joined(nn.Linear):
+        def forward(self, parts: list[Tensor]):
+            return torch.cat(parts) @ self.weight
+
+    np.save("x.npy", np.ones((2, 3)))
+    assert cli("convert", saved(torch.jit.script(Joined(4, 3))), "--input", "x.npy;x.npy").status == 0

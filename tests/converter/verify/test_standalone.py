@@ -99,6 +99,12 @@ def test_probabilities_near_zero_do_not_fail_for_noise():
     expected = (torch.randn(1, 1, 8, 8) - 14).sigmoid()
     assert not differences(expected + 2e-7, expected, Tolerance())
     assert differences(expected + 1e-5, expected, Tolerance())
+    assert differences(expected * 0, expected, Tolerance(1e-2))
+
+
+def test_a_masks_fill_does_not_hide_its_zeros():
+    mask = torch.full((8, 8), torch.finfo(torch.float32).min).triu(1)
+    assert differences(mask - 1, mask, Tolerance())
 
 
 @pytest.mark.parametrize("tolerance", [Tolerance(), Tolerance(1e-3), Tolerance(0, 1e-3), Tolerance(1e-4, 1e-4)])
