@@ -54,7 +54,7 @@ def exported_ops():
 
 def collect():
     with warnings.catch_warnings(action="ignore"):
-        cases = node.collect_testcases()
+        cases = node.collect_testcases(None)
     ops = exported_ops()
     return [case for case in cases if {each.op_type for each in nodes_of(case.model)} <= ops]
 
