@@ -78,9 +78,7 @@ def _add_targets(verdict: Verdict, folder: Path, report: Report, recording: Reco
             verdict.agrees = False
             verdict.differences += [f"{target.name}: {problem}" for problem in target.problems]
         elif changed := sorted({*target.files} - intact):  # not every file of a target can be run here
-            verdict.warnings.append(
-                f"files of {target.name} have changed since it was written: {listed(changed)}"
-            )
+            verdict.warnings.append(f"files of {target.name} have changed since it was written: {listed(changed)}")
 
 
 def _read_reference(path: Path) -> Reference:

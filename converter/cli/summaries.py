@@ -95,9 +95,7 @@ def of_check(verdict: Verdict, folder: Path, source: Path | None) -> Iterator[Te
             yield row(target.name, f"not run, since {'. '.join(target.problems)}", "yellow")
     failed = [target for target in verdict.targets if target.status == "failed"]
     if failed:
-        yield Text(
-            "To get sound files again, convert the source into a new folder. That leaves any edits alone."
-        )
+        yield Text("To get sound files again, convert the source into a new folder. That leaves any edits alone.")
     if source is None and len(verdict.differences) > sum(len(target.problems) for target in failed):
         yield Text(f"Find where they part with: {shlex.join(['unjit', 'check', str(folder), 'SOURCE'])}")
 
