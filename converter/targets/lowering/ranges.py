@@ -71,7 +71,7 @@ class Ranges:
             low, high = _RULES.get(new.op, _unknown)(new, *given)
             found = Range(low * (abs(low) >= SMALLEST), high * (abs(high) >= SMALLEST))  # which may underflow
             overflows = new.op in ("exp", "pow")
-            self._known[new] = Range(*(_rounded(bound, overflows) for bound in found))
+            self._known[new] = Range(*(_rounded(bound, new.dtype, overflows) for bound in found))
         return self._known[node]
 
     def assume(self, node: Node, bounds: Range) -> Node:
@@ -84,9 +84,10 @@ class Ranges:
             self._known.pop(node, None)
 
 
-def _rounded(bound: float, overflows: bool) -> float:
+def _rounded(bound: float, dtype: torch.dtype, overflows: bool) -> float:
+    """As the dtype rounds it: `x.clamp(max=0.1)` reaches float32's 0.1, which is more than float64's."""
     if abs(bound) <= LARGEST or math.isinf(bound):
-        return bound
+        return torch.tensor(bound, dtype=dtype).item() if dtype == torch.float32 else bound
     return math.copysign(math.inf if overflows else LARGEST, bound)
 
 

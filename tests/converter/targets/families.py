@@ -53,6 +53,7 @@ FAMILIES = {
                 x.clamp_min(1),
                 x.clamp_max(1),
             ),
+            "at_a_bound": lambda x: (x.clamp(0, 0.1) >= 0.1, x.clamp(0, 1) / 3 == 1 / 3, x.clamp(-0.7, 0) * 10 > -7),
             "decibels": lambda x: (10 * (x * x).log10()).clamp_min(-80),
             "of_a_nan": lambda x: (lambda y: (y.relu(), y.tanh(), y.exp(), y > 0, y != y, y.isnan()))(x.sqrt()),
             "without_nans": lambda x: x.log().nan_to_num(3, 4, 5),
