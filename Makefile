@@ -29,10 +29,13 @@ test-arm test-gpu: test-%: .venv/.installed-dev .venv-%/.installed
 test-floors: .venv-floors/.installed
 	OMP_NUM_THREADS=1 .venv-floors/bin/pytest -q -rs -n auto --maxprocesses 4
 
+# mypy needs to see the packages under `unjit`, as they are installed.
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	@mkdir -p .venv/typed/unjit && ln -sf $(addprefix $(CURDIR)/,unjit/__init__.py converter passes) .venv/typed/unjit
+	cd .venv/typed && ../bin/mypy --config-file $(CURDIR)/pyproject.toml -p unjit
+	$(BIN)/mypy samples
 
 # Reproduce every figure in docs/benchmarks.md, and draw the README's chart.
 benchmarks: .venv/.installed-dev
@@ -43,7 +46,7 @@ benchmarks: .venv/.installed-dev
 
 # Convert all of ONNX's node test cases, which takes minutes.
 onnx-cases: .venv/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m tests.converter.tracer.onnx.node_cases
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.converter.sources.onnx.node_cases
 
 # Convert every entry of PyTorch's op and layer databases, and print the figures of docs/ops.md.
 op-coverage: .venv/.installed-dev

@@ -25,7 +25,7 @@ from timing import import_file, time_in_turns
 from unet import UNet
 
 import unjit
-from converter.targets import paddle_lite
+from unjit.converter.targets import paddle_lite
 
 CASES: dict[str, Callable[[], Case]] = {
     "ResNet-18": partial(classifier, "resnet18"),

@@ -3,22 +3,16 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
 
-from converter.emitter import emit
-from converter.inputs.calls import Example
-from converter.results import Options
-from passes.ir import Program
-from passes.pipeline import Outcome, optimize
-
-Progress: TypeAlias = Callable[[str], None]  # is told each step as it begins
-
-
-def silent(_step: str) -> None:
-    pass
+from unjit.converter.emitter import emit
+from unjit.converter.inputs.calls import Example
+from unjit.converter.progress import Progress, silent
+from unjit.converter.results import Options
+from unjit.passes.ir import Program
+from unjit.passes.pipeline import Outcome, optimize
 
 
 @dataclass(frozen=True)

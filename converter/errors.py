@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from converter.results import Conversion
+from unjit.converter.results import Conversion
 
 
 class UnjitError(Exception):

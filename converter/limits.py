@@ -10,8 +10,8 @@ from contextlib import contextmanager
 
 import psutil
 
-from converter.errors import InputError, UnsupportedError
-from converter.wording import in_units
+from unjit.converter.errors import InputError, UnsupportedError
+from unjit.converter.wording import in_units
 
 RECORDS = 1_000_000  # files in an archive
 TEXT_BYTES = 256_000_000  # of code and pickles, unpacked

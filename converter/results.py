@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from converter.targets.results import TargetResult
+from unjit.converter.targets.results import TargetResult
 
 Level = Literal["none", "exact", "fast"]
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, wraps
+from types import ModuleType
 from typing import Any, TypeAlias
 
-from passes.effects import Effects
-from passes.ir import Arg, Attribute, Block, Method, Op, Program, leaves
-from passes.shapes import Given, Shapes
-from passes.traits import is_size_query, is_trusted
+from unjit.passes.analysis.effects import Effects, declare_pure
+from unjit.passes.analysis.shapes import Given, Shapes
+from unjit.passes.ir import Arg, Attribute, Block, Method, Op, Program, leaves
+from unjit.passes.ir.traits import is_size_query, is_trusted
+from unjit.passes.ir.types import TENSOR, Type
 
 
 class Context:
@@ -25,10 +27,13 @@ class Context:
         *,
         given: Given = "nothing",
         fast: bool = False,
+        helpers: ModuleType | None = None,
     ) -> None:
         self.program = program
         self.examples = examples
         self.fast = fast
+        self.effectful: set[Op] = set()  # see `freeze`
+        self._helpers, self._is_frozen = helpers, False
         self.shapes = Shapes(program, examples, lambda: self.effects, given=given, keeps_classes=not fast)
 
     @cached_property
@@ -50,9 +55,13 @@ class Context:
         """Whether only the model's user calls it."""
         return method.owner is self.program.root and not self.calls_of(method)
 
-    def is_first(self, method: Method) -> bool:
-        """A pass over the whole program does its work when this method comes by."""
-        return method is next(iter(self.program.root.methods.values()), None)
+    def helper(self, name: str) -> Callable[..., Any]:
+        """A function that is copied into model.py."""
+        declare_pure(function := getattr(self._helpers, name))
+        return function
+
+    def call_of_helper(self, name: str, args: Mapping[str, Arg], type: Type = TENSOR) -> Op:
+        return Op("prim::CallPython", args, [type], callee=self.helper(name))
 
     def replace_with_literal(self, op: Op, literal: Arg) -> bool:
         """A tuple stands for a list that is only read, so it can replace no list that is changed or handed on."""
@@ -65,8 +74,17 @@ class Context:
 
     def refresh(self) -> None:
         """Forget what describes the ops, after a pass has changed them."""
-        for name in ("effects", "_references", "_returns"):
+        for name in () if self._is_frozen else ("effects", "_references", "_returns"):
             vars(self).pop(name, None)
+
+    def freeze(self) -> None:
+        """Keep the analyses as they are, for passes whose ops they do not know, such as jumps.
+
+        Those passes add to `effectful` what may be neither dropped nor reordered.
+        """
+        self.refresh()
+        self.effectful = {op for each in self.program.methods() for op in each.walk() if self.effects.has_effect(op)}
+        self._is_frozen = True
 
     @cached_property
     def _references(self) -> dict[Method | Attribute, list[Op]]:
@@ -90,3 +108,13 @@ class Context:
 
 
 Pass: TypeAlias = Callable[[Method, Context], int]  # gives the number of rewrites
+
+
+def whole_program(rewrite: Callable[[Context], int]) -> Pass:
+    """A pass that does all its work when the model's first method comes by."""
+
+    @wraps(rewrite)
+    def once(method: Method, context: Context) -> int:
+        return rewrite(context) if method is next(iter(context.program.root.methods.values()), None) else 0
+
+    return once

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from passes.ir import Arg, Attribute, Value, identity
-from passes.traits import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, base_of, names
+from unjit.passes.ir import Arg, Attribute, Value, identity
+from unjit.passes.ir.traits import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, base_of, names
 
 Settings: TypeAlias = dict[str, Any]
 Args: TypeAlias = Mapping[str, Arg]

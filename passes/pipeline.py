@@ -5,34 +5,54 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any, Literal
 
-from passes.context import Context, Pass
-from passes.drop_copies import drop_copies
-from passes.drop_dead_ops import drop_dead_ops
-from passes.fast.activate_in_place import activate_in_place
-from passes.fast.drop_dropouts import drop_dropouts
-from passes.fast.drop_idle_layers import drop_idle_layers
-from passes.fast.fold_batch_norm import fold_batch_norm
-from passes.fast.fold_pads import fold_pads
-from passes.fast.fuse_activations import fuse_activations
-from passes.fast.fuse_attention import fuse_attention
-from passes.fast.fuse_norms import fuse_norms
-from passes.fast.fuse_shuffles import fuse_shuffles
-from passes.fast.transpose_weights import transpose_weights
-from passes.fast.use_channels_last import use_channels_last
-from passes.fix_sizes import fix_sizes
-from passes.fold_constants import fold_constants
-from passes.fold_tensors import fold_tensors
-from passes.inline_calls import inline_calls
-from passes.ir import Program
-from passes.layout.cancel import cancel_transposes
-from passes.layout.compose import compose_layout
-from passes.layout.symmetric import recognize_symmetric_pads
-from passes.merge_duplicates import merge_duplicates
-from passes.merge_reshapes import merge_reshapes
-from passes.recover_scalars import recover_scalars
-from passes.simplify_sizes import simplify_sizes
+from unjit.passes.context import Context, Pass
+from unjit.passes.exact.drop_copies import drop_copies
+from unjit.passes.exact.drop_dead_ops import drop_dead_ops
+from unjit.passes.exact.fix_sizes import fix_sizes
+from unjit.passes.exact.fold_constants import fold_constants
+from unjit.passes.exact.fold_tensors import fold_tensors
+from unjit.passes.exact.inline_calls import inline_calls
+from unjit.passes.exact.merge_duplicates import merge_duplicates
+from unjit.passes.exact.merge_reshapes import merge_reshapes
+from unjit.passes.exact.recover_scalars import recover_scalars
+from unjit.passes.exact.simplify_sizes import simplify_sizes
+from unjit.passes.fast.activate_in_place import activate_in_place
+from unjit.passes.fast.drop_dropouts import drop_dropouts
+from unjit.passes.fast.drop_idle_layers import drop_idle_layers
+from unjit.passes.fast.fold_batch_norm import fold_batch_norm
+from unjit.passes.fast.fold_pads import fold_pads
+from unjit.passes.fast.fuse_activations import fuse_activations
+from unjit.passes.fast.fuse_attention import fuse_attention
+from unjit.passes.fast.fuse_norms import fuse_norms
+from unjit.passes.fast.fuse_shuffles import fuse_shuffles
+from unjit.passes.fast.transpose_weights import transpose_weights
+from unjit.passes.fast.use_channels_last import use_channels_last
+from unjit.passes.ir import Op, Program
+from unjit.passes.layout.cancel import cancel_transposes
+from unjit.passes.layout.compose import compose_layout
+from unjit.passes.layout.symmetric import recognize_symmetric_pads
+from unjit.passes.pythonic.control import restore_jumps
+from unjit.passes.pythonic.devices import free_devices
+from unjit.passes.pythonic.floats import convert_float_arguments, find_float_arguments, refuse_nan, round_factors
+from unjit.passes.pythonic.functionals import restore_normalize
+from unjit.passes.pythonic.idioms import (
+    copy_changed_arguments,
+    restore_assigned_numbers,
+    restore_divisions,
+    restore_tuples_as_lists,
+)
+from unjit.passes.pythonic.indices import keep_tensor_indices
+from unjit.passes.pythonic.integers import wrap_integers
+from unjit.passes.pythonic.iteration import restore_counted_loops, restore_iterables
+from unjit.passes.pythonic.layers import restore_layers
+from unjit.passes.pythonic.layout import spell_layouts
+from unjit.passes.pythonic.ranks import keep_spelled_ranks
+from unjit.passes.pythonic.rolling import roll_loops
+from unjit.passes.pythonic.signatures import tidy_signatures
+from unjit.passes.pythonic.tidy import drop_unused_ops, merge_equal_methods, tidy_constants
 
 Level = Literal["none", "exact", "fast"]
 
@@ -66,6 +86,35 @@ LEVELS: dict[Level, tuple[Pass, ...]] = {
     "exact": (*_CLEAN, *_LAYOUT),
     "fast": (drop_dropouts, *_CLEAN, *_FUSE, *_LAYOUT, use_channels_last, transpose_weights, drop_idle_layers),
 }
+# At every level. These make Python compute what TorchScript does.
+_PYTHONS_MEANING: tuple[Pass, ...] = (
+    restore_counted_loops,  # first, so that no counter counts as an integer that may overflow
+    wrap_integers,
+    find_float_arguments,
+    keep_tensor_indices,
+    round_factors,
+    spell_layouts,
+    free_devices,
+    refuse_nan,
+)
+# These make it read like Python, with ops that the analyses do not know.
+_PYTHONS_LOOK: tuple[Pass, ...] = (
+    copy_changed_arguments,
+    restore_layers,
+    keep_spelled_ranks,
+    restore_tuples_as_lists,
+    restore_divisions,
+    restore_assigned_numbers,
+    restore_normalize,
+    restore_jumps,
+    restore_iterables,
+    drop_unused_ops,
+    convert_float_arguments,
+    tidy_signatures,
+    tidy_constants,
+    merge_equal_methods,
+    roll_loops,  # last: the turns of a loop must have become alike
+)
 
 
 @dataclass(frozen=True)
@@ -99,6 +148,17 @@ def optimize(
             rewrites[rewrite.__name__] += count
     context.shapes.mark_ranks()
     return Outcome(before, count_ops(program), dict(rewrites))
+
+
+def make_pythonic(program: Program, helpers: ModuleType) -> set[Op]:
+    """Returns the ops that may be neither dropped nor reordered. No other pass can run afterwards."""
+    context = Context(program, helpers=helpers)
+    for rewrite in _PYTHONS_MEANING:
+        run_pass(rewrite, context)
+    context.freeze()
+    for rewrite in _PYTHONS_LOOK:
+        run_pass(rewrite, context)
+    return context.effectful
 
 
 def run_pass(rewrite: Pass, context: Context) -> int:

@@ -8,7 +8,7 @@ import torch
 from hypothesis import settings
 
 import unjit
-from converter.cli import main
+from unjit.converter.cli import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

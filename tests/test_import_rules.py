@@ -1,6 +1,7 @@
 """Who may import what. docs/architecture.md gives the reasons."""
 
 import ast
+import functools
 import re
 import sys
 from pathlib import Path
@@ -13,8 +14,13 @@ SOURCES = {
 }
 
 
+@functools.cache
+def nodes_of(path):
+    return list(ast.walk(ast.parse(path.read_text())))
+
+
 def imports_of(path):
-    nodes = list(ast.walk(ast.parse(path.read_text())))
+    nodes = nodes_of(path)
     plain = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     return plain | {
         f"{node.module}.{alias.name}" for node in nodes if isinstance(node, ast.ImportFrom) for alias in node.names
@@ -33,50 +39,65 @@ def outside(names, *places):
 
 
 def test_passes_know_neither_the_converter_nor_files():
-    assert not importers(r"(converter|unjit|pathlib|os|io|shutil|subprocess|tempfile|zipfile)\b", "passes/")
+    assert not importers(r"(unjit\.(?!passes)|(pathlib|os|io|shutil|subprocess|tempfile|zipfile)\b)", "passes/")
+
+
+def test_the_packages_are_known_only_under_unjit():
+    assert not importers(r"(converter|passes)\b")
 
 
 def test_only_the_command_line_knows_typer_and_rich():
     assert importers(r"(typer|rich)\b")
     assert not outside(importers(r"(typer|rich)\b"), "converter/cli/")
-    assert not outside(importers(r"converter\.cli\b"), "converter/cli/")
+    assert not outside(importers(r"unjit\.converter\.cli\b"), "converter/cli/")
 
 
 @pytest.mark.parametrize(
-    ("stage", "later"),
+    ("part", "later"),
     [
-        ("tracer", r"converter\.(emitter\.(?!support)|targets|pnnx|conversion)"),
-        ("emitter", r"converter\.(tracer|verify|targets|pnnx|conversion)"),
-        ("verify", r"converter\.(targets|pnnx|conversion)"),
-        ("targets", r"converter\.(pnnx|conversion)"),
+        ("passes/ir", "analysis|ops|exact|fast|layout|pythonic|lower|context|pipeline"),
+        ("passes/(ops|analysis)", "exact|fast|pythonic|pipeline"),
+        ("passes/(exact|fast|layout|pythonic)", "lower|pipeline"),
+        ("passes/lower", "exact|fast|pythonic|pipeline"),
+        ("converter/sources", "emitter|verify|output|targets|pnnx|api"),
+        ("converter/inputs", "emitter|verify|output|targets|pnnx|api"),
+        ("converter/emitter", "sources|inputs|verify|output|targets|pnnx|api"),
+        ("converter/verify", "targets|pnnx|api"),
+        ("converter/targets", "emitter|pnnx|api"),
+        ("converter/api", "pnnx"),
     ],
 )
-def test_no_stage_imports_a_later_one(stage, later):
-    assert not importers(later, f"converter/{stage}/")
+def test_no_part_imports_a_later_one(part, later):
+    assert not importers(rf"unjit\.{part.partition('/')[0]}\.({later})\b", f"{part}/")
 
 
-def test_only_the_tracer_and_the_verifier_touch_torchscript():
-    def touches(path):
-        nodes = ast.walk(ast.parse(path.read_text()))
-        return any(isinstance(node, ast.Attribute) and ast.unparse(node) == "torch.jit" for node in nodes)
+def users_of(pattern):
+    """The files whose code has a dotted name that matches."""
 
-    users = {name for name, path in SOURCES.items() if touches(path)}
-    assert users
-    assert not outside(users, "converter/tracer/", "converter/verify/")
+    def names(path):
+        nodes = nodes_of(path)
+        return [*imports_of(path), *(ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute))]
+
+    return {name for name, path in SOURCES.items() if any(re.search(pattern, found) for found in names(path))}
 
 
-@pytest.mark.parametrize("copied", ["converter/verify/standalone.py", "converter/emitter/support/"])
-def test_what_is_copied_into_an_output_folder_stands_alone(copied):
-    packages = {
-        found.partition(".")[0]
-        for name, path in SOURCES.items()
-        if name.startswith(copied)
-        for found in imports_of(path)
-    }
-    assert "torch" in packages
-    assert packages - sys.stdlib_module_names <= {"torch", "onnx", "onnxruntime"}  # these two for an ONNX source
+def test_only_its_own_source_touches_torchscript():
+    assert users_of(r"^torch\.jit\b")
+    assert not outside(users_of(r"^torch\.jit\b"), "converter/sources/torchscript/")
+    # The table of overloads is also that of `torch.ops`.
+    assert outside(users_of(r"^torch\._C\._jit_"), "converter/sources/torchscript/") == {"passes/ir/schemas.py"}
+
+
+def test_nothing_patches_code_or_looks_into_frames():
+    assert not users_of(r"^unittest|\.(_getframe|currentframe|walk_stack|tb_frame|f_locals|f_back|settrace)$")
+
+
+def test_the_helpers_of_model_py_stand_alone():
+    helpers = [path for name, path in SOURCES.items() if re.match(r"converter/runtime/(?!__init__)", name)]
+    packages = {found.partition(".")[0] for path in helpers for found in imports_of(path)}
+    assert packages - sys.stdlib_module_names == {"torch"}
 
 
 def test_the_public_module_only_gathers_names():
-    kinds = {type(node) for node in ast.parse((ROOT / "unjit.py").read_text()).body}
+    kinds = {type(node) for node in ast.parse((ROOT / "unjit/__init__.py").read_text()).body}
     assert kinds == {ast.Expr, ast.ImportFrom, ast.Assign}

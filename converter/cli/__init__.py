@@ -1,5 +1,5 @@
 """The `unjit` command. Nothing here imports torch until a command needs it."""
 
-from converter.cli.commands import main
+from unjit.converter.cli.commands import main
 
 __all__ = ["main"]

@@ -10,13 +10,13 @@ from typing import Annotated
 
 import typer
 
-from converter.cli import summaries
-from converter.cli.pnnx import pnnx
-from converter.cli.terminal import show, show_json, working
-from converter.errors import MismatchError, TargetError
-from converter.limits import without_collector
-from converter.targets import TARGETS
-from converter.tracer.identify import identify
+from unjit.converter.cli import summaries
+from unjit.converter.cli.pnnx import pnnx
+from unjit.converter.cli.terminal import show, show_json, working
+from unjit.converter.errors import MismatchError, TargetError
+from unjit.converter.limits import without_collector
+from unjit.converter.sources.identify import identify
+from unjit.converter.targets import TARGETS
 
 app = typer.Typer(
     add_completion=False,
@@ -107,7 +107,7 @@ def convert(
     """Write a model as Python, and verify it."""
     with working(json=json) as progress:
         identify(model)  # a wrong file is refused before the seconds that importing torch takes
-        from converter import conversion
+        from unjit.converter.api import conversion
 
         status = 0
         gc.freeze()  # no collection need look at torch's own objects again
@@ -151,7 +151,7 @@ def check(
 ) -> None:
     """Check a converted folder again, and find what an edit broke."""
     with working(json=json) as progress:
-        from converter import checking
+        from unjit.converter.api import checking
 
         verdict = checking.check(
             folder,
@@ -175,7 +175,7 @@ def inspect(model: Model, inputs: Inputs = None, libraries: Libraries = None, js
     """Show what a file holds, and what would block its conversion."""
     with working(json=json) as progress:
         identify(model)
-        from converter import inspection
+        from unjit.converter.api import inspection
 
         result = inspection.inspect(model, inputs=inputs or (), libraries=libraries or (), progress=progress)
     if json:

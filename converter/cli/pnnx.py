@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.text import Text
 
-from converter.cli import summaries
-from converter.cli.terminal import show, working
-from converter.pnnx.request import parse
-from converter.tracer.identify import identify
+from unjit.converter.cli import summaries
+from unjit.converter.cli.terminal import show, working
+from unjit.converter.pnnx.request import parse
+from unjit.converter.sources.identify import identify
 
 if TYPE_CHECKING:
-    from converter.pnnx.command import Outcome
+    from unjit.converter.pnnx.command import Outcome
 
 
 def pnnx(
@@ -38,7 +38,7 @@ def pnnx(
     with working(json=False) as progress:
         request = parse(model, arguments or ())
         identify(model)
-        from converter.pnnx import command
+        from unjit.converter.pnnx import command
 
         gc.freeze()
         outcome = command.run(request, progress)

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from rich.text import Text
 
-from converter.results import Conversion, Fault, Inspection, Verdict
-from converter.targets.results import TargetResult
-from converter.wording import counted, in_units, listed
+from unjit.converter.results import Conversion, Fault, Inspection, Verdict
+from unjit.converter.targets.results import TargetResult
+from unjit.converter.wording import counted, in_units, listed
 
 _TREE_ROWS = 60
 _ONNX_RUNNERS = {

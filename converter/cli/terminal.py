@@ -15,8 +15,8 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from converter.errors import UnjitError
-from converter.results import as_json
+from unjit.converter.errors import UnjitError
+from unjit.converter.results import as_json
 
 
 def show(*lines: Text, stderr: bool = False) -> None:

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from converter.emitter import syntax
-from converter.emitter.support.stored import rebuild
-from passes.ir import Method, Module
-from passes.types import Class, Instance, Member, Type
+from unjit.converter.emitter import syntax
+from unjit.converter.runtime.stored import rebuild
+from unjit.passes.ir import Method, Module
+from unjit.passes.ir.types import Class, Instance, Member, Type
 
 # What generated code may use, and the line that imports it.
 IMPORTS = {

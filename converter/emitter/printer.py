@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 from ruff import find_ruff_bin  # type: ignore[import-untyped]
 
-from converter.emitter import syntax
-from converter.emitter.namespace import IMPORTS, Namespace
-from converter.emitter.weights.codec import Weights
+from unjit.converter.emitter import syntax
+from unjit.converter.emitter.namespace import IMPORTS, Namespace
+from unjit.converter.emitter.weights.codec import Weights
 
 _LINE_LENGTH = 120
 _STANDARD_LIBRARY = (

@@ -11,14 +11,14 @@ from typing import Any, TypeAlias
 
 import torch
 
-from converter.errors import InputError
-from converter.inputs.files import read_example
-from converter.inputs.specs import TensorSpec, parse_input
-from converter.inputs.values import embedding_rows, make_tensor, with_token_range
-from converter.source import Parameter, Signature, Source
-from converter.verify.standalone import Call, describe, map_tensors, tensors
-from converter.wording import counted
-from passes.ir import Program
+from unjit.converter.errors import InputError
+from unjit.converter.inputs.files import read_example
+from unjit.converter.inputs.specs import TensorSpec, parse_input
+from unjit.converter.inputs.values import embedding_rows, make_tensor, with_token_range
+from unjit.converter.sources.interface import Parameter, Signature, Source
+from unjit.converter.values import Call, describe, map_tensors, tensors
+from unjit.converter.wording import counted
+from unjit.passes.ir import Program
 
 # A file, `METHOD=FILE`, the arguments of the main method, or the arguments of several methods by their names.
 GivenExample: TypeAlias = str | os.PathLike[str] | tuple[Any, ...] | Mapping[str, tuple[Any, ...]]

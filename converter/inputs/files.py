@@ -13,9 +13,9 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from converter import limits
-from converter.errors import InputError, UnjitError
-from converter.verify.standalone import error_line
+from unjit.converter import limits
+from unjit.converter.errors import InputError, UnjitError
+from unjit.converter.values import error_line
 
 
 def read_array(path: Path) -> torch.Tensor:

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from converter import limits
-from converter.errors import InputError
-from converter.inputs.files import read_array
+from unjit.converter import limits
+from unjit.converter.errors import InputError
+from unjit.converter.inputs.files import read_array
 
 SHORT_NAMES = {
     torch.float32: "f32",

@@ -8,10 +8,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from converter import limits
-from converter.errors import InputError
-from converter.inputs.specs import TensorSpec
-from passes.ir import Attribute, Method, Value
+from unjit.converter import limits
+from unjit.converter.errors import InputError
+from unjit.converter.inputs.specs import TensorSpec
+from unjit.passes.ir import Attribute, Method, Value
 
 
 def make_tensor(spec: TensorSpec, generator: torch.Generator, *, mask: bool = False) -> Tensor:

@@ -11,20 +11,23 @@ from pathlib import Path
 
 import torch
 
-from converter.build import Progress, silent
-from converter.conversion import convert
-from converter.errors import TARGET_STATUSES, MismatchError, UnjitError
-from converter.folder import Destination
-from converter.limits import working_conditions
-from converter.pnnx.formats import FILES, Formats
-from converter.pnnx.inputs import Calls
-from converter.pnnx.placing import place, set_aside
-from converter.pnnx.python_file import adapted, subject_of
-from converter.pnnx.request import WEIGHTS, Request
-from converter.results import Conversion
-from converter.source import open_source
-from converter.targets.results import TargetResult
-from converter.verify.standalone import Reference, Tolerance, judge, tensors
+from unjit.converter.api.conversion import convert
+from unjit.converter.errors import TARGET_STATUSES, MismatchError, UnjitError
+from unjit.converter.limits import working_conditions
+from unjit.converter.output.folder import Destination
+from unjit.converter.pnnx.formats import FILES, Formats
+from unjit.converter.pnnx.inputs import Calls
+from unjit.converter.pnnx.placing import place, set_aside
+from unjit.converter.pnnx.python_file import adapted, subject_of
+from unjit.converter.pnnx.request import WEIGHTS, Request
+from unjit.converter.progress import Progress, silent
+from unjit.converter.results import Conversion
+from unjit.converter.sources.interface import open_source
+from unjit.converter.targets.results import TargetResult
+from unjit.converter.values import tensors
+from unjit.converter.verify.comparison import Tolerance
+from unjit.converter.verify.judging import judge
+from unjit.converter.verify.reference import Reference
 
 _UNINITIALISED = ("aten::empty", "aten::new_empty")
 

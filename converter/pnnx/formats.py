@@ -5,18 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
-from converter.build import Progress
-from converter.pnnx import onnx_file
-from converter.pnnx.inputs import Calls, flattened
-from converter.pnnx.ncnn_file import ncnn_script
-from converter.pnnx.request import Request
-from converter.source import Source
-from converter.targets import ncnn
-from converter.targets.exporting import export
-from converter.targets.interface import Target
-from converter.targets.pnnx.target import pnnx_target
-from converter.targets.results import STATE_FILE, Precision, TargetResult
-from converter.verify.standalone import Recording, describe
+from unjit.converter.pnnx import onnx_file
+from unjit.converter.pnnx.inputs import Calls, flattened
+from unjit.converter.pnnx.ncnn_file import ncnn_script
+from unjit.converter.pnnx.request import Request
+from unjit.converter.progress import Progress
+from unjit.converter.sources.interface import Source
+from unjit.converter.targets import ncnn
+from unjit.converter.targets.exporting import export
+from unjit.converter.targets.interface import Target
+from unjit.converter.targets.pnnx.target import pnnx_target
+from unjit.converter.targets.results import STATE_FILE, Precision, TargetResult
+from unjit.converter.values import describe
+from unjit.converter.verify.observing import Recording
 
 # Each target's files, by pnnx's keys for them.
 FILES = {

@@ -12,17 +12,17 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from converter import limits
-from converter.errors import InputError
-from converter.inputs.calls import Example, as_the_model_takes
-from converter.inputs.files import read_array
-from converter.inputs.specs import SHORT_NAMES, TensorSpec
-from converter.inputs.values import make_tensor
-from converter.pnnx.request import Inputs, Request, Shape
-from converter.source import Source
-from converter.verify.plan import accepted_call
-from converter.verify.standalone import Call
-from converter.wording import counted
+from unjit.converter import limits
+from unjit.converter.errors import InputError
+from unjit.converter.inputs.calls import Example, as_the_model_takes
+from unjit.converter.inputs.files import read_array
+from unjit.converter.inputs.specs import SHORT_NAMES, TensorSpec
+from unjit.converter.inputs.values import make_tensor
+from unjit.converter.pnnx.request import Inputs, Request, Shape
+from unjit.converter.sources.interface import Source
+from unjit.converter.values import Call
+from unjit.converter.verify.plan import accepted_call
+from unjit.converter.wording import counted
 
 _DTYPES = {name: dtype for dtype, name in SHORT_NAMES.items()}
 _USE_CONVERT = "For arguments other than tensors, use unjit convert with --input or --example."

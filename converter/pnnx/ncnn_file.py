@@ -7,10 +7,10 @@ import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
-from converter.inputs.specs import TensorSpec
-from converter.pnnx.inputs import drawing_lines
-from converter.pnnx.python_file import formatted
-from converter.targets.results import Port, TargetResult
+from unjit.converter.inputs.specs import TensorSpec
+from unjit.converter.pnnx.inputs import drawing_lines
+from unjit.converter.pnnx.python_file import formatted
+from unjit.converter.targets.results import Port, TargetResult
 
 _TEXT = '''\
 """Run the ncnn model on seeded random inputs."""

@@ -17,11 +17,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from converter.errors import UnsupportedError
-from converter.targets import onnx
-from converter.targets.interface import Target, Written
-from converter.targets.job import Job
-from converter.verify.standalone import error_line
+from unjit.converter.errors import UnsupportedError
+from unjit.converter.targets import onnx
+from unjit.converter.targets.interface import Target, Written
+from unjit.converter.targets.job import Job
+from unjit.converter.values import error_line
 
 _OPSET = 20
 _LARGEST = 1_900_000_000  # bytes of weights: beyond what a protobuf holds, tracing writes a file per tensor

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
 
-from converter.folder import Destination
+from unjit.converter.output.folder import Destination
 
 
 def place(files: Mapping[Path, Path]) -> list[Path]:

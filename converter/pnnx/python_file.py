@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from ruff import find_ruff_bin  # type: ignore[import-untyped]
 
-from converter.emitter.syntax import names_in, unused_name
-from converter.inputs.specs import TensorSpec
-from converter.pnnx.inputs import arranged_in_python, drawing_lines, flattened
-from converter.verify.standalone import Subject
+from unjit.converter.emitter.syntax import names_in, unused_name
+from unjit.converter.inputs.specs import TensorSpec
+from unjit.converter.pnnx.inputs import arranged_in_python, drawing_lines, flattened
+from unjit.converter.sources.loaded import Loaded
+from unjit.converter.verify.observing import Subject
 
 _FUNCTIONS = '''
 def {example_inputs}() -> tuple:
@@ -50,48 +51,36 @@ if __name__ == "__main__":
     print(test_inference())
 '''
 _FLAT_CALL = '''
-    def __call__(self, *args, **kwargs):
-        """Take the tensors one by one, as well as in the containers that `forward` names."""
-        if len(args) == {count} and all(isinstance(arg, torch.Tensor) for arg in args):
-            args = {arguments}
-        return super().__call__(*args, **kwargs)
+def __call__(self, *args, **kwargs):
+    """Take the tensors one by one, as well as in the containers that `forward` names."""
+    if len(args) == {count} and all(isinstance(arg, torch.Tensor) for arg in args):
+        args = {arguments}
+    return super().__call__(*args, **kwargs)
 '''
 _RUFF = ("--isolated", "--no-cache", "--line-length=120", "--quiet", "-")
 
 
 def adapted(code: str, weights_name: str, specs: tuple[Any, ...], outputs: int) -> str:
-    """The text is edited line by line, so that its comments stay."""
-    tree, lines = ast.parse(code), [f"{line}\n" for line in code.split("\n")]
+    """`Model` and `load` are rebuilt. The other statements keep their text, and with it their comments."""
+    tree = ast.parse(code)
     taken = {name.id for name in names_in(tree)}
-    defined = {node.name: node for node in tree.body if isinstance(node, ast.ClassDef | ast.FunctionDef)}
-
-    def replace(node: ast.stmt, text: str) -> None:
-        assert node.end_lineno
-        lines[node.lineno - 1 : node.end_lineno] = [text, *[""] * (node.end_lineno - node.lineno)]
-
-    def append(node: ast.stmt, text: str) -> None:
-        assert node.end_lineno
-        lines[node.end_lineno - 1] += text
-
-    load, model = defined["load"], defined["Model"]
-    _docstring, building, *steps, ending = load.body
-    loading = "".join(lines[building.end_lineno : ending.lineno - 1]).replace(
-        '"weights.safetensors"', repr(weights_name)
-    )
-    loader = unused_name("load_weights", taken)
-    replace(load, f"def {loader}(model: Model) -> None:\n{loading}" if steps else "")
-    if "SkipInit" in defined:
-        replace(defined["SkipInit"], "")
-
-    finish = f"        {loader}(self)\n" * bool(steps) + "        self.eval()\n"
-    methods = {node.name: node for node in model.body if isinstance(node, ast.FunctionDef)}
-    if "__init__" in methods:
-        append(methods["__init__"], finish)
-    else:
-        lines[model.lineno - 1] += f"    def __init__(self) -> None:\n        super().__init__()\n{finish}\n"
+    load, model = (next(node for node in tree.body if _title(node) == title) for title in ("load", "Model"))
+    assert isinstance(load, ast.FunctionDef) and isinstance(model, ast.ClassDef)
+    loader = _loader(load, unused_name("load_weights", taken), weights_name)
+    _constructor(model).body += ast.parse(f"{loader.name}(self)\n" * bool(loader.body) + "self.eval()").body
     tensors = flattened(specs)
     if not all(isinstance(spec, TensorSpec) for spec in specs):
-        append(model, _FLAT_CALL.format(count=len(tensors), arguments=arranged_in_python(specs, "args[{}]")))
+        model.body += ast.parse(
+            _FLAT_CALL.format(count=len(tensors), arguments=arranged_in_python(specs, "args[{}]"))
+        ).body
+
+    def text(node: ast.stmt) -> str:
+        if _title(node) == "SkipInit" or (node is load and not loader.body):
+            return ""
+        if node is load or node is model or getattr(node, "decorator_list", None):
+            return ast.unparse(loader if node is load else node)
+        is_for_its_ops = isinstance(node, ast.Import) and not node.names[0].asname and node.names[0].name not in taken
+        return f"{ast.get_source_segment(code, node)}{'  # noqa: F401' * is_for_its_ops}"
 
     functions = _FUNCTIONS.format(
         example_inputs=unused_name("example_inputs", taken),
@@ -100,7 +89,28 @@ def adapted(code: str, weights_name: str, specs: tuple[Any, ...], outputs: int) 
         inputs=len(tensors),
         outputs=outputs,
     )
-    return formatted("".join(lines) + functions)
+    return formatted("\n".join([*map(text, tree.body), functions]))
+
+
+def _title(node: ast.stmt) -> str | None:
+    return getattr(node, "name", None)
+
+
+def _loader(load: ast.FunctionDef, name: str, weights_name: str) -> ast.FunctionDef:
+    """A function with the steps that `load` takes between building the model and returning it."""
+    (loader,) = ast.parse(f"def {name}(model: Model) -> None: ...").body
+    assert isinstance(loader, ast.FunctionDef)
+    _docstring, _building, *loader.body, _ending = load.body
+    for node in ast.walk(loader):
+        if isinstance(node, ast.Constant) and node.value == "weights.safetensors":
+            node.value = weights_name
+    return loader
+
+
+def _constructor(model: ast.ClassDef) -> ast.FunctionDef:
+    if "__init__" not in map(_title, model.body):
+        model.body[:0] = ast.parse("def __init__(self) -> None: super().__init__()").body
+    return next(node for node in model.body if isinstance(node, ast.FunctionDef) and node.name == "__init__")
 
 
 def formatted(code: str) -> str:
@@ -114,4 +124,4 @@ def formatted(code: str) -> str:
 
 def subject_of(path: Path) -> Subject:
     with torch.random.fork_rng(devices=[]):
-        return Subject(runpy.run_path(str(path))["Model"]())
+        return Subject(Loaded(runpy.run_path(str(path))["Model"]()))

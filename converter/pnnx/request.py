@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from converter.errors import InputError
-from converter.results import Level
+from unjit.converter.errors import InputError
+from unjit.converter.results import Level
 
 T = TypeVar("T")
 

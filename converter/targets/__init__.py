@@ -5,12 +5,12 @@ A target is a package here that has a `TARGET` (see `interface.py`), and a line 
 
 # The packages are imported only when asked for, so that the command can list the names without torch.
 TARGETS = {
-    "onnx": "converter.targets.onnx",
-    "pnnx": "converter.targets.pnnx",
-    "ncnn": "converter.targets.ncnn",
-    "mnn": "converter.targets.mnn",
-    "litert": "converter.targets.litert",
-    "paddle-lite": "converter.targets.paddle_lite",
+    "onnx": "unjit.converter.targets.onnx",
+    "pnnx": "unjit.converter.targets.pnnx",
+    "ncnn": "unjit.converter.targets.ncnn",
+    "mnn": "unjit.converter.targets.mnn",
+    "litert": "unjit.converter.targets.litert",
+    "paddle-lite": "unjit.converter.targets.paddle_lite",
 }
 _OTHER_NAMES = {"tflite": "litert", "tf-lite": "litert", "lite-rt": "litert", "paddlelite": "paddle-lite"}
 

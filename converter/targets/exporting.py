@@ -11,18 +11,19 @@ from pathlib import Path
 
 import torch
 
-from converter.build import Progress, silent
-from converter.errors import InputError, UnsupportedError
-from converter.source import Source
-from converter.targets.interface import RuntimeFailure, Target, named
-from converter.targets.job import Job
-from converter.targets.judging import judge
-from converter.targets.results import STATE_FILE, Precision, TargetResult
-from converter.targets.running.child import typical_seconds
-from converter.targets.running.frame import save_arrays
-from converter.verify.standalone import Call, Recording, error_line
-from converter.wording import listed
-from passes.ir import Program
+from unjit.converter.errors import InputError, UnsupportedError
+from unjit.converter.progress import Progress, silent
+from unjit.converter.sources.interface import Source
+from unjit.converter.targets.interface import RuntimeFailure, Target, named
+from unjit.converter.targets.job import Job
+from unjit.converter.targets.judging import judge
+from unjit.converter.targets.results import STATE_FILE, Precision, TargetResult
+from unjit.converter.targets.running.child import typical_seconds
+from unjit.converter.targets.running.frame import save_arrays
+from unjit.converter.values import Call, error_line
+from unjit.converter.verify.observing import Recording
+from unjit.converter.wording import listed
+from unjit.passes.ir import Program
 
 
 def export(
@@ -51,7 +52,7 @@ def export(
 
 def source_milliseconds(source: Source, call: Call) -> float:
     """How long the source takes for the call, under the executor that its users have by default."""
-    subject = source.subject(source.executors[-1])
+    subject = source.load(source.executors[-1])
     method, args = getattr(subject.model, call.method), copy.deepcopy(call.args)
     with torch.no_grad(), subject.context():
         for _ in range(2):  # TorchScript profiles its first call, and optimises at the second

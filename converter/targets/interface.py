@@ -10,9 +10,9 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from converter.targets import TARGETS
-from converter.targets.job import Job
-from converter.targets.results import Defaults, Nnapi, Port
+from unjit.converter.targets import TARGETS
+from unjit.converter.targets.job import Job
+from unjit.converter.targets.results import Defaults, Nnapi, Port
 
 
 @dataclass

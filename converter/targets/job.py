@@ -14,14 +14,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from converter.errors import UnsupportedError
-from converter.targets.lowering.capture import capture
-from converter.targets.lowering.graph import Graph
-from converter.targets.lowering.simplify import simplified
-from converter.targets.results import Port, Precision
-from converter.verify import standalone
-from converter.verify.standalone import Observation, Recording, describe, identical, map_tensors, tensors
-from passes.ir import Program
+from unjit.converter.errors import UnsupportedError
+from unjit.converter.targets.lowering.capture import capture
+from unjit.converter.targets.lowering.graph import Graph
+from unjit.converter.targets.lowering.simplify import simplified
+from unjit.converter.targets.results import Port, Precision
+from unjit.converter.values import describe, dtype_name, is_ordinary, map_tensors, tensors, typed_arguments
+from unjit.converter.verify.comparison import identical
+from unjit.converter.verify.judging import load_model
+from unjit.converter.verify.observing import Observation, Recording
+from unjit.passes.ir import Program
 
 _NUMPY_FLOATS = {torch.float16, torch.float32, torch.float64}
 
@@ -52,11 +54,11 @@ class Job:
             raise UnsupportedError("a target holds only forward, and there is no example for it")
         call, seen = calls[0]
         self.arguments = call.args
-        model = standalone.load_model(folder).requires_grad_(False)
+        model = load_model(folder).requires_grad_(False)
         state = _initial_state(model, calls)
         self.module = TensorFunction(model, call.args, sorted(seen.written), list(state))
         self.samples = list(self._samples(calls, list(state.values())))
-        if not all(map(standalone.is_ordinary, itertools.chain(*self.samples[0]))):
+        if not all(map(is_ordinary, itertools.chain(*self.samples[0]))):
             raise UnsupportedError("a target takes and returns plain tensors, not quantized, sparse or nested ones")
         self.samples = self.samples if state else _without_spoiled(self.samples)
         if odd := {x.dtype for x in itertools.chain(*self.samples[0]) if x.is_floating_point()} - _NUMPY_FLOATS:
@@ -125,7 +127,7 @@ class TensorFunction(nn.Module):
         try:
             for holder, name in places:
                 holder[name] = next(given).clone()
-            result = self.model(*standalone._typed_arguments(self.model.forward, tuple(args)))
+            result = self.model(*typed_arguments(self.model.forward, tuple(args)))
             after = [holder[name] for holder, name in places]
             return tuple(_flatten((result, [args[index] for index in self.written], after)))
         finally:
@@ -205,4 +207,4 @@ def _unique(*groups: Iterable[str]) -> list[str]:
 
 
 def _port(name: str, tensor: Tensor) -> Port:
-    return Port(name, list(tensor.shape), standalone.dtype_name(tensor.dtype))
+    return Port(name, list(tensor.shape), dtype_name(tensor.dtype))

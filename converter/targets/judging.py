@@ -12,14 +12,16 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from converter.build import Progress
-from converter.errors import InputError
-from converter.targets.interface import RuntimeFailure, Target, named
-from converter.targets.job import Job, Sample
-from converter.targets.results import STATE_FILE, Defaults, Port, TargetResult
-from converter.verify.standalone import RTOL, Comparison, Recording, Tolerance, describe, error_line, identical
-from converter.verify.verifier import is_faint
-from converter.wording import listed
+from unjit.converter.errors import InputError
+from unjit.converter.progress import Progress
+from unjit.converter.targets.interface import RuntimeFailure, Target, named
+from unjit.converter.targets.job import Job, Sample
+from unjit.converter.targets.results import STATE_FILE, Defaults, Port, TargetResult
+from unjit.converter.values import describe, error_line
+from unjit.converter.verify.comparison import RTOL, Comparison, Tolerance, identical
+from unjit.converter.verify.observing import Recording
+from unjit.converter.verify.verifier import is_faint
+from unjit.converter.wording import listed
 
 _MOST_ROUNDING = 1e-3  # of a channel's magnitude, that the source's own rounding may account for
 DEFAULTS_TOLERANCE = 2e-2  # for a runtime's defaults, which trade digits for speed

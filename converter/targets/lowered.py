@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from converter.targets.job import Job
-from converter.targets.judging import DEFAULTS_TOLERANCE, compare
-from converter.targets.lowering import float16
-from converter.targets.lowering.demands import Values
-from converter.targets.lowering.exact import made_exact
-from converter.targets.lowering.graph import Node
-from converter.targets.lowering.kernels import Kernels
-from converter.targets.lowering.ranges import Range, range_of_dtype
-from converter.targets.results import Defaults, Port
-from converter.verify.standalone import Tolerance
+from unjit.converter.targets.job import Job
+from unjit.converter.targets.judging import DEFAULTS_TOLERANCE, compare
+from unjit.converter.targets.lowering import float16
+from unjit.converter.targets.lowering.demands import Values
+from unjit.converter.targets.lowering.exact import made_exact
+from unjit.converter.targets.lowering.graph import Node
+from unjit.converter.targets.lowering.kernels import Kernels
+from unjit.converter.targets.lowering.ranges import Range, range_of_dtype
+from unjit.converter.targets.results import Defaults, Port
+from unjit.converter.verify.comparison import Tolerance
 
 
 class Lowered:

@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from converter.build import Build, build
-from converter.inputs.calls import Example
-from converter.results import Options, Verdict
-from converter.verify.locate import locate_by_parts, locate_by_twin
-from converter.verify.standalone import LOAD_FAILURE, Tolerance, judge_folder
-from converter.verify.verifier import Verifier
+from unjit.converter.build import Build, build
+from unjit.converter.inputs.calls import Example
+from unjit.converter.results import Options, Verdict
+from unjit.converter.verify.comparison import Tolerance
+from unjit.converter.verify.judging import LOAD_FAILURE, judge_folder
+from unjit.converter.verify.locate import locate_by_parts, locate_by_twin
+from unjit.converter.verify.verifier import Verifier
 
 
 def without_faulty_pass(
@@ -54,6 +55,6 @@ def explain_failure(verifier: Verifier, verdict: Verdict, folder: Path, twin: Pa
     elif not verifier.source_repeats_itself():
         verdict.warnings.append("the source differs from itself too: it may return memory that it never wrote")
     else:
-        verdict.fault = locate_by_parts(folder, source.subject(source.executors[0]), recording, verifier.tolerance)
+        verdict.fault = locate_by_parts(folder, source.load(source.executors[0]), recording, verifier.tolerance)
     if verifier.tolerance is None and not judge_folder(folder, recording, Tolerance()).differences:
         verdict.warnings.append("only the last bits differ: the results agree within the default tolerance")

@@ -14,17 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from converter.results import Fault, LayerError
-from converter.verify.standalone import (
-    Comparison,
-    Recording,
-    Subject,
-    Tolerance,
-    describe,
-    error_line,
-    load_model,
-    plain,
-)
+from unjit.converter.results import Fault, LayerError
+from unjit.converter.sources.loaded import Loaded
+from unjit.converter.values import describe, error_line, plain
+from unjit.converter.verify.comparison import Comparison, Tolerance
+from unjit.converter.verify.lines import Lines
+from unjit.converter.verify.observing import Recording, Subject
 
 _LEAD_IN = 2  # layers that the table shows before the fault
 _TABLE = 10
@@ -64,7 +59,7 @@ def locate_by_twin(folder: Path, twin: Path, recording: Recording, tolerance: To
     return None
 
 
-def locate_by_parts(folder: Path, source: Subject, recording: Recording, tolerance: Tolerance | None) -> Fault | None:
+def locate_by_parts(folder: Path, source: Loaded, recording: Recording, tolerance: Tolerance | None) -> Fault | None:
     """Give each module's input to the source's module of the same path. Each error is that module's own.
 
     Tracing changes signatures, so only modules from one tensor to one tensor can be asked.
@@ -97,7 +92,8 @@ class _Watched:
 
     def __init__(self, folder: Path, listen: Callable[[_Event, int], None]) -> None:
         self.file = str((folder / "model.py").resolve())
-        self.subject = Subject(load_model(folder))
+        self._lines = Lines()
+        self.subject = Subject(Loaded(self._lines.load(folder)))
         self.modules = dict(self.subject.model.named_modules())
         self.stack: list[str] = []
         self._listen = listen
@@ -124,9 +120,7 @@ class _Watched:
         module.register_forward_hook(leave)
 
     def _report(self, path: str, entering: bool, value: Any) -> None:
-        frames = traceback.walk_stack(inspect.currentframe())
-        line = next((line for frame, line in frames if frame.f_code.co_filename == self.file), None)
-        caller = self.stack[-1] if self.stack else ""
+        line, caller = self._lines.line, self.stack[-1] if self.stack else ""
         self._listen(_Event(path, self.modules[path], entering, value, line, caller), self._turns[path, entering])
         self._turns[path, entering] += 1
 

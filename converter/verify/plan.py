@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from converter.errors import InputError
-from converter.inputs.calls import Example
-from converter.source import Source
-from converter.verify.sizes import other_sizes
-from converter.verify.standalone import Call, Observation, Recording, Session, is_ordinary, refreshed, tensors
+from unjit.converter.errors import InputError
+from unjit.converter.inputs.calls import Example
+from unjit.converter.sources.interface import Source
+from unjit.converter.values import Call, is_ordinary, refreshed, tensors
+from unjit.converter.verify.observing import Observation, Recording, Session
+from unjit.converter.verify.sizes import other_sizes
 
 
 def record_source(source: Source, examples: Sequence[Example], *, second_size: bool) -> Recording:
@@ -19,7 +20,7 @@ def record_source(source: Source, examples: Sequence[Example], *, second_size: b
     The methods that need no arguments come last, followed by a first call again, which shows what they did.
     """
     generator = torch.Generator().manual_seed(1)
-    session = Session(lambda: source.subject(source.executors[0]))
+    session = Session(lambda: source.load(source.executors[0]))
     for method in source.methods:
         own = [example for example in examples if example.call.method == method]
         calls = [call for example in own for call in _make(session, source, example)]
@@ -40,7 +41,7 @@ def record_source(source: Source, examples: Sequence[Example], *, second_size: b
 
 def accepted_call(source: Source, example: Example) -> Call:
     """The example's call in a form that the source accepts, or else the reason why there is none."""
-    return next(_make(Session(lambda: source.subject(source.executors[0])), source, example))
+    return next(_make(Session(lambda: source.load(source.executors[0])), source, example))
 
 
 def _make(session: Session, source: Source, example: Example) -> Iterator[Call]:
@@ -55,7 +56,7 @@ def _make(session: Session, source: Source, example: Example) -> Iterator[Call]:
     error = session.error
     if example.tame and session.attempt([example.tame]):
         yield example.tame
-    elif isinstance(error, torch.jit.Error) and session.recording and not example.tame:
+    elif source.is_raised_on_purpose(error) and session.recording and not example.tame:
         session.keep(example.call, seen)  # the author's own `raise`, which the generated model must have too
     else:
         raise _rejection(source, example, error)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from converter.verify.standalone import Call, is_ordinary, map_tensors, tensors
+from unjit.converter.values import Call, is_ordinary, map_tensors, tensors
 
 # An axis of one input changes together with the equally long axes of the others, since they are
 # usually the same batch or sequence. The second number tells equal axes of one input apart.

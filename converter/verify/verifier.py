@@ -8,21 +8,14 @@ from typing import Any
 
 from torch import Tensor
 
-from converter.results import Verdict
-from converter.source import Source
-from converter.verify.coverage import Coverage
-from converter.verify.standalone import (
-    RTOL,
-    SATURATION,
-    Recording,
-    Tolerance,
-    describe,
-    identical,
-    is_ordinary,
-    judge_folder,
-    replay,
-    tensors,
-)
+from unjit.converter.results import Verdict
+from unjit.converter.sources.interface import Source
+from unjit.converter.values import describe, is_ordinary, tensors
+from unjit.converter.verify.comparison import RTOL, SATURATION, Tolerance, identical
+from unjit.converter.verify.coverage import branches
+from unjit.converter.verify.judging import judge_folder
+from unjit.converter.verify.lines import Lines
+from unjit.converter.verify.observing import Recording, replay
 
 _DIFFERENCES = 10  # that a verdict keeps
 
@@ -40,7 +33,7 @@ class Verifier:
         if executor is None:
             return first
         if executor not in self._recordings:
-            self._recordings[executor] = replay(self.source.subject(executor), first)
+            self._recordings[executor] = replay(self.source.load(executor), first)
         return self._recordings[executor]
 
     def verify(self, folder: Path) -> Verdict:
@@ -55,13 +48,13 @@ class Verifier:
         return verdicts[0]
 
     def source_repeats_itself(self) -> bool:
-        again = replay(self.source.subject(self.source.executors[0]), self.recording())
+        again = replay(self.source.load(self.source.executors[0]), self.recording())
         return identical(*([seen.result for _, seen in recording] for recording in (again, self.recording())))
 
 
 def give_verdict(folder: Path, recording: Recording, tolerance: Tolerance | None, methods: list[str]) -> Verdict:
-    coverage = Coverage(folder / "model.py")
-    comparison = judge_folder(folder, recording, tolerance, coverage.watching)
+    lines = Lines()
+    comparison = judge_folder(folder, recording, tolerance, lines.load)
     verdict = Verdict(
         agrees=not comparison.differences,
         against="recorded results",
@@ -75,10 +68,10 @@ def give_verdict(folder: Path, recording: Recording, tolerance: Tolerance | None
         arguments = arguments if len(call.args) == 1 else f"({arguments})"
         verdict.checked.setdefault(call.method, []).append(arguments + (" (raises)" if seen.raised else ""))
     if verdict:
-        branches = coverage.branches()
-        verdict.branches = len(branches)
-        verdict.branches_not_run = [line for line, ran in branches.items() if not ran]
-        verdict.methods_not_run = [name for name in methods if name not in verdict.checked and not coverage.ran(name)]
+        arms = branches(folder, lines)
+        verdict.branches, verdict.branches_not_run = len(arms), [line for line, ran in arms.items() if not ran]
+        unchecked = (name for name in methods if name not in verdict.checked)
+        verdict.methods_not_run = [name for name in unchecked if f"Model.{name}" not in lines.methods_run]
         verdict.warnings = list(_weak_outputs(recording, exact=tolerance is None))
     return verdict
 

@@ -6,10 +6,9 @@
 Only where the input is new memory that nothing else reads, made by an op whose gradient does not need it.
 """
 
-from passes import traits
-from passes.context import Context
-from passes.ir import Method, Value
-from passes.traits import names
+from unjit.passes.context import Context
+from unjit.passes.ir import Method, Value, traits
+from unjit.passes.ir.traits import names
 
 _ACTIVATIONS = names("relu relu6 leaky_relu hardtanh hardswish hardsigmoid silu mish elu selu celu")
 _FORGET_THEIR_RESULT = (

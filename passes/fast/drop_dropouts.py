@@ -6,9 +6,8 @@
 Each costs a call, and stands between ops that other passes would fuse. The module then trains without them.
 """
 
-from passes import traits
-from passes.context import Context
-from passes.ir import Method
+from unjit.passes.context import Context
+from unjit.passes.ir import Method, traits
 
 
 def drop_dropouts(method: Method, context: Context) -> int:

@@ -6,13 +6,12 @@
 In a numbered container the later layers move up, so one stays if a weight would get another name.
 """
 
-from passes.context import Context
-from passes.ir import Method, Module
+from unjit.passes.context import Context, whole_program
+from unjit.passes.ir import Module
 
 
-def drop_idle_layers(method: Method, context: Context) -> int:
-    if not context.is_first(method):
-        return 0
+@whole_program
+def drop_idle_layers(context: Context) -> int:
     busy = {op.layer for each in context.program.methods() for op in each.walk()}
     dropped = 0
     for module in context.program.root.walk():

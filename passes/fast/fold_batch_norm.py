@@ -11,9 +11,8 @@ from __future__ import annotations
 
 import torch
 
-from passes import traits
-from passes.context import Context
-from passes.ir import Arg, Attribute, Block, Method, Op, Value
+from unjit.passes.context import Context
+from unjit.passes.ir import Arg, Attribute, Block, Method, Op, Value, traits
 
 _STATISTICS = ("weight", "bias", "running_mean", "running_var")
 

@@ -11,10 +11,9 @@ from __future__ import annotations
 
 import math
 
-from passes import traits
-from passes.context import Context
-from passes.ir import Arg, Method, Op, Value, is_literal
-from passes.layout.moves import is_move
+from unjit.passes.context import Context
+from unjit.passes.ir import Arg, Method, Op, Value, is_literal, traits
+from unjit.passes.layout.moves import is_move
 
 _KINDS = tuple(f"aten::{name}{rank}d" for name in ("conv", "avg_pool", "max_pool") for rank in (1, 2, 3))
 

@@ -11,10 +11,10 @@ from __future__ import annotations
 import math
 from itertools import zip_longest
 
-from passes.context import Context
-from passes.fast.match import Match, is_floating, is_near, is_number, is_tensor, name_of
-from passes.ir import Arg, Method, Op
-from passes.schemas import make_op
+from unjit.passes.context import Context
+from unjit.passes.fast.match import Match, is_floating, is_near, is_number, is_tensor, name_of
+from unjit.passes.ir import Arg, Method, Op
+from unjit.passes.ir.schemas import make_op
 
 _PRODUCTS = tuple(
     f"aten::{op}.{overload}" for op in ("mul", "mul_", "div", "div_") for overload in ("Tensor", "Scalar")

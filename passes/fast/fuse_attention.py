@@ -17,14 +17,13 @@ from typing import NamedTuple
 
 import torch
 
-from passes import traits
-from passes.context import Context
-from passes.fast.match import Match, is_number, is_tensor, name_of
-from passes.ir import Arg, Attribute, Method, Op, Value
-from passes.layout.moves import TRANSPOSES, is_move, read_move
-from passes.schemas import make_op
-from passes.traits import names
-from passes.types import INT, TENSOR, list_of
+from unjit.passes.context import Context
+from unjit.passes.fast.match import Match, is_number, is_tensor, name_of
+from unjit.passes.ir import Arg, Attribute, Method, Op, Value, traits
+from unjit.passes.ir.schemas import make_op
+from unjit.passes.ir.traits import names
+from unjit.passes.ir.types import INT, TENSOR, list_of
+from unjit.passes.layout.moves import TRANSPOSES, is_move, read_move
 
 _MOST_STEPS = 6
 _HIDES = -1e4  # a score this low gets no weight beside any real one

@@ -9,12 +9,12 @@ The weight and the bias join the op only if they provably have the width and the
 
 from __future__ import annotations
 
-from passes.context import Context
-from passes.fast.match import Match, name_of
-from passes.forms.network import COMPLEX
-from passes.ir import Arg, Attribute, Method, Op, Value
-from passes.schemas import make_op
-from passes.types import INT
+from unjit.passes.analysis.forms.network import COMPLEX
+from unjit.passes.context import Context
+from unjit.passes.fast.match import Match, name_of
+from unjit.passes.ir import Arg, Attribute, Method, Op, Value
+from unjit.passes.ir.schemas import make_op
+from unjit.passes.ir.types import INT
 
 
 def fuse_norms(method: Method, context: Context) -> int:

@@ -11,11 +11,11 @@
 
 from __future__ import annotations
 
-from passes.context import Context
-from passes.fast.match import Match
-from passes.ir import Arg, Method, Op, Value
-from passes.layout.moves import is_move, read_move
-from passes.schemas import make_op
+from unjit.passes.context import Context
+from unjit.passes.fast.match import Match
+from unjit.passes.ir import Arg, Method, Op, Value
+from unjit.passes.ir.schemas import make_op
+from unjit.passes.layout.moves import is_move, read_move
 
 _CHANNEL_ORDER = [0, 2, 1, 3, 4]
 _PIXEL_ORDER = [0, 1, 4, 2, 5, 3]

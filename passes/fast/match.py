@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from passes import traits
-from passes.context import Context
-from passes.forms.network import FLOATING
-from passes.ir import Arg, Op, Value
-from passes.types import TENSOR
+from unjit.passes.analysis.forms.network import FLOATING
+from unjit.passes.context import Context
+from unjit.passes.ir import Arg, Op, Value, traits
+from unjit.passes.ir.types import TENSOR
 
 
 def is_near(number: float, wanted: float) -> bool:

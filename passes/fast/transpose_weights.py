@@ -9,8 +9,8 @@ whose rows would compete for the same cache lines and make it slower, and not fo
 
 import torch
 
-from passes.context import Context
-from passes.ir import Attribute, Method
+from unjit.passes.context import Context
+from unjit.passes.ir import Attribute, Method
 
 _SMALLEST = 2**14  # elements
 

@@ -14,13 +14,12 @@ from dataclasses import dataclass, field
 
 import torch
 
-from passes import traits
-from passes.context import Context
-from passes.effects import GUARD, LAYOUT
-from passes.ir import Arg, Attribute, Block, Method, Op, Value, leaves
-from passes.schemas import bind, make_op
-from passes.traits import names
-from passes.types import TENSOR
+from unjit.passes.analysis.effects import GUARD, LAYOUT
+from unjit.passes.context import Context, whole_program
+from unjit.passes.ir import Arg, Attribute, Block, Op, Value, leaves, traits
+from unjit.passes.ir.schemas import bind, make_op
+from unjit.passes.ir.traits import names
+from unjit.passes.ir.types import TENSOR
 
 _CONVOLUTIONS = ("aten::conv2d", "aten::conv2d.padding", "aten::conv_transpose2d.input")
 _CONVOLUTIONS_PER_COPY = 3
@@ -29,9 +28,8 @@ _COPY_IF_NEEDED = names("view reshape reshape_as flatten ravel contiguous")
 _CONTAINERS = ("prim::TupleConstruct", "prim::ListConstruct", "prim::DictConstruct")
 
 
-def use_channels_last(method: Method, context: Context) -> int:
-    if not context.is_first(method):
-        return 0
+@whole_program
+def use_channels_last(context: Context) -> int:
     weights = {
         op: weight
         for each in context.program.methods()

@@ -11,11 +11,10 @@ from __future__ import annotations
 
 import torch
 
-from passes import traits
-from passes.context import Context
-from passes.ir import Arg, Method, Op, Value
-from passes.layout.moves import TRANSPOSES, is_move
-from passes.strides import Demand, Demands, ignores_strides
+from unjit.passes.analysis.strides import Demand, Demands, ignores_strides
+from unjit.passes.context import Context
+from unjit.passes.ir import Arg, Method, Op, Value, traits
+from unjit.passes.layout.moves import TRANSPOSES, is_move
 
 _DEEPEST = 16
 

@@ -11,14 +11,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from passes.context import Context
-from passes.effects import LAYOUT
-from passes.ir import Method, Op
-from passes.layout.form import Layout
-from passes.layout.moves import KINDS, Move, is_move, read_move
-from passes.layout.normalize import normalize
-from passes.layout.steps import Crop, Pad, Step, append
-from passes.strides import IMAGE_RANKS, Demand, Demands
+from unjit.passes.analysis.effects import LAYOUT
+from unjit.passes.analysis.strides import IMAGE_RANKS, Demand, Demands
+from unjit.passes.context import Context
+from unjit.passes.ir import Method, Op
+from unjit.passes.layout.form import Layout
+from unjit.passes.layout.moves import KINDS, Move, is_move, read_move
+from unjit.passes.layout.normalize import normalize
+from unjit.passes.layout.steps import Crop, Pad, Step, append
 
 _Chain = list[tuple[Op, Move]]
 

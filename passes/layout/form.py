@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias
 import torch
 from torch import Tensor
 
-from passes.layout.steps import Crop, Pad, Step
+from unjit.passes.layout.steps import Crop, Pad, Step
 
 # Pairs of an axis of the result and the axis that it was, for the axes that move.
 Permutation: TypeAlias = tuple[tuple[int, int], ...]

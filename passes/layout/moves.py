@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import TypeGuard
 
-from passes.effects import LAYOUT
-from passes.ir import Arg, Op, is_literal
-from passes.layout.form import Layout, Memory, Permutation
-from passes.layout.steps import Crop, Pad, Step
+from unjit.passes.analysis.effects import LAYOUT
+from unjit.passes.ir import Arg, Op, is_literal
+from unjit.passes.layout.form import Layout, Memory, Permutation
+from unjit.passes.layout.steps import Crop, Pad, Step
 
 _SWAPS = {
     "aten::transpose.int": ("dim0", "dim1"),

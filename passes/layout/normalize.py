@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from passes.layout.form import Layout, Memory, Permutation
-from passes.layout.moves import Move
-from passes.layout.steps import Crop, Pad, Step, append
-from passes.strides import Demand
+from unjit.passes.analysis.strides import Demand
+from unjit.passes.layout.form import Layout, Memory, Permutation
+from unjit.passes.layout.moves import Move
+from unjit.passes.layout.steps import Crop, Pad, Step, append
 
 _Frame = dict[int, int]  # for each axis that has moved, the axis of the chain's input that it is
 _Step = TypeVar("_Step", bound=Step)

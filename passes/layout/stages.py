@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from passes.layout.steps import Crop, Pad, Step, commute
+from unjit.passes.layout.steps import Crop, Pad, Step, commute
 
 Stage: TypeAlias = list[Step]  # pads of one mode and fill on different axes, or a single crop
 

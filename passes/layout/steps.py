@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
-from passes.ir import identity
+from unjit.passes.ir import identity
 
 Mode: TypeAlias = Literal["constant", "reflect", "replicate", "circular", "symmetric"]
 

@@ -8,11 +8,11 @@ The borders must be taken from `x` as it is when they are joined, and be read by
 
 from __future__ import annotations
 
-from passes.context import Context
-from passes.effects import LAYOUT
-from passes.ir import Arg, Method, Op, Value, is_literal
-from passes.layout.form import Layout
-from passes.layout.steps import Pad
+from unjit.passes.analysis.effects import LAYOUT
+from unjit.passes.context import Context
+from unjit.passes.ir import Arg, Method, Op, Value, is_literal
+from unjit.passes.layout.form import Layout
+from unjit.passes.layout.steps import Pad
 
 
 def recognize_symmetric_pads(method: Method, context: Context) -> int:

@@ -14,9 +14,9 @@ import torch
 from torch import nn
 
 import unjit
-from converter import folder as folders
-from converter.cli import main
-from converter.report import foreign_changes
+from unjit.converter.cli import main
+from unjit.converter.output import folder as folders
+from unjit.converter.output.report import foreign_changes
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 

@@ -6,16 +6,17 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from converter.emitter.structure.layout import lower_layouts
-from passes import interpreter
-from passes.context import Context
-from passes.drop_dead_ops import drop_dead_ops
-from passes.effects import Effects
-from passes.ir import Program
-from passes.lint import lint
-from passes.pipeline import optimize, run_pass
-from passes.recover_scalars import recover_scalars
 from tests.passes.reading import program_of
+from unjit.converter import runtime
+from unjit.passes.analysis import interpreter
+from unjit.passes.analysis.effects import Effects
+from unjit.passes.context import Context
+from unjit.passes.exact.drop_dead_ops import drop_dead_ops
+from unjit.passes.exact.recover_scalars import recover_scalars
+from unjit.passes.ir import Program
+from unjit.passes.ir.lint import lint
+from unjit.passes.pipeline import optimize, run_pass
+from unjit.passes.pythonic.layout import spell_layouts
 
 EXAMPLE, OTHER = (2, 3, 6, 8), (3, 3, 9, 7)
 
@@ -103,8 +104,8 @@ def _rewrite(passes, model, example=EXAMPLE, other=OTHER, *, fast=False, static=
         run_pass(drop_dead_ops, context)
         changed = [run_pass(each, context) for each in (passes if isinstance(passes, list) else [passes])][-1]
         run_pass(drop_dead_ops, context)
-    for lower in (lambda _: None, lower_layouts):
-        lower(program)
+    for lower in (lambda *_: 0, spell_layouts):
+        run_pass(lower, Context(program, helpers=runtime))
         lint(program)
         for call, want in zip(calls, wanted, strict=True):
             _assert_same(_run(program, call), want, exact=not fast)

@@ -1,9 +1,9 @@
 import tempfile
 from pathlib import Path
 
-from converter.tracer.script.program import read_program
-from converter.tracer.script.unit import Unit
-from converter.verify.standalone import Script
+from unjit.converter.sources.torchscript.program import read_program
+from unjit.converter.sources.torchscript.running import Script
+from unjit.converter.sources.torchscript.unit import Unit
 
 
 def program_of(saved):

@@ -5,15 +5,15 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from passes.context import Context
-from passes.drop_copies import drop_copies
-from passes.drop_dead_ops import drop_dead_ops
-from passes.fold_constants import fold_constants
-from passes.fold_tensors import fold_tensors
-from passes.merge_duplicates import merge_duplicates
-from passes.merge_reshapes import merge_reshapes
-from passes.pipeline import run_pass
-from passes.simplify_sizes import simplify_sizes
+from unjit.passes.context import Context
+from unjit.passes.exact.drop_copies import drop_copies
+from unjit.passes.exact.drop_dead_ops import drop_dead_ops
+from unjit.passes.exact.fold_constants import fold_constants
+from unjit.passes.exact.fold_tensors import fold_tensors
+from unjit.passes.exact.merge_duplicates import merge_duplicates
+from unjit.passes.exact.merge_reshapes import merge_reshapes
+from unjit.passes.exact.simplify_sizes import simplify_sizes
+from unjit.passes.pipeline import run_pass
 
 TABLE = torch.tensor([1.0, 2.0, 3.0])
 

@@ -7,17 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from passes.fast.activate_in_place import activate_in_place
-from passes.fast.drop_dropouts import drop_dropouts
-from passes.fast.fold_batch_norm import fold_batch_norm
-from passes.fast.fold_pads import fold_pads
-from passes.fast.fuse_activations import fuse_activations
-from passes.fast.fuse_attention import fuse_attention
-from passes.fast.fuse_norms import fuse_norms
-from passes.fast.fuse_shuffles import fuse_shuffles
-from passes.fast.transpose_weights import transpose_weights
-from passes.fast.use_channels_last import use_channels_last
-from passes.merge_duplicates import merge_duplicates
+from unjit.passes.exact.merge_duplicates import merge_duplicates
+from unjit.passes.fast.activate_in_place import activate_in_place
+from unjit.passes.fast.drop_dropouts import drop_dropouts
+from unjit.passes.fast.fold_batch_norm import fold_batch_norm
+from unjit.passes.fast.fold_pads import fold_pads
+from unjit.passes.fast.fuse_activations import fuse_activations
+from unjit.passes.fast.fuse_attention import fuse_attention
+from unjit.passes.fast.fuse_norms import fuse_norms
+from unjit.passes.fast.fuse_shuffles import fuse_shuffles
+from unjit.passes.fast.transpose_weights import transpose_weights
+from unjit.passes.fast.use_channels_last import use_channels_last
 
 
 @pytest.fixture

@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from passes import interpreter
-from passes.lint import MalformedError, lint
-from passes.pipeline import optimize
+from unjit.passes.analysis import interpreter
+from unjit.passes.ir.lint import MalformedError, lint
+from unjit.passes.pipeline import optimize
 
 
 def padded_twice(x):

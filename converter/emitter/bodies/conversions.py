@@ -6,10 +6,10 @@ import ast
 from collections.abc import Callable
 from functools import partial
 
-from converter.emitter import syntax
-from converter.emitter.namespace import Namespace
-from converter.emitter.structure.floats import holds_floats
-from passes.types import Type
+from unjit.converter.emitter import syntax
+from unjit.converter.emitter.namespace import Namespace
+from unjit.passes.ir.types import Type
+from unjit.passes.pythonic.floats import holds_floats
 
 
 def converted(subject: Callable[[], ast.expr], type: Type, namespace: Namespace, depth: int = 1) -> ast.expr:

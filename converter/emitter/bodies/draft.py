@@ -6,7 +6,7 @@ import ast
 from dataclasses import dataclass, field
 from enum import IntEnum
 
-from passes.types import Type
+from unjit.passes.ir.types import Type
 
 
 class Purity(IntEnum):

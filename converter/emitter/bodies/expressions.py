@@ -7,18 +7,18 @@ from collections.abc import Container
 from functools import partial
 from typing import Any
 
-from converter.emitter import syntax
-from converter.emitter.bodies.conversions import converted
-from converter.emitter.bodies.draft import Draft, Variable
-from converter.emitter.bodies.hints import name_by_use, noun_for
-from converter.emitter.bodies.instance_tests import instance_test
-from converter.emitter.fingerprint import called_module, path_between
-from converter.emitter.namespace import Namespace
-from converter.emitter.spelling.indexing import Index, tensor_index
-from converter.emitter.spelling.spell import is_builtin, is_default, keywords_for, spell
-from converter.emitter.structure import floats
-from passes.ir import Arg, Attribute, Block, Method, Module, Op, Value
-from passes.types import ANY, Class, Type
+from unjit.converter.emitter import syntax
+from unjit.converter.emitter.bodies.conversions import converted
+from unjit.converter.emitter.bodies.draft import Draft, Variable
+from unjit.converter.emitter.bodies.hints import name_by_use, noun_for
+from unjit.converter.emitter.bodies.instance_tests import instance_test
+from unjit.converter.emitter.namespace import Namespace
+from unjit.converter.emitter.spelling.indexing import Index, tensor_index
+from unjit.converter.emitter.spelling.spell import is_builtin, is_default, keywords_for, spell
+from unjit.passes.analysis.fingerprint import called_module, path_between
+from unjit.passes.ir import Arg, Attribute, Block, Method, Module, Op, Value
+from unjit.passes.ir.types import ANY, Class, Type
+from unjit.passes.pythonic import floats
 
 _READ_ANY_SEQUENCE = ("prim::Unpack", "prim::CallPython", "aten::__getitem__.t", "aten::len.t", "aten::list.t")
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 import ast
 from collections.abc import Container
 
-from converter.emitter import syntax
-from converter.emitter.bodies.inlining import inline
-from converter.emitter.bodies.naming import name_variables
-from converter.emitter.bodies.polish import polish
-from converter.emitter.bodies.statements import draft
-from converter.emitter.namespace import Namespace
-from passes.ir import Method, Module, Op
-from passes.types import NONE, Class, Type
+from unjit.converter.emitter import syntax
+from unjit.converter.emitter.bodies.inlining import inline
+from unjit.converter.emitter.bodies.naming import name_variables
+from unjit.converter.emitter.bodies.polish import polish
+from unjit.converter.emitter.bodies.statements import draft
+from unjit.converter.emitter.namespace import Namespace
+from unjit.passes.ir import Method, Module, Op
+from unjit.passes.ir.types import NONE, Class, Type
 
 
 def write_function(

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from converter.emitter import syntax
-from converter.emitter.fingerprint import called_module
-from passes.ir import Op, Value
+from unjit.converter.emitter import syntax
+from unjit.passes.analysis.fingerprint import called_module
+from unjit.passes.ir import Op, Value
 
 _TELLING_ARGUMENTS = ("query", "key", "value", "attn_mask", "mask", "weight", "bias", "index", "indices", "grid")
 _NOUNS = {

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from converter.emitter import syntax
-from converter.emitter.bodies.draft import Draft, Purity, targets_of
-from passes.types import DEVICE, TENSOR
+from unjit.converter.emitter import syntax
+from unjit.converter.emitter.bodies.draft import Draft, Purity, targets_of
+from unjit.passes.ir.types import DEVICE, TENSOR
 
 _WIDEST = 92  # characters of one statement
 _DEEPEST = 3  # operations on tensors, one inside the other

@@ -6,9 +6,9 @@ import ast
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from converter.emitter import syntax
-from converter.emitter.namespace import Namespace
-from passes.types import ANY, BOOL, INT, NONE, Type
+from unjit.converter.emitter import syntax
+from unjit.converter.emitter.namespace import Namespace
+from unjit.passes.ir.types import ANY, BOOL, INT, NONE, Type
 
 Subject = Callable[[], ast.expr]  # gives the tested expression anew for each place where it stands
 

@@ -8,9 +8,9 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from converter.emitter import syntax
-from converter.emitter.bodies.draft import Draft, Variable, targets_of
-from passes.types import ANY, INT, TENSOR, Type
+from unjit.converter.emitter import syntax
+from unjit.converter.emitter.bodies.draft import Draft, Variable, targets_of
+from unjit.passes.ir.types import ANY, INT, TENSOR, Type
 
 _GENERAL = re.compile(r"(x|y|z|h|out|output|hidden|hidden_states|feat|features)\d*")
 _TELLING = ("query", "key", "value", "mask", "attn_mask", "hidden", "cell")

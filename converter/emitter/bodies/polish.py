@@ -6,9 +6,9 @@ import ast
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from converter.emitter import syntax
-from converter.emitter.bodies.while_loops import restore_condition
-from passes.types import Type
+from unjit.converter.emitter import syntax
+from unjit.converter.emitter.bodies.while_loops import restore_condition
+from unjit.passes.ir.types import Type
 
 _FAILED_ASSERTION = "AssertionError: "
 

@@ -6,20 +6,20 @@ import ast
 import builtins
 from collections.abc import Container, Sequence
 
-from converter.emitter import syntax
-from converter.emitter.bodies.draft import Draft, Purity
-from converter.emitter.bodies.expressions import Expressions, constructor_call
-from converter.emitter.bodies.hints import item_name
-from converter.emitter.bodies.unpacking import find_shape_reads, unpack_shape
-from converter.emitter.fingerprint import is_numbered
-from converter.emitter.modules.grouping import container_class
-from converter.emitter.namespace import Namespace
-from converter.emitter.spelling.indexing import find_indexes, tensor_index
-from converter.emitter.spelling.spell import is_builtin
-from converter.emitter.structure.control import BREAK, CONTINUE, RETURN, ends, jumps_of
-from passes.ir import Arg, Attribute, Block, Method, Module, Op, Value
-from passes.traits import base_of, is_size_query, reshapes_in_place, written_arguments
-from passes.types import ANY, BOOL
+from unjit.converter.emitter import syntax
+from unjit.converter.emitter.bodies.draft import Draft, Purity
+from unjit.converter.emitter.bodies.expressions import Expressions, constructor_call
+from unjit.converter.emitter.bodies.hints import item_name
+from unjit.converter.emitter.bodies.unpacking import find_shape_reads, unpack_shape
+from unjit.converter.emitter.modules.grouping import container_class
+from unjit.converter.emitter.namespace import Namespace
+from unjit.converter.emitter.spelling.indexing import find_indexes, tensor_index
+from unjit.converter.emitter.spelling.spell import is_builtin
+from unjit.passes.analysis.fingerprint import is_numbered
+from unjit.passes.ir import Arg, Attribute, Block, Method, Module, Op, Value
+from unjit.passes.ir.traits import base_of, is_size_query, reshapes_in_place, written_arguments
+from unjit.passes.ir.types import ANY, BOOL
+from unjit.passes.pythonic.control import BREAK, CONTINUE, RETURN, ends, jumps_of
 
 _AUGMENTED = {
     "add_": ast.Add,

@@ -5,9 +5,9 @@ from __future__ import annotations
 import ast
 from collections import defaultdict
 
-from converter.emitter import syntax
-from converter.emitter.bodies.expressions import Expressions
-from passes.ir import Attribute, Op, Value
+from unjit.converter.emitter import syntax
+from unjit.converter.emitter.bodies.expressions import Expressions
+from unjit.passes.ir import Attribute, Op, Value
 
 
 def find_shape_reads(ops: list[Op]) -> dict[Op, list[Op]]:

@@ -10,7 +10,7 @@ import copy
 import operator
 from collections.abc import Callable
 
-from converter.emitter import syntax
+from unjit.converter.emitter import syntax
 
 
 def restore_condition(loop: ast.While, before: list[ast.stmt]) -> ast.stmt:

@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 
-from converter.emitter import syntax
-from converter.emitter.bodies.functions import write_function
-from converter.emitter.fingerprint import is_numbered
-from converter.emitter.modules.construction import (
+from unjit.converter.emitter import syntax
+from unjit.converter.emitter.bodies.functions import write_function
+from unjit.converter.emitter.modules.construction import (
     NOTHING,
     Argument,
     Build,
@@ -25,11 +24,12 @@ from converter.emitter.modules.construction import (
     contents,
     express,
 )
-from converter.emitter.modules.grouping import Group, base_class, container_class, map_numbers
-from converter.emitter.namespace import Namespace
-from converter.emitter.weights.codec import Weights
-from passes.ir import Arg, Attribute, Block, Module, Op
-from passes.types import FLOAT, INT, TENSOR, list_of
+from unjit.converter.emitter.modules.grouping import Group, base_class, container_class, map_numbers
+from unjit.converter.emitter.namespace import Namespace
+from unjit.converter.emitter.weights.codec import Weights
+from unjit.passes.analysis.fingerprint import is_numbered
+from unjit.passes.ir import Arg, Attribute, Block, Module, Op
+from unjit.passes.ir.types import FLOAT, INT, TENSOR, list_of
 
 _PACKAGES = {
     "torch.ao.nn.intrinsic.quantized": "nniq",

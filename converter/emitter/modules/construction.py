@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, TypeAlias
 
-from converter.emitter import syntax
+from unjit.converter.emitter import syntax
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,18 @@ from collections.abc import Callable, Container, Hashable, Iterable
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 
-from converter.emitter.fingerprint import called_module, fingerprint_of, is_numbered, is_simple_call, modules_named_by
-from converter.emitter.spelling.indexing import STEPS
-from converter.emitter.structure.control import RETURN
-from passes.ir import Arg, Block, Method, Module, Op, identity, is_literal, map_leaves
+from unjit.converter.emitter.spelling.indexing import STEPS
+from unjit.passes.analysis.fingerprint import (
+    called_module,
+    fingerprint_of,
+    is_numbered,
+    is_simple_call,
+    modules_named_by,
+)
+from unjit.passes.ir import Arg, Block, Method, Module, Op, identity, is_literal, map_leaves
+from unjit.passes.pythonic.chains import CONTAINERS, is_chain, is_identity
 
 _MODES = ("alpha", "reduction", "interpolation_mode", "padding_mode")
-_CONTAINERS = "torch.nn.modules.container."
 
 
 @dataclass(eq=False)
@@ -24,31 +29,9 @@ class Group:
     optional: set[Module] = field(default_factory=set)
 
 
-def is_chain(module: Module) -> bool:
-    """Whether it is a `Sequential`: each child runs once, in order, on the result of the one before."""
-    forward = module.methods.get("forward")
-    is_sequential = module.class_name == f"{_CONTAINERS}Sequential" or is_numbered(module)
-    if not is_sequential or forward is None or len(module.methods) > 1 or len(forward.body.params) != 1:
-        return False
-    *calls, last = forward.body.ops
-    value = forward.body.params[0]
-    for op in calls:
-        if not (called_module(op) and is_simple_call(op) and op.operands == [value]):
-            return False
-        value = op.result
-    called = [called_module(op) for op in calls]
-    ran = set(called)
-    due = [child for child in module.children.values() if child in ran or not _is_identity(child)]
-    return called == due and last.kind == RETURN and last.args["values"] == (value,)
-
-
-def _is_identity(module: Module) -> bool:
-    return module.recipe is not None and module.recipe[0].__name__ == "Identity"
-
-
 def container_class(module: Module) -> str | None:
     """The standard container that the module prints as, if it needs no class of its own."""
-    name = module.class_name.removeprefix(_CONTAINERS)
+    name = module.class_name.removeprefix(CONTAINERS)
     if module.parent is None or name == module.class_name:
         return None
     if name == "ParameterList":
@@ -63,7 +46,7 @@ def container_class(module: Module) -> str | None:
 def base_class(module: Module) -> str:
     if is_chain(module):
         return "nn.Sequential"
-    if module.class_name == f"{_CONTAINERS}ModuleDict" or module.class_name == f"{_CONTAINERS}ParameterList":
+    if module.class_name == f"{CONTAINERS}ModuleDict" or module.class_name == f"{CONTAINERS}ParameterList":
         return f"nn.{module.short_class_name}"
     return "nn.ModuleList" if is_numbered(module) else "nn.Module"
 
@@ -152,7 +135,7 @@ def _join_those_with_fewer_children(groups: dict[Hashable, Group]) -> None:
 
 
 def _active_children(module: Module) -> list[str]:
-    return [name for name, child in module.children.items() if not _is_identity(child)]
+    return [name for name, child in module.children.items() if not is_identity(child)]
 
 
 def _are_only_called(children: set[Module], parent: Module) -> bool:

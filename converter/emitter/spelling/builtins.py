@@ -12,9 +12,9 @@ from __future__ import annotations
 
 import math
 
-from converter.emitter.spelling.table import OPERATORS, Row, table
-from passes.ir import Arg, Attribute, Value, leaves
-from passes.traits import is_size_query
+from unjit.converter.emitter.spelling.table import OPERATORS, Row, table
+from unjit.passes.ir import Arg, Attribute, Value, leaves
+from unjit.passes.ir.traits import is_size_query
 
 _REAL = ("int", "float")
 _MIXED = ("int_float", "float_int")

@@ -5,9 +5,9 @@ from __future__ import annotations
 import ast
 from dataclasses import dataclass, field
 
-from converter.emitter import syntax
-from converter.emitter.spelling.spell import Express
-from passes.ir import Arg, Op, Value
+from unjit.converter.emitter import syntax
+from unjit.converter.emitter.spelling.spell import Express
+from unjit.passes.ir import Arg, Op, Value
 
 STEPS = ("aten::slice.Tensor", "aten::select.int", "aten::unsqueeze")
 

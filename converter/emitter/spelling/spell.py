@@ -11,13 +11,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from converter.emitter import syntax
-from converter.emitter.spelling.builtins import BUILTINS
-from converter.emitter.spelling.table import IGNORED, METHODS, SPELLINGS, Spelling
-from passes import builtins
-from passes.ir import Arg, Method, Op, identity, is_literal
-from passes.schemas import arguments_of, defaults_of
-from passes.traits import base_of
+from unjit.converter.emitter import syntax
+from unjit.converter.emitter.spelling.builtins import BUILTINS
+from unjit.converter.emitter.spelling.table import IGNORED, METHODS, SPELLINGS, Spelling
+from unjit.passes.ir import Arg, Method, Op, builtins, identity, is_literal
+from unjit.passes.ir.schemas import arguments_of, defaults_of, overloads_of
+from unjit.passes.ir.traits import base_of
 
 Express = Callable[[Arg], ast.expr]
 
@@ -252,7 +251,7 @@ class _Speller(ast.NodeTransformer):
         name, _, overload = self.op.kind.partition(".")
         function = syntax.name("torch.ops")
         namespace, _, base = name.partition("::")
-        if not overload and len(torch._C._jit_get_schemas_for_operator(name)) > 1:
+        if not overload and len(overloads_of(name)) > 1:
             overload = "default"  # or torch would choose one by the arguments
         for part in filter(None, (namespace, base, overload)):
             function = syntax.attribute(function, part)

@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from passes.layer_table import BAG_MODES, REDUCTIONS, UPSAMPLE_MODES
+from unjit.passes.layer_table import BAG_MODES, REDUCTIONS, UPSAMPLE_MODES
 
 
 @dataclass(frozen=True)

@@ -15,13 +15,13 @@ from typing import Any, cast
 
 import torch
 
-from converter.emitter import syntax
-from converter.emitter.bodies.expressions import member, stored
-from converter.emitter.namespace import Namespace, is_small, tensor_literal
-from converter.emitter.support.stored import restore_object, restore_quantized
-from converter.emitter.weights.safetensors_file import DTYPES
-from passes.ir import Attribute, Module
-from passes.types import Instance
+from unjit.converter.emitter import syntax
+from unjit.converter.emitter.bodies.expressions import member, stored
+from unjit.converter.emitter.namespace import Namespace, is_small, tensor_literal
+from unjit.converter.emitter.weights.safetensors_file import DTYPES
+from unjit.converter.runtime.stored import restore_object, restore_quantized
+from unjit.passes.ir import Attribute, Module
+from unjit.passes.ir.types import Instance
 
 _MOST_SIBLINGS = 200
 _COMPRESSED = {

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from converter.targets.lowering import ops
-from converter.targets.lowering.float16 import is_beyond
-from converter.targets.lowering.graph import Node, in_order
+from unjit.converter.targets.lowering import ops
+from unjit.converter.targets.lowering.float16 import is_beyond
+from unjit.converter.targets.lowering.graph import Node, in_order
 
 _ABSORBING = -1e30  # a fill from here down leaves nothing of the score that it is added to
 

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from converter.targets.lowering import ops
-from converter.targets.lowering.graph import Graph, Node, Shape
-from converter.targets.lowering.writer import Writer, as_int32
+from unjit.converter.targets.lowering import ops
+from unjit.converter.targets.lowering.graph import Graph, Node, Shape
+from unjit.converter.targets.lowering.writer import Writer, as_int32
 
 _SMALL = 64  # elements of a constant that stays float32 at fp16
 _QUANTIZED = {torch.quint8: torch.uint8, torch.qint8: torch.int8}

@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 import torch
 
-from converter.targets.litert.model import Operand, Operator
-from converter.targets.results import Nnapi
-from converter.verify.standalone import dtype_name
+from unjit.converter.targets.litert.model import Operand, Operator
+from unjit.converter.targets.results import Nnapi
+from unjit.converter.values import dtype_name
 
 _LARGEST = torch.finfo(torch.float16).max
 

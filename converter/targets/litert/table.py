@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from converter.targets.litert import masks
-from converter.targets.litert.model import Held, Model, Operand
-from converter.targets.lowering import expansions, ops
-from converter.targets.lowering.float16 import LARGEST_HALF
-from converter.targets.lowering.graph import Limit, Node, Shape
-from converter.targets.lowering.kernels import Kernels
+from unjit.converter.targets.litert import masks
+from unjit.converter.targets.litert.model import Held, Model, Operand
+from unjit.converter.targets.lowering import expansions, ops
+from unjit.converter.targets.lowering.float16 import LARGEST_HALF
+from unjit.converter.targets.lowering.graph import Limit, Node, Shape
+from unjit.converter.targets.lowering.kernels import Kernels
 
 _NHWC = (0, 2, 3, 1)
 _SAME, _VALID = 0, 1

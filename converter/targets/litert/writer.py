@@ -11,16 +11,16 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from converter.errors import UnsupportedError
-from converter.targets.interface import Written
-from converter.targets.job import Job
-from converter.targets.litert import nnapi
-from converter.targets.litert.model import Model, Operand, Operator
-from converter.targets.litert.table import KERNELS, TABLE
-from converter.targets.lowered import Lowered
-from converter.targets.lowering.float16 import has_headroom
-from converter.targets.lowering.writer import held_as
-from converter.verify.standalone import dtype_name
+from unjit.converter.errors import UnsupportedError
+from unjit.converter.targets.interface import Written
+from unjit.converter.targets.job import Job
+from unjit.converter.targets.litert import nnapi
+from unjit.converter.targets.litert.model import Model, Operand, Operator
+from unjit.converter.targets.litert.table import KERNELS, TABLE
+from unjit.converter.targets.lowered import Lowered
+from unjit.converter.targets.lowering.float16 import has_headroom
+from unjit.converter.targets.lowering.writer import held_as
+from unjit.converter.values import dtype_name
 
 _SCHEMA_VERSION = 3
 _ALIGNMENT = 16

@@ -20,13 +20,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from converter.errors import UnsupportedError
-from converter.targets.lowering import ops
-from converter.targets.lowering.decompositions import DECOMPOSITIONS
-from converter.targets.lowering.graph import Graph, Limit, Node, in_order
-from converter.targets.lowering.memory import Memory
-from converter.targets.lowering.rules import RULES, SIZE_ONLY, VIEWS, picked
-from converter.verify.standalone import error_line
+from unjit.converter.errors import UnsupportedError
+from unjit.converter.targets.lowering import ops
+from unjit.converter.targets.lowering.decompositions import DECOMPOSITIONS
+from unjit.converter.targets.lowering.graph import Graph, Limit, Node, in_order
+from unjit.converter.targets.lowering.memory import Memory
+from unjit.converter.targets.lowering.rules import RULES, SIZE_ONLY, VIEWS, picked
+from unjit.converter.values import error_line
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _READS_VALUES = "Python code that depends on the values in a tensor"

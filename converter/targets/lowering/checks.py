@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import torch
 
-from converter.targets.lowering import ops
-from converter.targets.lowering.graph import Node, in_order
-from converter.targets.lowering.ranges import FINITE, Range, Ranges
+from unjit.converter.targets.lowering import ops
+from unjit.converter.targets.lowering.graph import Node, in_order
+from unjit.converter.targets.lowering.ranges import FINITE, Range, Ranges
 
 # An input that was narrowed any further would reject values that an alarm lets through.
 _MOST_HALVINGS = 10

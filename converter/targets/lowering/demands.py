@@ -9,10 +9,10 @@ from collections.abc import Callable, Collection, Sequence
 import torch
 from torch import Tensor
 
-from converter.targets.lowering import ops
-from converter.targets.lowering.division import is_power_of_two
-from converter.targets.lowering.graph import Graph, Node
-from converter.targets.lowering.kernels import MOVES, Kernels
+from unjit.converter.targets.lowering import ops
+from unjit.converter.targets.lowering.division import is_power_of_two
+from unjit.converter.targets.lowering.graph import Graph, Node
+from unjit.converter.targets.lowering.kernels import MOVES, Kernels
 
 ELEMENTWISE = frozenset({*ops.UNARY, *ops.BINARY, "cast", "where", "clip", "gelu", "gelu_tanh", "leaky_relu", "elu"})
 _ENDS_INFINITY = {*ops.COMPARISONS, "clip", "sigmoid", "tanh", "erf", "hardsigmoid", "argmax"}

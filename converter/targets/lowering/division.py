@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import torch
 
-from converter.targets.lowering import ops
-from converter.targets.lowering.graph import Limit, Node
-from converter.targets.lowering.ops import add, binary, div, mul, sub, unary
+from unjit.converter.targets.lowering import ops
+from unjit.converter.targets.lowering.graph import Limit, Node
+from unjit.converter.targets.lowering.ops import add, binary, div, mul, sub, unary
 
 MOST_STEPS = 2.0**22  # that a quotient may have for its remainder to be found
 LARGEST_DIVISOR = 1e30  # beyond which splitting it overflows

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from converter.targets.lowering import ops
-from converter.targets.lowering.expansions import EXPANSIONS
-from converter.targets.lowering.graph import Limit, Node, in_order
+from unjit.converter.targets.lowering import ops
+from unjit.converter.targets.lowering.expansions import EXPANSIONS
+from unjit.converter.targets.lowering.graph import Limit, Node, in_order
 
 Compute = Callable[[Node, Callable[..., Tensor], Sequence[Tensor]], Tensor]
 

@@ -9,16 +9,16 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from converter.targets.lowering import ops
-from converter.targets.lowering.capture import refusal
-from converter.targets.lowering.checks import Cause, Checks
-from converter.targets.lowering.demands import Demands, Values, values_in
-from converter.targets.lowering.evaluate import evaluate
-from converter.targets.lowering.floats import Floats, Value, with_nans
-from converter.targets.lowering.graph import Graph, Limit, Node, in_order
-from converter.targets.lowering.integers import Integers
-from converter.targets.lowering.kernels import Kernels
-from converter.targets.lowering.ranges import ANY, FINITE, Range, hull, range_of_data, range_of_dtype
+from unjit.converter.targets.lowering import ops
+from unjit.converter.targets.lowering.capture import refusal
+from unjit.converter.targets.lowering.checks import Cause, Checks
+from unjit.converter.targets.lowering.demands import Demands, Values, values_in
+from unjit.converter.targets.lowering.evaluate import evaluate
+from unjit.converter.targets.lowering.floats import Floats, Value, with_nans
+from unjit.converter.targets.lowering.graph import Graph, Limit, Node, in_order
+from unjit.converter.targets.lowering.integers import Integers
+from unjit.converter.targets.lowering.kernels import Kernels
+from unjit.converter.targets.lowering.ranges import ANY, FINITE, Range, hull, range_of_data, range_of_dtype
 
 _FLOAT_RANGES = {
     Values.FINITE: FINITE,

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from converter.targets.lowering import division, ops
-from converter.targets.lowering.graph import Limit, Node
-from converter.targets.lowering.ops import add, div, mul, sub, unary
+from unjit.converter.targets.lowering import division, ops
+from unjit.converter.targets.lowering.graph import Limit, Node
+from unjit.converter.targets.lowering.ops import add, div, mul, sub, unary
 
 _MOST_PIECES = 256  # that a fixed choice of indices is cut into
 

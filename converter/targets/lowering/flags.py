@@ -9,10 +9,10 @@ from typing import TypeAlias
 
 import torch
 
-from converter.targets.lowering import ops
-from converter.targets.lowering.evaluate import FUNCTIONS
-from converter.targets.lowering.graph import Node
-from converter.targets.lowering.ranges import Ranges
+from unjit.converter.targets.lowering import ops
+from unjit.converter.targets.lowering.evaluate import FUNCTIONS
+from unjit.converter.targets.lowering.graph import Node
+from unjit.converter.targets.lowering.ranges import Ranges
 
 Flag: TypeAlias = Node | None
 

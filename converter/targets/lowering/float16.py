@@ -9,10 +9,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from converter.targets.lowering.demands import feeding, is_jump
-from converter.targets.lowering.evaluate import evaluate
-from converter.targets.lowering.graph import Graph, Node
-from converter.targets.lowering.kernels import MOVES
+from unjit.converter.targets.lowering.demands import feeding, is_jump
+from unjit.converter.targets.lowering.evaluate import evaluate
+from unjit.converter.targets.lowering.graph import Graph, Node
+from unjit.converter.targets.lowering.kernels import MOVES
 
 LARGEST_HALF = torch.finfo(torch.float16).max
 _ROUNDING = 2.0**-12  # the usual share of a number that float16 loses

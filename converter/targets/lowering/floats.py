@@ -15,13 +15,13 @@ from typing import NamedTuple
 
 import torch
 
-from converter.targets.lowering import division, expansions, ops
-from converter.targets.lowering.checks import Checks
-from converter.targets.lowering.demands import Demands, is_nan_test
-from converter.targets.lowering.flags import Flag, Flags, folded, moved
-from converter.targets.lowering.graph import Node
-from converter.targets.lowering.kernels import MOVES, Kernels
-from converter.targets.lowering.ranges import ANY, FINITE, LARGEST, SMALLEST, Range
+from unjit.converter.targets.lowering import division, expansions, ops
+from unjit.converter.targets.lowering.checks import Checks
+from unjit.converter.targets.lowering.demands import Demands, is_nan_test
+from unjit.converter.targets.lowering.flags import Flag, Flags, folded, moved
+from unjit.converter.targets.lowering.graph import Node
+from unjit.converter.targets.lowering.kernels import MOVES, Kernels
+from unjit.converter.targets.lowering.ranges import ANY, FINITE, LARGEST, SMALLEST, Range
 
 _LARGEST_EXPONENT = 87  # some kernels stop there
 

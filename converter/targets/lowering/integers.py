@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import torch
 
-from converter.targets.lowering import ops
-from converter.targets.lowering.checks import Checks
-from converter.targets.lowering.flags import Flags
-from converter.targets.lowering.graph import Node
-from converter.targets.lowering.ranges import Range, range_of_dtype
+from unjit.converter.targets.lowering import ops
+from unjit.converter.targets.lowering.checks import Checks
+from unjit.converter.targets.lowering.flags import Flags
+from unjit.converter.targets.lowering.graph import Node
+from unjit.converter.targets.lowering.ranges import Range, range_of_dtype
 
 
 class Integers:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from converter.targets.lowering import ops
-from converter.targets.lowering.ranges import LARGEST
+from unjit.converter.targets.lowering import ops
+from unjit.converter.targets.lowering.ranges import LARGEST
 
 MOVES = frozenset({*ops.LAYOUT, "expand", "flip", "pad_by", "take"})
 _EXACT_EVERYWHERE = MOVES | {"cast", "neg", "add", "sub", "mul", "sqrt", "floor", "ceil", "sum"}

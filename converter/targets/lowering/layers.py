@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from converter.targets.lowering import ops
-from converter.targets.lowering.graph import Limit, Node, Shape
+from unjit.converter.targets.lowering import ops
+from unjit.converter.targets.lowering.graph import Limit, Node, Shape
 
 
 def _linear(out: Tensor, x: Node, weight: Node, bias: Node | None) -> Any:

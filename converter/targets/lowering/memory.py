@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from converter.targets.lowering import ops
-from converter.targets.lowering.graph import Limit, Node
+from unjit.converter.targets.lowering import ops
+from unjit.converter.targets.lowering.graph import Limit, Node
 
 
 @dataclass(eq=False)

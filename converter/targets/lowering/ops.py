@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from converter.targets.lowering.graph import Limit, Node, Shape
+from unjit.converter.targets.lowering.graph import Limit, Node, Shape
 
 Operand: TypeAlias = Node | Tensor | float
 Amounts: TypeAlias = Sequence[tuple[int, int]]  # before and after, for each axis

@@ -15,9 +15,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from converter.targets.lowering import ops
-from converter.targets.lowering.evaluate import FUNCTIONS
-from converter.targets.lowering.graph import Node, in_order
+from unjit.converter.targets.lowering import ops
+from unjit.converter.targets.lowering.evaluate import FUNCTIONS
+from unjit.converter.targets.lowering.graph import Node, in_order
 
 LARGEST = torch.finfo(torch.float32).max
 SMALLEST = torch.finfo(torch.float32).tiny

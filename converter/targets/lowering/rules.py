@@ -16,8 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from converter.targets.lowering import layers, ops
-from converter.targets.lowering.graph import Limit, Node, Shape
+from unjit.converter.targets.lowering import layers, ops
+from unjit.converter.targets.lowering.graph import Limit, Node, Shape
 
 # Their results depend on the sizes of their inputs, not on the values.
 SIZE_ONLY = {

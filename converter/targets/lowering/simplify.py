@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from converter.targets.lowering import ops
-from converter.targets.lowering.graph import Graph, Node
+from unjit.converter.targets.lowering import ops
+from unjit.converter.targets.lowering.graph import Graph, Node
 
 
 def simplified(graph: Graph) -> Graph:

@@ -8,11 +8,11 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from converter.targets.lowering.capture import refusal
-from converter.targets.lowering.expansions import EXPANSIONS
-from converter.targets.lowering.graph import Graph, Limit, Node, in_order
-from converter.targets.results import Port
-from converter.verify.standalone import dtype_name
+from unjit.converter.targets.lowering.capture import refusal
+from unjit.converter.targets.lowering.expansions import EXPANSIONS
+from unjit.converter.targets.lowering.graph import Graph, Limit, Node, in_order
+from unjit.converter.targets.results import Port
+from unjit.converter.values import dtype_name
 
 T = TypeVar("T")
 

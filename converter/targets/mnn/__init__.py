@@ -3,12 +3,12 @@
 from dataclasses import replace
 from pathlib import Path
 
-from converter.targets.interface import RuntimeFailure, Target, Written
-from converter.targets.job import Job
-from converter.targets.lowered import Lowered
-from converter.targets.lowering.writer import held_as
-from converter.targets.mnn.table import KERNELS, Onnx, held_dtype
-from converter.targets.running.runtime import ChildRuntime, last_words
+from unjit.converter.targets.interface import RuntimeFailure, Target, Written
+from unjit.converter.targets.job import Job
+from unjit.converter.targets.lowered import Lowered
+from unjit.converter.targets.lowering.writer import held_as
+from unjit.converter.targets.mnn.table import KERNELS, Onnx, held_dtype
+from unjit.converter.targets.running.runtime import ChildRuntime, last_words
 
 RUNTIME = ChildRuntime("MNN", "mnn", Path(__file__).with_name("start.py"), "run_mnn.py")
 

@@ -11,11 +11,11 @@ import torch
 from onnx import helper, numpy_helper
 from torch import Tensor
 
-from converter.errors import UnsupportedError
-from converter.targets.lowering import division, expansions, ops
-from converter.targets.lowering.graph import Graph, Limit, Node
-from converter.targets.lowering.kernels import Kernels
-from converter.targets.lowering.writer import Writer, as_int32
+from unjit.converter.errors import UnsupportedError
+from unjit.converter.targets.lowering import division, expansions, ops
+from unjit.converter.targets.lowering.graph import Graph, Limit, Node
+from unjit.converter.targets.lowering.kernels import Kernels
+from unjit.converter.targets.lowering.writer import Writer, as_int32
 
 _OPSET = 17
 _TYPES = {torch.float32: onnx.TensorProto.FLOAT, torch.int32: onnx.TensorProto.INT32}

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from converter.targets.interface import Target
-from converter.targets.ncnn.writer import write
-from converter.targets.running.runtime import ChildRuntime
+from unjit.converter.targets.interface import Target
+from unjit.converter.targets.ncnn.writer import write
+from unjit.converter.targets.running.runtime import ChildRuntime
 
 TARGET = Target(write, ChildRuntime("ncnn", "ncnn", Path(__file__).with_name("start.py"), "run_ncnn.py"))

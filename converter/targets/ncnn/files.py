@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from converter.targets.lowering.graph import Node
+from unjit.converter.targets.lowering.graph import Node
 
 _MAGIC = 7767517
 _FLOAT16_TAG = 0x01306B47

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from converter.targets.lowering.graph import Graph, Node, Shape
-from converter.targets.lowering.writer import Writer
-from converter.targets.ncnn import files
-from converter.targets.ncnn.files import Layer
+from unjit.converter.targets.lowering.graph import Graph, Node, Shape
+from unjit.converter.targets.lowering.writer import Writer
+from unjit.converter.targets.ncnn import files
+from unjit.converter.targets.ncnn.files import Layer
 
 MOST_AXES = 4
 

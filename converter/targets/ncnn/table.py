@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from converter.targets.lowering import division, expansions, ops
-from converter.targets.lowering.graph import Limit, Node
-from converter.targets.lowering.kernels import Kernels
-from converter.targets.ncnn.files import raw
-from converter.targets.ncnn.net import MOST_AXES, Blob, Net, mat_shape, sizes, spare_axes
+from unjit.converter.targets.lowering import division, expansions, ops
+from unjit.converter.targets.lowering.graph import Limit, Node
+from unjit.converter.targets.lowering.kernels import Kernels
+from unjit.converter.targets.ncnn.files import raw
+from unjit.converter.targets.ncnn.net import MOST_AXES, Blob, Net, mat_shape, sizes, spare_axes
 
 _LARGEST = torch.finfo(torch.float32).max  # a setting cannot be infinite
 _MOST_ROWS_BY_PRODUCT = 4096  # of a table whose rows are picked by a product with one-hot vectors

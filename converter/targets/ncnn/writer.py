@@ -9,16 +9,16 @@ from pathlib import Path
 
 import torch
 
-from converter.targets.interface import Written
-from converter.targets.job import Job
-from converter.targets.lowered import Lowered
-from converter.targets.lowering.float16 import tame_nodes
-from converter.targets.lowering.graph import Graph, Node
-from converter.targets.lowering.writer import held_as
-from converter.targets.ncnn.files import Layer, Precision, param_text
-from converter.targets.ncnn.net import Blob, Net, mat_shape, spare_axes
-from converter.targets.ncnn.table import KERNELS, TABLE
-from converter.targets.results import Port
+from unjit.converter.targets.interface import Written
+from unjit.converter.targets.job import Job
+from unjit.converter.targets.lowered import Lowered
+from unjit.converter.targets.lowering.float16 import tame_nodes
+from unjit.converter.targets.lowering.graph import Graph, Node
+from unjit.converter.targets.lowering.writer import held_as
+from unjit.converter.targets.ncnn.files import Layer, Precision, param_text
+from unjit.converter.targets.ncnn.net import Blob, Net, mat_shape, spare_axes
+from unjit.converter.targets.ncnn.table import KERNELS, TABLE
+from unjit.converter.targets.results import Port
 
 
 def write(job: Job, folder: Path) -> Written:

@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from converter.targets.interface import Target, Written
-from converter.targets.job import Job
-from converter.targets.running.runtime import ChildRuntime, require_package
+from unjit.converter.targets.interface import Target, Written
+from unjit.converter.targets.job import Job
+from unjit.converter.targets.running.runtime import ChildRuntime, require_package
 
 
 def write(job: Job, folder: Path) -> Written:
     require_package("onnxscript", "onnx")
-    from converter.targets.onnx import writer
+    from unjit.converter.targets.onnx import writer
 
     return writer.write(job, folder)
 

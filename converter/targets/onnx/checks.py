@@ -16,7 +16,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, fx
 
-from converter.targets.onnx.building import cast, constant, new_nodes, op
+from unjit.converter.targets.onnx.building import cast, constant, new_nodes, op
 
 aten = torch.ops.aten
 

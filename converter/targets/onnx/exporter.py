@@ -17,12 +17,12 @@ from onnxscript.version_converter import convert_version
 from torch import Tensor, nn
 from torch.onnx._internal.exporter import _core, _decomp, _fx_passes, _registration
 
-from converter.targets.onnx.checks import assert_valid_ids, enforce_assertions, take_assertions
-from converter.targets.onnx.decompositions import DECOMPOSITIONS
-from converter.targets.onnx.kernels import correct_kernels
-from converter.targets.onnx.sizes import Assumptions, Axes
-from converter.targets.onnx.tracing import Traced, recording
-from converter.targets.onnx.translations import TRANSLATIONS, exact_constants, narrow_python_floats
+from unjit.converter.targets.onnx.checks import assert_valid_ids, enforce_assertions, take_assertions
+from unjit.converter.targets.onnx.decompositions import DECOMPOSITIONS
+from unjit.converter.targets.onnx.kernels import correct_kernels
+from unjit.converter.targets.onnx.sizes import Assumptions, Axes
+from unjit.converter.targets.onnx.tracing import Traced, recording
+from unjit.converter.targets.onnx.translations import TRANSLATIONS, exact_constants, narrow_python_floats
 
 OPSET = 20  # the first with Gelu
 

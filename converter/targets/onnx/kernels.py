@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from converter.targets.onnx.building import cast, constant, new_nodes, op, typed
+from unjit.converter.targets.onnx.building import cast, constant, new_nodes, op, typed
 
 _FLOAT, _DOUBLE, _INT64 = ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.INT64
 _SHORT = 16384  # terms that onnxruntime can add up in float32. It adds them in a row, where torch adds pairs.

@@ -12,8 +12,8 @@ import onnx_ir as ir
 import sympy
 from torch import Tensor
 
-from converter.targets.onnx.building import cast, constant, floor_divide, new_nodes, op
-from converter.targets.onnx.checks import checked_zero, gate_outputs, gated
+from unjit.converter.targets.onnx.building import cast, constant, floor_divide, new_nodes, op
+from unjit.converter.targets.onnx.checks import checked_zero, gate_outputs, gated
 
 Axes: TypeAlias = frozenset[tuple[int, int]]  # each is the number of an input, and an axis of it
 

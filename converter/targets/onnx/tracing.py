@@ -23,8 +23,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.overrides import TorchFunctionMode
 from torch.utils._sympy.functions import Max
 
-from converter.targets.onnx.decompositions import resize_nearest
-from converter.targets.onnx.sizes import Assumptions
+from unjit.converter.targets.onnx.decompositions import resize_nearest
+from unjit.converter.targets.onnx.sizes import Assumptions
 
 aten = torch.ops.aten
 

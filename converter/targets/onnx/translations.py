@@ -16,7 +16,7 @@ from onnxscript.function_libs.torch_lib.ops import nn as usual
 from torch import fx
 from torch.onnx._internal.exporter._building import OpRecorder
 
-from converter.targets.onnx.building import cast, constant, floor_divide, op, typed
+from unjit.converter.targets.onnx.building import cast, constant, floor_divide, op, typed
 
 aten = torch.ops.aten
 _FLOAT, _DOUBLE, _INT64 = ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.INT64

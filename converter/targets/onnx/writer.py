@@ -13,16 +13,16 @@ import torch
 from onnx_ir.passes.common import NameFixPass
 from torch import Tensor
 
-from converter.errors import UnsupportedError
-from converter.targets.interface import RuntimeFailure, Written
-from converter.targets.job import Job
-from converter.targets.lowering.demands import values_in
-from converter.targets.onnx.checks import module_of
-from converter.targets.onnx.exporter import export, tidy
-from converter.targets.onnx.kernels import finite_inputs
-from converter.targets.onnx.sizes import Axes, input_sizes, name_free_sizes
-from converter.targets.results import Port
-from converter.verify.standalone import error_line
+from unjit.converter.errors import UnsupportedError
+from unjit.converter.targets.interface import RuntimeFailure, Written
+from unjit.converter.targets.job import Job
+from unjit.converter.targets.lowering.demands import values_in
+from unjit.converter.targets.onnx.checks import module_of
+from unjit.converter.targets.onnx.exporter import export, tidy
+from unjit.converter.targets.onnx.kernels import finite_inputs
+from unjit.converter.targets.onnx.sizes import Axes, input_sizes, name_free_sizes
+from unjit.converter.targets.results import Port
+from unjit.converter.values import error_line
 
 EMBEDDED_BYTES = 1_900_000_000  # a protobuf holds 2 GB, so weights beyond this go into model.onnx.data
 _SMALL = 64  # elements of a constant that stays float32 at fp16: an epsilon, a scale, a mask's fill

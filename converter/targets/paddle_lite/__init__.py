@@ -9,14 +9,14 @@ from pathlib import Path
 
 import torch
 
-from converter.errors import InputError
-from converter.targets.interface import Target, Written
-from converter.targets.job import Job
-from converter.targets.lowered import Lowered
-from converter.targets.lowering.writer import held_as
-from converter.targets.paddle_lite.program import Program
-from converter.targets.paddle_lite.table import BASIC_OPS, KERNELS, TABLE
-from converter.targets.running.runtime import ChildRuntime
+from unjit.converter.errors import InputError
+from unjit.converter.targets.interface import Target, Written
+from unjit.converter.targets.job import Job
+from unjit.converter.targets.lowered import Lowered
+from unjit.converter.targets.lowering.writer import held_as
+from unjit.converter.targets.paddle_lite.program import Program
+from unjit.converter.targets.paddle_lite.table import BASIC_OPS, KERNELS, TABLE
+from unjit.converter.targets.running.runtime import ChildRuntime
 
 SETTING = "UNJIT_PADDLE_PYTHON"
 

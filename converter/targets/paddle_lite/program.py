@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from converter.targets.lowering.graph import Graph, Node
-from converter.targets.lowering.writer import Writer
+from unjit.converter.targets.lowering.graph import Graph, Node
+from unjit.converter.targets.lowering.writer import Writer
 
 BOOL, INT32, FLOAT32 = 0, 2, 5
 _TENSOR, _FEED, _FETCH = 7, 9, 10

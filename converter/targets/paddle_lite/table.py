@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from converter.targets.lowering import division, expansions, ops
-from converter.targets.lowering.graph import Limit, Node
-from converter.targets.lowering.kernels import Kernels
-from converter.targets.paddle_lite.program import BOOL, FLOAT32, INT32, Program
+from unjit.converter.targets.lowering import division, expansions, ops
+from unjit.converter.targets.lowering.graph import Limit, Node
+from unjit.converter.targets.lowering.kernels import Kernels
+from unjit.converter.targets.paddle_lite.program import BOOL, FLOAT32, INT32, Program
 
 _MOST_AXES = 5
 

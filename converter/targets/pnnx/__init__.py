@@ -1,5 +1,5 @@
 """pnnx's graph format, written from the IR so that layers keep their classes and paths."""
 
-from converter.targets.pnnx.target import pnnx_target
+from unjit.converter.targets.pnnx.target import pnnx_target
 
 TARGET = pnnx_target()

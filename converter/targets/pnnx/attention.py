@@ -12,10 +12,10 @@ from typing import Any
 
 from torch import Tensor
 
-from converter.targets.pnnx.running import built_layer
-from converter.targets.pnnx.symbols import Form, Symbol, sample_of
-from converter.verify.standalone import Comparison, Tolerance
-from passes.ir import Module, leaves
+from unjit.converter.targets.pnnx.running import built_layer
+from unjit.converter.targets.pnnx.symbols import Form, Symbol, sample_of
+from unjit.converter.verify.comparison import Comparison, Tolerance
+from unjit.passes.ir import Module, leaves
 
 
 def as_attention(

@@ -11,13 +11,13 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from converter.inputs.specs import SHORT_NAMES
-from converter.targets.pnnx.files import spelled
-from converter.targets.pnnx.graph import ATTRIBUTE, EXPRESSION, Graph, Node, Operand
-from converter.targets.pnnx.operators import bounds, formula
-from converter.targets.pnnx.symbols import Form, Symbol, View, symbols_in
-from converter.verify.standalone import dtype_name, is_ordinary
-from passes.types import Instance, Member
+from unjit.converter.inputs.specs import SHORT_NAMES
+from unjit.converter.targets.pnnx.files import spelled
+from unjit.converter.targets.pnnx.graph import ATTRIBUTE, EXPRESSION, Graph, Node, Operand
+from unjit.converter.targets.pnnx.operators import bounds, formula
+from unjit.converter.targets.pnnx.symbols import Form, Symbol, View, symbols_in
+from unjit.converter.values import dtype_name, is_ordinary
+from unjit.passes.ir.types import Instance, Member
 
 _RESHAPES = ("view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze")
 _NAME_STEMS = {

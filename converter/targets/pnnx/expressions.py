@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from converter.targets.pnnx.files import parsed
-from converter.targets.pnnx.graph import EXPRESSION, Graph, Node, Operand
+from unjit.converter.targets.pnnx.files import parsed
+from unjit.converter.targets.pnnx.graph import EXPRESSION, Graph, Node, Operand
 
 UNARY = frozenset(
     """abs acos acosh asin asinh atan atanh ceil cos cosh erf exp expm1 floor log log10 log1p neg reciprocal round rsqrt

@@ -17,8 +17,8 @@ from typing import Any
 
 import torch
 
-from converter.inputs.specs import SHORT_NAMES
-from converter.targets.pnnx.graph import EXPRESSION, Graph, Node, Operand
+from unjit.converter.inputs.specs import SHORT_NAMES
+from unjit.converter.targets.pnnx.graph import EXPRESSION, Graph, Node, Operand
 
 PARAM, BIN = "model.pnnx.param", "model.pnnx.bin"
 _MAGIC = "7767517"

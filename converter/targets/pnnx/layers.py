@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from converter.targets.pnnx.graph import Graph
-from converter.targets.pnnx.operators import Args, upsampling
-from converter.targets.pnnx.symbols import Form, is_constant, sample_of, symbols_in
-from passes.ir import Module
+from unjit.converter.targets.pnnx.graph import Graph
+from unjit.converter.targets.pnnx.operators import Args, upsampling
+from unjit.converter.targets.pnnx.symbols import Form, is_constant, sample_of, symbols_in
+from unjit.passes.ir import Module
 
 # pnnx names these weightless layers. Their parameters are those of the function that they call.
 _WEIGHTLESS = re.compile(

@@ -14,14 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from converter.errors import UnsupportedError
-from converter.targets.pnnx.attention import as_attention
-from converter.targets.pnnx.builder import Builder, InexpressibleError, name_nodes
-from converter.targets.pnnx.expressions import fused
-from converter.targets.pnnx.graph import INPUT, OUTPUT, Graph, Node, without_dead_nodes
-from converter.targets.pnnx.layers import as_layer, with_padding_modes
-from converter.targets.pnnx.operators import Args, form_of, form_of_builtin, formula
-from converter.targets.pnnx.symbols import (
+from unjit.converter.errors import UnsupportedError
+from unjit.converter.targets.pnnx.attention import as_attention
+from unjit.converter.targets.pnnx.builder import Builder, InexpressibleError, name_nodes
+from unjit.converter.targets.pnnx.expressions import fused
+from unjit.converter.targets.pnnx.graph import INPUT, OUTPUT, Graph, Node, without_dead_nodes
+from unjit.converter.targets.pnnx.layers import as_layer, with_padding_modes
+from unjit.converter.targets.pnnx.operators import Args, form_of, form_of_builtin, formula
+from unjit.converter.targets.pnnx.symbols import (
     Form,
     Symbol,
     View,
@@ -31,13 +31,12 @@ from converter.targets.pnnx.symbols import (
     sample_of,
     symbols_in,
 )
-from converter.verify.standalone import is_ordinary, map_tensors, tensors
-from passes import builtins, traits
-from passes.effects import SMALL, Effects
-from passes.interpreter import CannotRunError, Interpreter
-from passes.ir import Arg, Attribute, Block, Method, Module, Op, Program, Value
-from passes.standard_layers import layer_class
-from passes.types import Instance
+from unjit.converter.values import is_ordinary, map_tensors, tensors
+from unjit.passes.analysis.effects import SMALL, Effects
+from unjit.passes.analysis.interpreter import CannotRunError, Interpreter
+from unjit.passes.analysis.standard_layers import layer_class
+from unjit.passes.ir import Arg, Attribute, Block, Method, Module, Op, Program, Value, builtins, traits
+from unjit.passes.ir.types import Instance
 
 _METADATA = re.compile(r"dim|dtype|device|layout|type|element_size|requires_grad|is_(?!nonzero)\w+")
 _SAME_VALUES = re.compile(r"contiguous|detach|alias|lift_fresh|resolve_conj|resolve_neg|to|cpu|positive|\w*dropout")

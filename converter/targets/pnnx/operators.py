@@ -8,11 +8,11 @@ from typing import Any, TypeAlias
 
 import torch
 
-from converter.targets.pnnx.expressions import UNARY
-from converter.targets.pnnx.graph import EXPRESSION, OPEN_END
-from converter.targets.pnnx.symbols import Form, Symbol
-from passes.layer_table import UPSAMPLE_MODES
-from passes.schemas import encode_enum
+from unjit.converter.targets.pnnx.expressions import UNARY
+from unjit.converter.targets.pnnx.graph import EXPRESSION, OPEN_END
+from unjit.converter.targets.pnnx.symbols import Form, Symbol
+from unjit.passes.ir.schemas import encode_enum
+from unjit.passes.layer_table import UPSAMPLE_MODES
 
 Args: TypeAlias = dict[str, Any]
 

@@ -9,10 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from converter.targets.pnnx.expressions import evaluate
-from converter.targets.pnnx.graph import ATTRIBUTE, EXPRESSION, INPUT, OPEN_END, OUTPUT, Graph, Node, Operand
-from converter.verify.standalone import tensors
-from passes.interpreter import CannotRunError, call_kernel
+from unjit.converter.targets.pnnx.expressions import evaluate
+from unjit.converter.targets.pnnx.graph import ATTRIBUTE, EXPRESSION, INPUT, OPEN_END, OUTPUT, Graph, Node, Operand
+from unjit.converter.values import tensors
+from unjit.passes.analysis.interpreter import CannotRunError, call_kernel
+from unjit.passes.ir.schemas import overloads_of
 
 
 class Runner:
@@ -85,7 +86,7 @@ def _call_op(name: str, args: list[Any]) -> Any:
         return sum(_converts(formal, arg) for formal, arg in pairs)
 
     failure: Exception = RuntimeError(f"{name} has no overload with {len(args)} arguments")
-    for schema in sorted(torch._C._jit_get_schemas_for_operator(name), key=conversions):
+    for schema in sorted(overloads_of(name), key=conversions):
         if len(schema.arguments) == len(args) and not schema.is_mutable:
             named = {argument.name: arg for argument, arg in zip(schema.arguments, args, strict=True)}
             try:

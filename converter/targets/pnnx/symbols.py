@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from converter.targets.pnnx.graph import Operand
-from passes.types import Instance, Member, Type
+from unjit.converter.targets.pnnx.graph import Operand
+from unjit.passes.ir.types import Instance, Member, Type
 
 
 @dataclass

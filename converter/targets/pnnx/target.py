@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from converter.errors import UnsupportedError
-from converter.results import Level
-from converter.targets.interface import Ran, RuntimeFailure, Target, Written
-from converter.targets.job import Job
-from converter.targets.pnnx import files
-from converter.targets.pnnx.lowering import Lowering
-from converter.targets.pnnx.running import Runner
-from converter.targets.results import Port
-from converter.verify.standalone import error_line, map_tensors
-from passes.pipeline import LEVELS, optimize
+from unjit.converter.errors import UnsupportedError
+from unjit.converter.results import Level
+from unjit.converter.targets.interface import Ran, RuntimeFailure, Target, Written
+from unjit.converter.targets.job import Job
+from unjit.converter.targets.pnnx import files
+from unjit.converter.targets.pnnx.lowering import Lowering
+from unjit.converter.targets.pnnx.running import Runner
+from unjit.converter.targets.results import Port
+from unjit.converter.values import error_line, map_tensors
+from unjit.passes.pipeline import LEVELS, optimize
 
 # The other passes serve torch's kernels or a reader of Python, and would only hide layers here.
 _PASSES = {"fold_constants", "drop_copies", "merge_duplicates", "drop_dead_ops", "merge_reshapes", "cancel_transposes"}

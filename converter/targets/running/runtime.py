@@ -20,9 +20,9 @@ import torch
 from packaging.requirements import Requirement
 from torch import Tensor
 
-from converter.errors import InputError
-from converter.targets.interface import Ran, RuntimeFailure, Written
-from converter.targets.running.script import script_text
+from unjit.converter.errors import InputError
+from unjit.converter.targets.interface import Ran, RuntimeFailure, Written
+from unjit.converter.targets.running.script import script_text
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from converter.targets.interface import Written
-from converter.targets.results import Port
+from unjit.converter.targets.interface import Written
+from unjit.converter.targets.results import Port
 
 _USAGE = """\
     python {script} [INPUT.npy]... [-o OUTPUTS.npz]

@@ -9,8 +9,8 @@ import pytest
 import torch
 from torch import nn
 
-from converter import build
 from samples import masked_transformer, pad_chains, residual_cnn
+from unjit.converter import build
 
 FILES = ["check.py", "model.py", "reference.pt", "report.json", "weights.safetensors"]
 
@@ -109,14 +109,16 @@ def python(code, *args, blocked=()):
 
 @pytest.mark.parametrize("args", [["--help"], ["--version"], ["convert", "--help"]])
 def test_help_and_version_need_no_torch(args):
-    run = python("from converter.cli import main; main()", *args, blocked=["torch"])
+    run = python("from unjit.converter.cli import main; main()", *args, blocked=["torch"])
     assert run.returncode == 0
     assert "unjit" in run.stdout
 
 
 def test_converting_imports_nothing_slow(source, tmp_path):
     blocked = ["torch._dynamo", "onnx", "sympy", "torchvision"]
-    run = python("from converter.cli import main; main()", "convert", source, "-o", tmp_path / "out", blocked=blocked)
+    run = python(
+        "from unjit.converter.cli import main; main()", "convert", source, "-o", tmp_path / "out", blocked=blocked
+    )
     assert (run.returncode, run.stderr) == (0, "")
 
 

@@ -11,11 +11,11 @@ import torch
 from ruff import find_ruff_bin
 from torch.utils import _pytree as pytree
 
-from converter.emitter import emit
-from converter.tracer.script.program import read_program
-from converter.tracer.script.unit import Unit
-from converter.verify.standalone import Script
-from passes.pipeline import optimize
+from unjit.converter.emitter import emit
+from unjit.converter.sources.torchscript.program import read_program
+from unjit.converter.sources.torchscript.running import Script
+from unjit.converter.sources.torchscript.unit import Unit
+from unjit.passes.pipeline import optimize
 
 
 def outcome(function, args):

@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F  # noqa: F401 (the steps name it)
 from torch import nn
 
-from converter.emitter import emit
-from passes.pipeline import optimize
 from tests.op_coverage.trial import difference, observe
 from tests.passes.reading import program_of
+from unjit.converter.emitter import emit
+from unjit.passes.pipeline import optimize
 
 STEPS = """
     a.float() ; a.double().float() ; a.long() ; a.to(b.dtype) ; a.type_as(b) ; a.clone() ; a.contiguous()

@@ -8,14 +8,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from converter.emitter import syntax
-from converter.emitter.spelling.spell import spell, spelling_of
-from converter.emitter.spelling.table import SPELLINGS
-from passes.ir import Op, Value
-from passes.schemas import arguments_of, defaults_of, encode_enum, kernel_of, schema_of
-from passes.traits import is_dispatched
-from passes.types import TENSOR
 from tests.op_coverage.trial import copied, difference, trial
+from unjit.converter.emitter import syntax
+from unjit.converter.emitter.spelling.spell import spell, spelling_of
+from unjit.converter.emitter.spelling.table import SPELLINGS
+from unjit.passes.ir import Op, Value
+from unjit.passes.ir.schemas import arguments_of, defaults_of, encode_enum, kernel_of, schema_of
+from unjit.passes.ir.traits import is_dispatched
+from unjit.passes.ir.types import TENSOR
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

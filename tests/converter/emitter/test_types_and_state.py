@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from converter.errors import UnsupportedError
+from unjit.converter.errors import UnsupportedError
 
 X = torch.arange(6.0).view(2, 3)
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 import unjit
-from converter.errors import InputError
-from converter.inputs.calls import given_examples, require_examples, with_recorded
-from converter.source import open_source
 from samples import masked_transformer
+from unjit.converter.errors import InputError
+from unjit.converter.inputs.calls import given_examples, require_examples, with_recorded
+from unjit.converter.sources.interface import open_source
 
 
 class Scale(nn.Module):

@@ -4,9 +4,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from converter.errors import InputError
-from converter.inputs.specs import SHORT_NAMES, TensorSpec, parse_input
-from converter.inputs.values import make_tensor
+from unjit.converter.errors import InputError
+from unjit.converter.inputs.specs import SHORT_NAMES, TensorSpec, parse_input
+from unjit.converter.inputs.values import make_tensor
 
 
 @pytest.mark.parametrize(

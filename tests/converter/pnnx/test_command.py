@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from converter.pnnx import command
 from tests.converter.pnnx.families import Net, drawn
+from unjit.converter.pnnx import command
 
 SHAPES = "[1,3,8,8],[1,5]i64"
 EVERYTHING = ("pnnx", "ncnn")
@@ -191,7 +191,7 @@ def test_a_scripted_file_needs_shapes(pnnx, saved):
 
 def test_a_result_that_differs_is_not_written(pnnx, traced, tmp_path, monkeypatch):
     """The fault shows only on negative values, which `test_inference` never draws."""
-    from converter.emitter import printer
+    from unjit.converter.emitter import printer
 
     formatted = printer._formatted
     monkeypatch.setattr(printer, "_formatted", lambda code: formatted(code).replace("abs", "relu"))

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from converter.errors import InputError
-from converter.pnnx.request import Shape, parse
+from unjit.converter.errors import InputError
+from unjit.converter.pnnx.request import Shape, parse
 
 
 def test_default_names_lie_beside_the_model_with_underscores_for_hyphens():

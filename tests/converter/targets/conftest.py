@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 import unjit
-from converter.errors import InputError
-from converter.targets.interface import named
 from tests.converter.targets.caller import packed, unpacked
 from tests.converter.targets.devices import DEVICE
 from tests.converter.targets.together import Apply
+from unjit.converter.errors import InputError
+from unjit.converter.targets.interface import named
 
 EDGE_TARGETS = ["ncnn", "mnn", "litert", "paddle-lite"]
 

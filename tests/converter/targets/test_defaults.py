@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from converter.targets.judging import DEFAULTS_TOLERANCE
-from converter.verify.standalone import Comparison, Tolerance
 from tests.converter.targets.together import Apply, Case
+from unjit.converter.targets.judging import DEFAULTS_TOLERANCE
+from unjit.converter.verify.comparison import Comparison, Tolerance
 
 
 def image(scale=1.0):

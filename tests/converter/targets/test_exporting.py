@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 import unjit
-from converter.targets import ncnn
-from converter.targets.lowering import ops
-from converter.targets.ncnn.table import TABLE
+from unjit.converter.targets import ncnn
+from unjit.converter.targets.lowering import ops
+from unjit.converter.targets.ncnn.table import TABLE
 
 
 def small_net():

@@ -9,8 +9,8 @@ import transformers
 from torch import nn
 
 from benchmarks.unet import UNet
-from converter.targets.judging import DEFAULTS_TOLERANCE
-from converter.verify.standalone import Comparison, Tolerance
+from unjit.converter.targets.judging import DEFAULTS_TOLERANCE
+from unjit.converter.verify.comparison import Comparison, Tolerance
 
 
 @functools.cache

@@ -4,8 +4,8 @@ import torch.nn.functional as F
 from torch import bool as boolean
 from torch import float16, float32, int8, int32, nn, uint8
 
-from converter.targets.litert.model import Operand, Operator
-from converter.targets.litert.nnapi import check
+from unjit.converter.targets.litert.model import Operand, Operator
+from unjit.converter.targets.litert.nnapi import check
 
 IMAGE, VOLUME = (1, 4, 4, 2), (1, 2, 3, 4, 5)
 

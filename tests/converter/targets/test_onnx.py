@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import unjit
-from converter.targets.onnx import writer
+from unjit.converter.targets.onnx import writer
 
 
 class PadToEven(nn.Module):

@@ -5,12 +5,12 @@ import safetensors.torch
 import torch
 
 import unjit
-from converter import build
-from converter.source import open_source
-from converter.verify.standalone import Reference
-from converter.verify.verifier import Verifier
-from passes import pipeline
 from samples import residual_cnn
+from unjit.converter import build
+from unjit.converter.sources.interface import open_source
+from unjit.converter.verify.reference import Reference
+from unjit.converter.verify.verifier import Verifier
+from unjit.passes import pipeline
 
 
 @pytest.fixture

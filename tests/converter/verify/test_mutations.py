@@ -16,10 +16,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import unjit
-from converter.source import open_source
-from converter.verify.standalone import Reference, load_model
-from converter.verify.verifier import Verifier
 from samples import masked_transformer, pad_chains, residual_cnn
+from unjit.converter.sources.interface import open_source
+from unjit.converter.verify.judging import load_model
+from unjit.converter.verify.reference import Reference
+from unjit.converter.verify.verifier import Verifier
 
 
 class Tracker(nn.Module):

@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from hypothesis import HealthCheck, event, given, settings
 from hypothesis import strategies as st
 
-from converter.emitter import emit
-from passes.lint import lint
-from passes.pipeline import optimize
 from tests.passes.reading import program_of
+from unjit.converter.emitter import emit
+from unjit.passes.ir.lint import lint
+from unjit.passes.pipeline import optimize
 
 DTYPES = [
     torch.float32,

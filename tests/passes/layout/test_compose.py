@@ -3,9 +3,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from passes.layout.cancel import cancel_transposes
-from passes.layout.compose import compose_layout
-from passes.layout.symmetric import recognize_symmetric_pads
+from unjit.passes.layout.cancel import cancel_transposes
+from unjit.passes.layout.compose import compose_layout
+from unjit.passes.layout.symmetric import recognize_symmetric_pads
 
 
 def four_pads(x):

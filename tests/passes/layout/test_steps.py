@@ -2,9 +2,9 @@ import itertools
 
 import torch
 
-from passes.layout.form import Layout
-from passes.layout.stages import amounts_of, in_stages
-from passes.layout.steps import Crop, Pad, append, merge_crops
+from unjit.passes.layout.form import Layout
+from unjit.passes.layout.stages import amounts_of, in_stages
+from unjit.passes.layout.steps import Crop, Pad, append, merge_crops
 
 BOUNDS = range(-3, 4)
 CROPS = [Crop(-1, *bounds) for bounds in itertools.product(BOUNDS, [None, *BOUNDS], (1, 2))]

@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch import Tensor, nn
 
-from converter.targets.pnnx import files
-from converter.targets.pnnx.running import Runner
+from unjit.converter.targets.pnnx import files
+from unjit.converter.targets.pnnx.running import Runner
 
 
 class Pair(NamedTuple):

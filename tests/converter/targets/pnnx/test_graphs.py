@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from converter.targets.pnnx import files
-from converter.targets.pnnx.running import Runner
 from tests.converter.pnnx.families import FAMILIES, Net, drawn
+from unjit.converter.targets.pnnx import files
+from unjit.converter.targets.pnnx.running import Runner
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*upsample.* is deprecated")
 

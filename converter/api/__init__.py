@@ -1,0 +1,1 @@
+"""The operations that `unjit` offers, each readable from top to bottom."""

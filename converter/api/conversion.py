@@ -1,0 +1,195 @@
+"""`convert`: file, IR, passes, Python, verification, folder."""
+
+from __future__ import annotations
+
+import gc
+import os
+import time
+import typing
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from unjit.converter.api.earlier import keep_targets
+from unjit.converter.build import Build, build
+from unjit.converter.errors import InputError, MismatchError, TargetError
+from unjit.converter.inputs.calls import (
+    Example,
+    GivenExample,
+    given_examples,
+    named_files,
+    require_examples,
+    with_recorded,
+)
+from unjit.converter.limits import working_conditions
+from unjit.converter.output.folder import Destination, default_folder
+from unjit.converter.output.report import sha256, write_report
+from unjit.converter.progress import Progress, silent
+from unjit.converter.results import Conversion, Level, Options, Verdict
+from unjit.converter.sources.interface import Source, open_source
+from unjit.converter.targets import TARGETS, usual_name
+from unjit.converter.targets.results import Precision, TargetResult
+from unjit.converter.verify.blame import explain_failure, without_faulty_pass
+from unjit.converter.verify.comparison import Tolerance
+from unjit.converter.verify.observing import Recording
+from unjit.converter.verify.plan import record_source
+from unjit.converter.verify.reference import Reference
+from unjit.converter.verify.script import check_script
+from unjit.converter.verify.verifier import Verifier
+
+
+def convert(
+    model: str | os.PathLike[str],
+    output: str | os.PathLike[str] | None = None,
+    *,
+    inputs: Sequence[Any] = (),
+    examples: Sequence[GivenExample] = (),
+    optimize: Level = "exact",
+    flat: bool = False,
+    static: bool = False,
+    to: Sequence[str] = (),
+    precision: Precision = "fp32",
+    libraries: Sequence[str] = (),
+    verify: bool = True,
+    force: bool = False,
+    progress: Progress = silent,
+) -> Conversion:
+    """Turn a TorchScript or ONNX file into a folder with readable Python, and verify that it is the same model.
+
+    `inputs` has one item per argument: a spec such as `"1x3x224x224"`, or the value itself. Each of
+    `examples` is a whole call: a tuple of arguments, a file that holds one, or `{method: arguments}`.
+
+    Raises `InputError`, `UnsupportedError`, or `MismatchError` if the result differs from the source.
+    If one of the targets in `to` fails, the rest is written, and `TargetError` is raised.
+    """
+    started, path = time.monotonic(), Path(model)
+    to = list(map(usual_name, [to] if isinstance(to, str) else to))
+    _require_choice("optimize", optimize, typing.get_args(Level))
+    _require_choice("precision", precision, typing.get_args(Precision))
+    for name in to:
+        _require_choice("a target", name, list(TARGETS))
+    if precision != "fp32" and not to:
+        raise InputError("the precision is that of a target, and none is given", "Add one with --to.")
+    options = Options(optimize, flat, static, libraries=tuple(map(_portable, libraries)))
+    folder = default_folder(path) if output is None else Path(output)
+    destination = Destination(folder, force=force, inputs=[path, *named_files(inputs, examples)])
+    with working_conditions(), ThreadPoolExecutor(1) as background:
+        progress(f"Reading {path}")
+        source = open_source(path, options.libraries)
+        destination.check()
+        source_hash = background.submit(sha256, path)
+        calls = given_examples(source, inputs, examples)
+        program = source.program()
+        calls = with_recorded(source, program, calls)
+        if verify or static or to:
+            require_examples(source, calls, ["convert", str(path)])
+        with destination.staging() as scratch:
+            made = build(program, options, calls, scratch, progress)  # before the source runs, which may change it
+            del program
+            conversion = _summary(source, made, folder)
+            reference = Reference([], _is_exact(source, options), source.libraries)
+            if verify:
+                made, verdict, reference.recording = _verify(source, made, calls, scratch, progress)
+                conversion = replace(
+                    _summary(source, made, folder), verdict=verdict, notes=_notes(options, made.options)
+                )
+            if conversion.verdict is not None and not conversion.verdict:
+                destination = destination.for_failure()
+                conversion.folder = destination.path
+            else:
+                recording = reference.recording
+                if to:
+                    recording = recording or record_source(source, calls, second_size=not static)
+                    conversion.targets = _targets(source, made.folder, recording, to, precision, verify, progress)
+                keep_targets(conversion, made.folder, source_hash.result(), recording, progress)
+            conversion.stores_examples = verify and any(example.is_given for example in calls)
+            progress(f"Finishing {conversion.folder}")
+            _complete(made.folder, source, reference, conversion, source_hash.result())
+            destination.receive(made.folder)
+    conversion.seconds = time.monotonic() - started
+    if conversion.verdict is not None and not conversion.verdict:
+        raise MismatchError(conversion)
+    if not all(conversion.targets):
+        raise TargetError(conversion)
+    return conversion
+
+
+def _require_choice(what: str, given: str, choices: Sequence[str]) -> None:
+    if given not in choices:
+        raise InputError(f"{what} is one of {', '.join(choices)}, not {given!r}")
+
+
+def _verify(
+    source: Source, made: Build, examples: Sequence[Example], scratch: Path, progress: Progress
+) -> tuple[Build, Verdict, Recording]:
+    progress("Running the source")
+    recording = record_source(source, examples, second_size=not made.options.static)
+    gc.collect()  # the IR is full of cycles, and holds the source's weights
+    progress("Verifying")
+    verifier = Verifier(source, recording, None if _is_exact(source, made.options) else Tolerance())
+    verdict = verifier.verify(made.folder)
+    if not verdict:
+        progress("The results differ: looking for the cause")
+        if sound := without_faulty_pass(verifier, made, examples, scratch):
+            made, verdict = sound
+        else:
+            explain_failure(verifier, verdict, made.folder, twin=None)
+    return made, verdict, verifier.recording(verdict.executor)
+
+
+def _targets(
+    source: Source,
+    folder: Path,
+    recording: Recording,
+    names: Sequence[str],
+    precision: Precision,
+    verify: bool,
+    progress: Progress,
+) -> list[TargetResult]:
+    from unjit.converter.targets.exporting import export, source_milliseconds  # only a target pays for these imports
+
+    results = export(
+        folder, recording, names, precision=precision, verify=verify, program=source.program, progress=progress
+    )
+    if timed := [result for result in results if result.status == "verified"]:
+        progress("Timing the source")
+        milliseconds = source_milliseconds(source, recording[0][0])
+        for result in timed:
+            result.source_milliseconds = milliseconds
+    return results
+
+
+def _is_exact(source: Source, options: Options) -> bool:
+    return source.shares_kernels and options.optimize != "fast"
+
+
+def _portable(library: str) -> str:
+    return os.path.abspath(library) if os.path.isfile(library) else library
+
+
+def _summary(source: Source, made: Build, folder: Path) -> Conversion:
+    ops = made.outcome.ops_before, made.outcome.ops_after
+    return Conversion(source.path, folder, made.options, None, *ops, made.outcome.passes, made.classes, made.lines)
+
+
+def _notes(asked: Options, used: Options) -> list[str]:
+    if used == asked:
+        return []
+    if len(used.skip) == 1:
+        return [f"the pass {used.skip[0]} changed the results, so it was left out"]
+    instead = "all of them were left out" if used.skip else f"--optimize {used.optimize} was used instead"
+    return [f"several passes changed the results, so {instead}"]
+
+
+def _complete(folder: Path, source: Source, reference: Reference, conversion: Conversion, source_hash: str) -> None:
+    """Add all that goes with model.py and its weights."""
+    (folder / "check.py").write_bytes(check_script().encode())
+    try:
+        reference.save(folder / "reference.pt")
+    except RuntimeError as error:  # torch's writer hides the file's own error behind one about its position
+        raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+    renamed = source.write_extra_files(folder / "extra")
+    conversion.notes += [f"the extra file {name!r} was written as extra/{place}" for name, place in renamed.items()]
+    write_report(folder, conversion, source_hash=source_hash, methods=list(source.methods))

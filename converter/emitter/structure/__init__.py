@@ -1,1 +1,0 @@
-"""Reshape the IR like the Python that it will become."""

@@ -1,1 +1,0 @@
-"""Functions whose source is copied into `model.py` when it needs them."""

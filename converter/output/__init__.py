@@ -1,0 +1,1 @@
+"""The output folder, and the files in it that no target owns."""

@@ -1,0 +1,80 @@
+"""Hold a model, or the one in a folder, against recorded calls."""
+
+from __future__ import annotations
+
+import ast
+import sys
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from unjit.converter.sources.loaded import Loaded
+from unjit.converter.values import (
+    describe,
+    error_line,
+    plain,
+)
+from unjit.converter.verify.comparison import (
+    Comparison,
+    Tolerance,
+)
+from unjit.converter.verify.observing import Recording, Subject
+
+LOAD_FAILURE = "model.py does not load"
+
+
+def judge(subject: Subject, recording: Recording, tolerance: Tolerance | None) -> Comparison:
+    """Make the recorded calls, up to the first at which the model does something else."""
+    comparison = Comparison(tolerance)
+    for number, (call, expected) in enumerate(recording, 1):
+        got = subject.run(call)
+        if got.raised is None and expected.raised is None:
+            comparison.compare(got.result, expected.result, "result")
+            if not comparison.differences and expected.views not in (None, got.views):
+                comparison.differences.append("the result shares memory with an input on one side only")
+        elif not (got.raised and expected.raised and got.raised.endswith(expected.raised.partition(": ")[2])):
+            ours, theirs = (f"raises {seen.raised}" if seen.raised else "returns" for seen in (got, expected))
+            comparison.differences.append(f"the model {ours}, where the source {theirs}")
+        for index in sorted({*got.written, *expected.written}):
+            ours, theirs = (seen.written.get(index, plain(call.args[index])) for seen in (got, expected))
+            comparison.compare(ours, theirs, f"after the call, argument {index + 1}")
+        for path, value in expected.state.items():
+            comparison.compare(subject.attribute(path), value, f"after the call, self.{path}")
+        for path in sorted(got.state.keys() - expected.state.keys()):
+            # A trace may write to a constant of its graph, which is no attribute there. Later results show that.
+            if path in expected.attributes or path not in subject.unsaved:
+                comparison.differences.append(f"the model changes self.{path}, and the source does not")
+        if comparison.differences:
+            place = f"call {number}, {call.method}{describe(call.args)}"
+            comparison.differences = [f"{place}: {difference}" for difference in comparison.differences]
+            break
+    return comparison
+
+
+def load_model(folder: Path, code: ast.Module | None = None, **names: Any) -> nn.Module:
+    """Run model.py, or other code in its place that may use these names, without leaving a cache in its folder."""
+    path = folder.resolve() / "model.py"
+    sys.modules["unjit_model"] = module = types.ModuleType("unjit_model")
+    vars(module).update(names, __file__=str(path))
+    sys.path.append(str(path.parent))  # its owner may have split it into several files
+    try:
+        exec(compile(code or path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    finally:
+        sys.path.remove(str(path.parent))
+    with torch.random.fork_rng(devices=[]):
+        model: nn.Module = module.load()
+    return model
+
+
+def judge_folder(
+    folder: Path, recording: Recording, tolerance: Tolerance | None, load: Callable[[Path], nn.Module] = load_model
+) -> Comparison:
+    try:
+        subject = Subject(Loaded(load(folder)))
+    except Exception as error:
+        return Comparison(tolerance, [f"{LOAD_FAILURE}: {error_line(error)}"])
+    return judge(subject, recording, tolerance)

@@ -1,0 +1,27 @@
+"""check.py, which is the verifier's own code in one file."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from unjit.converter.output.assembling import assembled, docstring_of
+
+# These import only torch, the standard library and each other, and no two define the same name.
+PARTS = [
+    Path(__file__).parents[1] / f"{name}.py"
+    for name in (
+        "values",
+        "sources/loaded",
+        "sources/torchscript/running",
+        "sources/onnx/running",
+        "verify/comparison",
+        "verify/observing",
+        "verify/judging",
+        "verify/reference",
+        "verify/command",
+    )
+]
+
+
+def check_script() -> str:
+    return assembled(docstring_of(PARTS[-1]), PARTS)

@@ -1,0 +1,1 @@
+"""What holds for a program: aliases and effects, ranks and dtypes, sizes, strides."""

@@ -1,0 +1,126 @@
+"""What an op's kind alone says about it: PyTorch's schemas and tags, and the places where they fall short."""
+
+from __future__ import annotations
+
+from functools import cache
+
+import torch
+
+from unjit.passes.ir.schemas import arguments_of, kernel_of, schema_of
+
+
+def names(text: str) -> frozenset[str]:
+    """The aten ops with these space-separated names."""
+    return frozenset(f"aten::{name}" for name in text.split())
+
+
+def base_of(kind: str) -> str:
+    """The kind without its overload."""
+    return kind.partition(".")[0]
+
+
+CONVOLUTIONS = names("conv1d conv2d conv3d")
+TRANSPOSED_CONVOLUTIONS = names("conv_transpose1d conv_transpose2d conv_transpose3d")
+DROPOUTS = names("dropout feature_dropout alpha_dropout feature_alpha_dropout")
+# With a known rank, these can be written as `n, c = x.shape` and `x[..., 0]`.
+SPELLED_BY_RANK = ("aten::size.int", "aten::slice.Tensor", "aten::select.int")
+
+_TRUSTED_NAMESPACES = ("aten::", "prim::", "quantized::")
+
+# A composite op may return its input whatever its schema says, as `dropout`, `type_as` and `einsum` do. These never do.
+_FRESH_COMPOSITES = (
+    CONVOLUTIONS
+    | TRANSPOSED_CONVOLUTIONS
+    | names(
+        """linear bilinear matmul batch_norm layer_norm group_norm instance_norm rms_norm softmax log_softmax pad
+        scaled_dot_product_attention max_pool1d max_pool2d max_pool3d avg_pool1d adaptive_avg_pool1d adaptive_avg_pool2d
+        adaptive_avg_pool3d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d
+        upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d relu6 selu prelu square where clip multiply divide
+        true_divide subtract concat concatenate __and__ __or__ __xor__ lstm gru lstm_cell gru_cell one_hot outer tile
+        repeat_interleave std var argsort grid_sampler"""
+    )
+)
+_UNDECLARED_VIEWS = names("_unsafe_view unsafe_split unsafe_split_with_sizes lift dequantize _to_dense _coalesce")
+
+# The argument that turns off an op's randomness, or its undeclared update of running statistics, when False or 0.
+SWITCHES = ("train", "training", "use_input_stats", "dropout_p", "dropout")
+UPDATES_STATISTICS = names(
+    """batch_norm native_batch_norm _batch_norm_impl_index cudnn_batch_norm miopen_batch_norm instance_norm
+    batch_norm_update_stats"""
+)
+
+_ANNOUNCEMENTS = names("warn save wait") | {"prim::Print", "prim::RaiseException", "prim::TimePoint"}
+_GLOBAL_WRITES = names("set_grad_enabled manual_seed seed backward grad") | {"prim::Enter", "prim::Exit"}
+_RESHAPES_IN_PLACE = names("set_ set_data resize_ resize_as_")
+
+
+def is_size_query(kind: str) -> bool:
+    return base_of(kind) in ("aten::size", "aten::dim", "aten::numel", "prim::shape") or kind == "aten::len.Tensor"
+
+
+def is_trusted(kind: str) -> bool:
+    """Whether the op is PyTorch's own, so that what this module says of it holds."""
+    return kind.startswith(_TRUSTED_NAMESPACES) and schema_of(kind) is not None
+
+
+@cache
+def has_tag(kind: str, tag: torch.Tag) -> bool:
+    return is_dispatched(kind) and tag in kernel_of(kind).tags
+
+
+@cache
+def is_dispatched(kind: str) -> bool:
+    """Whether it is a tensor op, and not one of TorchScript's built-ins for numbers and containers."""
+    return schema_of(kind) is not None and torch._C._dispatch_has_kernel(kind)
+
+
+@cache
+def is_composite(kind: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(kind, "CompositeImplicitAutograd")
+
+
+@cache
+def written_arguments(kind: str) -> tuple[str, ...]:
+    declared = tuple(arg.name for arg in arguments_of(kind) if arg.alias_info and arg.alias_info.is_write)
+    return declared or tuple(arg.name for arg in arguments_of(kind)[:1] if base_of(kind) in _RESHAPES_IN_PLACE)
+
+
+@cache
+def shared_arguments(kind: str) -> tuple[str, ...]:
+    """The arguments that may share memory with the results, or afterwards with each other."""
+    arguments, base = arguments_of(kind), base_of(kind)
+    declared = tuple(argument.name for argument in arguments if argument.alias_info)
+    is_candid = is_dispatched(kind) and base not in _UNDECLARED_VIEWS | _RESHAPES_IN_PLACE and "sparse" not in base
+    if is_candid and (declared or base in _FRESH_COMPOSITES or not is_composite(kind)):
+        return declared
+    return tuple(argument.name for argument in arguments)
+
+
+@cache
+def is_view(kind: str) -> bool:
+    """Whether the schema says that the result is, or may be, a view of an argument."""
+    return not written_arguments(kind) and any(argument.alias_info for argument in arguments_of(kind))
+
+
+@cache
+def reshapes_in_place(kind: str) -> bool:
+    """Whether it changes the sizes or strides of what it writes to, as `unsqueeze_` and any `out=` may."""
+    has_out = any(argument.is_out for argument in arguments_of(kind))
+    return has_out or base_of(kind) in _RESHAPES_IN_PLACE or has_tag(kind, torch.Tag.inplace_view)
+
+
+@cache
+def is_random(kind: str) -> bool:
+    takes_generator = any(argument.name == "generator" for argument in arguments_of(kind))
+    return takes_generator or "dropout" in kind or has_tag(kind, torch.Tag.nondeterministic_seeded)
+
+
+@cache
+def is_announcement(kind: str) -> bool:
+    """Whether it is there for what it prints, raises or awaits. An op without results can have no other purpose."""
+    schema = schema_of(kind)
+    return base_of(kind) in _ANNOUNCEMENTS or schema is None or not schema.returns
+
+
+def writes_global_state(kind: str) -> bool:
+    return base_of(kind) in _GLOBAL_WRITES

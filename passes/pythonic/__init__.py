@@ -1,0 +1,1 @@
+"""Passes that bring the IR into the shape of the Python that it will become."""
