@@ -86,6 +86,8 @@ LEVELS: dict[Level, tuple[Pass, ...]] = {
     "exact": (*_CLEAN, *_LAYOUT),
     "fast": (drop_dropouts, *_CLEAN, *_FUSE, *_LAYOUT, use_channels_last, transpose_weights, drop_idle_layers),
 }
+# The other fusions serve torch's own kernels, and would only be taken apart again.
+_FOR_LOWERING: tuple[Pass, ...] = (recover_scalars, drop_dropouts, *_CLEAN, fold_batch_norm, fold_pads, *_LAYOUT)
 # At every level. These make Python compute what TorchScript does.
 _PYTHONS_MEANING: tuple[Pass, ...] = (
     restore_counted_loops,  # first, so that no counter counts as an integer that may overflow
@@ -148,6 +150,14 @@ def optimize(
             rewrites[rewrite.__name__] += count
     context.shapes.mark_ranks()
     return Outcome(before, count_ops(program), dict(rewrites))
+
+
+def prepare_for_lowering(program: Program, examples: Sequence[tuple[Any, ...]], skip: Collection[str] = ()) -> None:
+    """Rewrite the program in place. The result holds only at the ranks and dtypes of the examples."""
+    context = Context(program, examples, given="forms", fast=True)
+    for rewrite in _FOR_LOWERING:
+        if rewrite.__name__ not in skip:
+            run_pass(rewrite, context)
 
 
 def make_pythonic(program: Program, helpers: ModuleType) -> set[Op]:

@@ -55,10 +55,12 @@ def test_only_the_command_line_knows_typer_and_rich():
 @pytest.mark.parametrize(
     ("part", "later"),
     [
-        ("passes/ir", "analysis|ops|exact|fast|layout|pythonic|lower|context|pipeline"),
-        ("passes/(ops|analysis)", "exact|fast|pythonic|pipeline"),
-        ("passes/(exact|fast|layout|pythonic)", "lower|pipeline"),
-        ("passes/lower", "exact|fast|pythonic|pipeline"),
+        ("passes/ir", "small|analysis|ops|exact|fast|layout|pythonic|lower|fitting|context|pipeline"),
+        ("passes/small", "analysis|ops|exact|fast|layout|pythonic|lower|fitting|context|pipeline"),
+        ("passes/(ops|analysis)", "exact|fast|pythonic|lower|fitting|pipeline"),
+        ("passes/(exact|fast|layout|pythonic)", "lower|fitting|pipeline"),
+        ("passes/lower", "exact|fast|pythonic|fitting|pipeline"),
+        ("passes/fitting", "analysis|ops|exact|fast|layout|pythonic|lower|pipeline"),
         ("converter/sources", "emitter|verify|output|targets|pnnx|api"),
         ("converter/inputs", "emitter|verify|output|targets|pnnx|api"),
         ("converter/emitter", "sources|inputs|verify|output|targets|pnnx|api"),
@@ -98,6 +100,6 @@ def test_the_helpers_of_model_py_stand_alone():
     assert packages - sys.stdlib_module_names == {"torch"}
 
 
-def test_the_public_module_only_gathers_names():
-    kinds = {type(node) for node in ast.parse((ROOT / "unjit/__init__.py").read_text()).body}
-    assert kinds == {ast.Expr, ast.ImportFrom, ast.Assign}
+def test_the_writers_read_the_lowering_and_export_nothing_through_torch():
+    assert not users_of(r"^(torch\.(export|onnx|fx)|onnxscript|onnx_ir|sympy)\b")
+    assert not importers(r"unjit\.passes\.(ops|analysis|lower)\b", "converter/targets/(onnx|ncnn|mnn|litert|paddle)")

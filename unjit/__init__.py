@@ -1,11 +1,16 @@
 """Turn a TorchScript file back into readable, verified Python."""
 
-from unjit.converter.api.checking import check
-from unjit.converter.api.conversion import convert
-from unjit.converter.api.inspection import inspect
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from unjit.converter.errors import InputError, MismatchError, TargetError, UnjitError, UnsupportedError
 from unjit.converter.results import Conversion, Fault, Inspection, LayerError, ModuleSummary, Options, Verdict
 from unjit.converter.targets.results import Defaults, Nnapi, Port, TargetResult
+
+if TYPE_CHECKING:
+    from unjit.converter.api.checking import check
+    from unjit.converter.api.conversion import convert
+    from unjit.converter.api.inspection import inspect
 
 __all__ = [
     "Conversion",
@@ -28,3 +33,15 @@ __all__ = [
     "convert",
     "inspect",
 ]
+_OPERATIONS = {"check": "checking", "convert": "conversion", "inspect": "inspection"}
+
+
+def __getattr__(name: str) -> Any:
+    """The operations import torch, which takes seconds, and the command's `--help` lies below this module too."""
+    if name not in _OPERATIONS:
+        raise AttributeError(f"module 'unjit' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"unjit.converter.api.{_OPERATIONS[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -22,6 +22,7 @@ from unjit.converter.inputs.calls import (
     named_files,
     require_examples,
     with_recorded,
+    with_second_size,
 )
 from unjit.converter.limits import working_conditions
 from unjit.converter.output.folder import Destination, default_folder
@@ -29,7 +30,8 @@ from unjit.converter.output.report import sha256, write_report
 from unjit.converter.progress import Progress, silent
 from unjit.converter.results import Conversion, Level, Options, Verdict
 from unjit.converter.sources.interface import Source, open_source
-from unjit.converter.targets import TARGETS, usual_name
+from unjit.converter.targets import OPSETS, TARGETS, usual_name
+from unjit.converter.targets.order import Order
 from unjit.converter.targets.results import Precision, TargetResult
 from unjit.converter.verify.blame import explain_failure, without_faulty_pass
 from unjit.converter.verify.comparison import Tolerance
@@ -45,12 +47,14 @@ def convert(
     output: str | os.PathLike[str] | None = None,
     *,
     inputs: Sequence[Any] = (),
+    inputs2: Sequence[Any] = (),
     examples: Sequence[GivenExample] = (),
     optimize: Level = "exact",
     flat: bool = False,
     static: bool = False,
     to: Sequence[str] = (),
     precision: Precision = "fp32",
+    opset: int | None = None,
     libraries: Sequence[str] = (),
     verify: bool = True,
     force: bool = False,
@@ -60,6 +64,7 @@ def convert(
 
     `inputs` has one item per argument: a spec such as `"1x3x224x224"`, or the value itself. Each of
     `examples` is a whole call: a tuple of arguments, a file that holds one, or `{method: arguments}`.
+    `inputs2` gives a second size, like `inputs`. The axes that differ stay free in the targets.
 
     Raises `InputError`, `UnsupportedError`, or `MismatchError` if the result differs from the source.
     If one of the targets in `to` fails, the rest is written, and `TargetError` is raised.
@@ -72,9 +77,15 @@ def convert(
         _require_choice("a target", name, list(TARGETS))
     if precision != "fp32" and not to:
         raise InputError("the precision is that of a target, and none is given", "Add one with --to.")
+    if opset is not None and "onnx" not in to:
+        raise InputError("the opset is that of an ONNX file, and none is written", "Add --to onnx.")
+    if opset is not None and opset not in OPSETS:
+        raise InputError(f"the opset is a whole number from {OPSETS[0]} to {OPSETS[-1]}, not {opset!r}")
+    if static and inputs2:
+        raise InputError("--static fixes all sizes, and --input2 leaves some free", "Give one of them.")
     options = Options(optimize, flat, static, libraries=tuple(map(_portable, libraries)))
     folder = default_folder(path) if output is None else Path(output)
-    destination = Destination(folder, force=force, inputs=[path, *named_files(inputs, examples)])
+    destination = Destination(folder, force=force, inputs=[path, *named_files([*inputs, *inputs2], examples)])
     with working_conditions(), ThreadPoolExecutor(1) as background:
         progress(f"Reading {path}")
         source = open_source(path, options.libraries)
@@ -82,7 +93,7 @@ def convert(
         source_hash = background.submit(sha256, path)
         calls = given_examples(source, inputs, examples)
         program = source.program()
-        calls = with_recorded(source, program, calls)
+        calls = with_second_size(source, with_recorded(source, program, calls), inputs2)
         if verify or static or to:
             require_examples(source, calls, ["convert", str(path)])
         with destination.staging() as scratch:
@@ -102,7 +113,8 @@ def convert(
                 recording = reference.recording
                 if to:
                     recording = recording or record_source(source, calls, second_size=not static)
-                    conversion.targets = _targets(source, made.folder, recording, to, precision, verify, progress)
+                    order = Order(source, [example.call for example in calls], made.options, precision, opset)
+                    conversion.targets = _targets(order, made.folder, recording, to, verify, progress)
                 keep_targets(conversion, made.folder, source_hash.result(), recording, progress)
             conversion.stores_examples = verify and any(example.is_given for example in calls)
             progress(f"Finishing {conversion.folder}")
@@ -140,22 +152,16 @@ def _verify(
 
 
 def _targets(
-    source: Source,
-    folder: Path,
-    recording: Recording,
-    names: Sequence[str],
-    precision: Precision,
-    verify: bool,
-    progress: Progress,
+    order: Order, folder: Path, recording: Recording, names: Sequence[str], verify: bool, progress: Progress
 ) -> list[TargetResult]:
     from unjit.converter.targets.exporting import export, source_milliseconds  # only a target pays for these imports
+    from unjit.converter.targets.interface import named
 
-    results = export(
-        folder, recording, names, precision=precision, verify=verify, program=source.program, progress=progress
-    )
+    targets = {name: named(name) for name in names}
+    results = export(folder, recording, order, targets, verify=verify, progress=progress)
     if timed := [result for result in results if result.status == "verified"]:
         progress("Timing the source")
-        milliseconds = source_milliseconds(source, recording[0][0])
+        milliseconds = source_milliseconds(order.source, recording[0][0])
         for result in timed:
             result.source_milliseconds = milliseconds
     return results

@@ -86,6 +86,10 @@ def convert(
         typer.Option("-o", "--output", metavar="DIR", help="By default named after the model.", readable=False),
     ] = None,
     inputs: Inputs = None,
+    inputs2: Annotated[
+        list[str] | None,
+        typer.Option("--input2", metavar="SPEC", help="A second size, like --input. The axes that differ stay free."),
+    ] = None,
     examples: Examples = None,
     optimize: Annotated[
         Optimize, typer.Option(help="exact keeps every output bit; fast also folds weights, within a tolerance.")
@@ -99,6 +103,9 @@ def convert(
         typer.Option(metavar="TARGET", help=f"Also write, and verify: {', '.join(TARGETS)}. May be repeated."),
     ] = None,
     precision: Annotated[Precision, typer.Option(help="Of the weights in a target's files.")] = Precision.FP32,
+    opset: Annotated[
+        int | None, typer.Option(metavar="N", help="Of model.onnx. By default, the lowest that the model needs.")
+    ] = None,
     libraries: Libraries = None,
     no_verify: Annotated[bool, typer.Option("--no-verify", help="Do not run the models. Needs no input.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Overwrite edited results in DIR. Other files stay.")] = False,
@@ -116,12 +123,14 @@ def convert(
                 model,
                 output,
                 inputs=inputs or (),
+                inputs2=inputs2 or (),
                 examples=examples or (),
                 optimize=optimize.value,
                 flat=flat,
                 static=static,
                 to=to or (),
                 precision=precision.value,
+                opset=opset,
                 libraries=libraries or (),
                 verify=not no_verify,
                 force=force,

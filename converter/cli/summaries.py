@@ -63,6 +63,8 @@ def of_target(target: TargetResult) -> Iterator[Text]:
         beside = f", the source {target.source_milliseconds:,.2f} ms" if target.source_milliseconds else ""
         yield row("", f"a call takes {target.milliseconds:,.2f} ms{beside}")
     yield row("", f"wrote {', '.join(target.files)}")
+    if free := [f"{port.name} [{', '.join(map(str, port.shape))}]" for port in target.inputs if port.example]:
+        yield row("", f"it has free sizes: {listed(free, 3)}")
     if nnapi := target.nnapi:
         level = f"feature level {nnapi.level}" if nnapi.level else f"kept off by {listed(nnapi.obstacles)}"
         relaxed = "fit float16" if nnapi.fits_float16 else "exceed float16, so do not relax the precision"

@@ -16,7 +16,7 @@ from unjit.converter.inputs.files import read_example
 from unjit.converter.inputs.specs import TensorSpec, parse_input
 from unjit.converter.inputs.values import embedding_rows, make_tensor, with_token_range
 from unjit.converter.sources.interface import Parameter, Signature, Source
-from unjit.converter.values import Call, describe, map_tensors, tensors
+from unjit.converter.values import Call, describe, kind_of, map_tensors, tensors
 from unjit.converter.wording import counted
 from unjit.passes.ir import Program
 
@@ -36,14 +36,14 @@ class Example:
 
 
 def given_examples(source: Source, inputs: Sequence[Any], examples: Sequence[GivenExample]) -> list[Example]:
-    found = [_from_inputs(source, inputs)] if inputs else []
+    found = [_from_inputs(source, inputs, "--input")] if inputs else []
     for example in examples:
         if isinstance(example, Mapping):
-            found += [_from_value(_method(source, name), args, "the example") for name, args in example.items()]
+            found += [_from_value(source, _method(source, name), args, "the example") for name, args in example.items()]
         elif isinstance(example, str | os.PathLike):
             found.append(_from_file(source, os.fspath(example)))
         else:
-            found.append(_from_value(_method(source), example, "the example"))
+            found.append(_from_value(source, _method(source), example, "the example"))
     return found
 
 
@@ -57,6 +57,30 @@ def with_recorded(source: Source, program: Program, given: list[Example]) -> lis
             examples.append(_made_up(signature, args, f"the input made from its recorded shapes {args}", rows))
     order = list(source.methods)
     return sorted(examples, key=lambda example: order.index(example.call.method))
+
+
+def with_second_size(source: Source, examples: list[Example], inputs: Sequence[Any]) -> list[Example]:
+    """Add the call that `--input2` describes. Its dtypes and ranges are the first call's, unless it names its own."""
+    if not inputs:
+        return examples
+    main = [each for each in examples if each.call.method == _method(source).name]
+    if not main:
+        raise InputError("--input2 gives a second size, and there is no first", "Give that with --input.")
+    second = _from_inputs(source, inputs, "--input2", main[0].call.args)
+    if _outline(second.call.args) != _outline(main[0].call.args):
+        raise InputError(
+            "--input2 may differ from the first call only in the sizes of its tensors",
+            f"The first has {_forms(main[0].call.args)}, and --input2 has {_forms(second.call.args)}",
+        )
+    return [*main, second, *examples[len(main) :]]
+
+
+def _outline(args: tuple[Any, ...]) -> Any:
+    return map_tensors(lambda tensor: (tensor.dtype, tensor.dim()), args)
+
+
+def _forms(args: tuple[Any, ...]) -> str:
+    return ", ".join(kind_of(arg) if isinstance(arg, torch.Tensor) else describe(arg) for arg in args)
 
 
 def require_examples(source: Source, examples: Sequence[Example], command: Sequence[str]) -> None:
@@ -91,10 +115,10 @@ def _check_count(signature: Signature, count: int, origin: str) -> None:
         raise InputError(f"{signature.name} takes {takes}, and {origin} gives {count}", f"Its signature is {signature}")
 
 
-def _from_inputs(source: Source, inputs: Sequence[Any]) -> Example:
+def _from_inputs(source: Source, inputs: Sequence[Any], flag: str, like: tuple[Any, ...] = ()) -> Example:
     signature = _method(source)
-    _check_count(signature, len(inputs), "--input")
-    recorded = dict(enumerate(source.recorded_inputs.get(signature.name, ())))
+    _check_count(signature, len(inputs), flag)
+    recorded = dict(enumerate(map_tensors(_spec_of, like) or source.recorded_inputs.get(signature.name, ())))
     args = [
         _parsed(given, parameter, recorded.get(index))
         for index, (given, parameter) in enumerate(zip(inputs, signature.parameters, strict=False))
@@ -103,7 +127,7 @@ def _from_inputs(source: Source, inputs: Sequence[Any]) -> Example:
         as_the_model_takes(arg, source, recorded.get(index)) if isinstance(given, str | os.PathLike) else arg
         for index, (given, arg) in enumerate(zip(inputs, args, strict=True))
     ]
-    flags = " ".join(f"--input {given if isinstance(given, str) else describe(given)}" for given in inputs)
+    flags = " ".join(f"{flag} {given if isinstance(given, str) else describe(given)}" for given in inputs)
     return _made_up(signature, args, f"the input made from {flags}", {})
 
 
@@ -115,9 +139,17 @@ def _parsed(given: Any, parameter: Parameter, recorded: Any) -> Any:
     if isinstance(recorded, TensorSpec) and not recorded.shape and given.removeprefix("-").isdecimal():
         return torch.tensor(parse_input(given, "float" if len(given) > 18 else "int")).to(recorded.dtype)
     value = parse_input(given, parameter.type)
-    if isinstance(value, TensorSpec) and isinstance(recorded, TensorSpec) and not value.names_dtype:
-        return replace(value, dtype=recorded.dtype)
+    if isinstance(value, TensorSpec) and isinstance(recorded, TensorSpec):
+        value = value if value.names_dtype else replace(value, dtype=recorded.dtype)
+        return replace(value, span=recorded.span) if recorded.span and not value.span else value
     return value
+
+
+def _spec_of(tensor: torch.Tensor) -> TensorSpec:
+    """Ids beyond those of the tensor may not be in the model's table."""
+    spec = TensorSpec(tuple(tensor.shape), tensor.dtype)
+    has_ids = spec.is_integral and tensor.numel() and not ((tensor == 0) | (tensor == 1)).all()
+    return replace(spec, span=(int(tensor.min()), int(tensor.max()) + 1)) if has_ids else spec
 
 
 def _made_up(signature: Signature, args: Sequence[Any], origin: str, rows: Mapping[str, int]) -> Example:
@@ -147,7 +179,7 @@ def _from_file(source: Source, text: str) -> Example:
     method, separator, file = text.partition("=")
     names_method = separator and method.isidentifier() and not os.path.exists(text)
     signature, file = (_method(source, method), file) if names_method else (_method(source), text)
-    example = _from_value(signature, read_example(Path(file)), f"the example in {file}")
+    example = _from_value(source, signature, read_example(Path(file)), f"the example in {file}")
     if Path(file).suffix.lower() in (".npy", ".npz"):
         recorded = dict(enumerate(source.recorded_inputs.get(signature.name, ())))
         args = (as_the_model_takes(arg, source, recorded.get(index)) for index, arg in enumerate(example.call.args))
@@ -170,11 +202,11 @@ def as_the_model_takes(array: Any, source: Source, recorded: Any) -> Any:
     return array.to(dtypes.pop() if len(dtypes) == 1 else torch.float32)
 
 
-def _from_value(signature: Signature, value: Any, origin: str) -> Example:
+def _from_value(source: Source, signature: Signature, value: Any, origin: str) -> Example:
     parameters = signature.parameters
     first = parameters[0].type if parameters else ""
     if isinstance(value, dict) and not (first.startswith("Dict") and parameters[0].name not in value):
-        value = _by_name(signature, value, origin)
+        value = _by_name(source, signature, value, origin)
     elif isinstance(value, list) and not (first.startswith("List") and len(signature.required) == 1):
         value = tuple(value)
     args = value if isinstance(value, tuple) else (value,)
@@ -182,15 +214,16 @@ def _from_value(signature: Signature, value: Any, origin: str) -> Example:
     return Example(Call(signature.name, tuple(map(_fitted, args, parameters))), origin, is_given=bool(args))
 
 
-def _by_name(signature: Signature, values: dict[Any, Any], origin: str) -> tuple[Any, ...]:
+def _by_name(source: Source, signature: Signature, values: dict[Any, Any], origin: str) -> tuple[Any, ...]:
     if len(values) == 1 == len(signature.required):
         return tuple(values.values())
-    for names in ([each.name for each in signature.parameters], list(map(str, range(len(values))))):
+    own = source.port_names[0] if source.port_names else []
+    for names in (own, [each.name for each in signature.parameters], list(map(str, range(len(values))))):
         if set(names[: len(values)]) == set(values):
             return tuple(values[name] for name in names[: len(values)])
     raise InputError(
         f"{origin} names {', '.join(map(str, values))}, which are not the first arguments of {signature.name}",
-        f"Its signature is {signature}",
+        f"Its inputs are {', '.join(own)}" if own else f"Its signature is {signature}",
     )
 
 

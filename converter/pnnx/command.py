@@ -23,8 +23,9 @@ from unjit.converter.pnnx.request import WEIGHTS, Request
 from unjit.converter.progress import Progress, silent
 from unjit.converter.results import Conversion
 from unjit.converter.sources.interface import open_source
+from unjit.converter.targets.order import Order
 from unjit.converter.targets.results import TargetResult
-from unjit.converter.values import tensors
+from unjit.converter.values import Call, tensors
 from unjit.converter.verify.comparison import Tolerance
 from unjit.converter.verify.judging import judge
 from unjit.converter.verify.reference import Reference
@@ -73,7 +74,8 @@ def run(request: Request, progress: Progress = silent) -> Outcome:
             reference = Reference.read(folder / "reference.pt")
             if "pnnxpy" in request.paths:  # first, so that it is there whatever becomes of the others
                 outcome.files += place(_python(request, calls, folder, reference))
-            for result, files in Formats(request, source, calls, folder, reference.recording, progress).write():
+            order = Order(source, [Call("forward", args) for args in calls.examples], conversion.options, as_pnnx=True)
+            for result, files in Formats(request, order, calls, folder, reference.recording, progress).write():
                 outcome.targets.append(result)
                 outcome.files += place(files)
                 outcome.warnings += [f"{result.name}: {note}" for note in result.notes]

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
-from unjit.converter.pnnx import onnx_file
 from unjit.converter.pnnx.inputs import Calls, flattened
 from unjit.converter.pnnx.ncnn_file import ncnn_script
 from unjit.converter.pnnx.request import Request
 from unjit.converter.progress import Progress
-from unjit.converter.sources.interface import Source
-from unjit.converter.targets import ncnn
+from unjit.converter.targets import ncnn, onnx
 from unjit.converter.targets.exporting import export
 from unjit.converter.targets.interface import Target
+from unjit.converter.targets.order import Order
 from unjit.converter.targets.pnnx.target import pnnx_target
 from unjit.converter.targets.results import STATE_FILE, Precision, TargetResult
-from unjit.converter.values import describe
 from unjit.converter.verify.observing import Recording
 
 # Each target's files, by pnnx's keys for them.
@@ -31,14 +30,11 @@ class Formats:
     """`folder` holds the verified model, and receives the files."""
 
     def __init__(
-        self, request: Request, source: Source, calls: Calls, folder: Path, recording: Recording, progress: Progress
+        self, request: Request, order: Order, calls: Calls, folder: Path, recording: Recording, progress: Progress
     ) -> None:
-        self._request, self._source, self._folder, self._progress = request, source, folder, progress
+        self._request, self._order, self._folder, self._progress = request, order, folder, progress
         self._specs = flattened(calls.specs)
-        sizes = set(map(describe, calls.examples))
-        self._has_two_sizes = len(sizes) > 1
-        # Only the sizes that were asked for: one that verification added would leave axes open.
-        self._recording = [row for row in recording if row[0].method == "forward" and describe(row[0].args) in sizes]
+        self._recording = recording
 
     def write(self) -> Iterator[tuple[TargetResult, dict[Path, Path]]]:
         """Each wanted target's result, with the staged file for each of its places."""
@@ -51,16 +47,12 @@ class Formats:
                 yield result, {place: self._folder / file for file, place in places.items() if file in result.files}
 
     def _pnnx(self) -> TargetResult:
-        return self._export(
-            "pnnx", pnnx_target(self._request.level or "fast", self._request.kept_modules, free_sizes=True)
-        )
+        return self._export("pnnx", pnnx_target(self._request.level or "fast", self._request.kept_modules))
 
     def _ncnn(self) -> TargetResult:
         result = self._export("ncnn", ncnn.TARGET, "fp16" if self._request.fp16 else "fp32")
         if result.status == "failed" and self._request.fp16 and (result := self._export("ncnn", ncnn.TARGET)):
             result.notes.append("float16 weights gave other results, so they are float32")
-        if result and self._has_two_sizes and len(set(result.checked)) < 2:
-            result.notes.append("it is known to hold only at the first sizes given")
         paths = self._request.paths
         if result and FILES["ncnn"].keys() <= paths.keys():
             script = ncnn_script(paths["ncnnpy"], paths["ncnnparam"], paths["ncnnbin"], self._specs, result)
@@ -69,21 +61,14 @@ class Formats:
         return result
 
     def _onnx(self) -> TargetResult:
-        if not self._has_two_sizes and (result := self._export("onnx", onnx_file.QUICK)):
-            return result
-        return self._export("onnx", onnx_file.THOROUGH)
+        return self._export("onnx", onnx.TARGET)
 
     def _export(self, name: str, target: Target, precision: Precision = "fp32") -> TargetResult:
         def attempt(verify: bool) -> TargetResult:
-            return export(
-                self._folder,
-                self._recording,
-                [(name, target)],
-                program=self._source.program,
-                precision=precision,
-                verify=verify,
-                progress=self._progress,
-            )[0]
+            order = replace(self._order, precision=precision)
+            return export(self._folder, self._recording, order, {name: target}, verify=verify, progress=self._progress)[
+                0
+            ]
 
         result = attempt(verify=True)
         if result.status == "not installed":

@@ -12,6 +12,8 @@ from unjit.converter.pnnx.inputs import drawing_lines
 from unjit.converter.pnnx.python_file import formatted
 from unjit.converter.targets.results import Port, TargetResult
 
+Shape = list[int | str]
+
 _TEXT = '''\
 """Run the ncnn model on seeded random inputs."""
 
@@ -71,12 +73,23 @@ def ncnn_script(place: Path, param: Path, weights: Path, specs: Sequence[TensorS
 
 
 def _feeding(port: Port) -> str:
-    reshaped = f".reshape({port.runtime_shape})" * bool(port.runtime_shape)
     cast = f".to(torch.{port.runtime_dtype})" * bool(port.runtime_dtype)
-    return f"feed(extractor, {port.name!r}, {port.name}{reshaped}{cast})"
+    return f"feed(extractor, {port.name!r}, {port.name}{_reshaping(port.shape, port.runtime_shape)}{cast})"
 
 
 def _fetching(port: Port) -> str:
-    reshaped = f".reshape({port.example or port.shape})" * bool(port.runtime_shape)
     cast = f".to(torch.{port.dtype})" * bool(port.runtime_dtype)
-    return f"{port.name} = fetch(extractor, {port.name!r}){reshaped}{cast}"
+    return (
+        f"{port.name} = fetch(extractor, {port.name!r}){_reshaping(port.runtime_shape, port.shape, port.example)}{cast}"
+    )
+
+
+def _reshaping(old: Shape | None, new: Shape | None, example: list[int] | None = None) -> str:
+    """Between a tensor and its Mat, which lacks a batch of 1, and has at most four axes."""
+    if old is None or new is None:
+        return ""
+    if all(isinstance(size, int) for size in new):
+        return f".reshape({new})"
+    if old[1:] == new or new[1:] == old:
+        return ".squeeze(0)" if len(new) < len(old) else ".unsqueeze(0)"
+    return f".reshape({example})" if example else f".flatten(0, {len(old) - len(new)})"

@@ -45,6 +45,9 @@ class Source(Protocol):
     recorded_inputs: dict[str, tuple[Any, ...]]  # by method, with a `TensorSpec` for each tensor
     libraries: list[str]  # that were loaded for its custom ops
     shares_kernels: bool  # it runs torch's own kernels, so that bits can be compared
+    # Where the format has them: the names of the main method's inputs and outputs, and the axes that it calls free.
+    port_names: tuple[list[str], list[str]] | None
+    free_axes: frozenset[tuple[int, int]] | None
 
     @property
     def executors(self) -> Sequence[str]:

@@ -12,6 +12,7 @@ TARGETS = {
     "litert": "unjit.converter.targets.litert",
     "paddle-lite": "unjit.converter.targets.paddle_lite",
 }
+OPSETS = range(11, 24)  # of ONNX
 _OTHER_NAMES = {"tflite": "litert", "tf-lite": "litert", "lite-rt": "litert", "paddlelite": "paddle-lite"}
 
 

@@ -6,7 +6,7 @@ import copy
 import functools
 import tempfile
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -14,38 +14,36 @@ import torch
 from unjit.converter.errors import InputError, UnsupportedError
 from unjit.converter.progress import Progress, silent
 from unjit.converter.sources.interface import Source
-from unjit.converter.targets.interface import RuntimeFailure, Target, named
+from unjit.converter.targets.interface import RuntimeFailure, Target
 from unjit.converter.targets.job import Job
 from unjit.converter.targets.judging import judge
-from unjit.converter.targets.results import STATE_FILE, Precision, TargetResult
+from unjit.converter.targets.order import Order
+from unjit.converter.targets.refusals import refusal
+from unjit.converter.targets.results import STATE_FILE, TargetResult
+from unjit.converter.targets.running.arrays import save_arrays
 from unjit.converter.targets.running.child import typical_seconds
-from unjit.converter.targets.running.frame import save_arrays
 from unjit.converter.values import Call, error_line
 from unjit.converter.verify.observing import Recording
 from unjit.converter.wording import listed
-from unjit.passes.ir import Program
+from unjit.passes.small.graph import Refusal
 
 
 def export(
     folder: Path,
     recording: Recording,
-    names: Sequence[str | tuple[str, Target]],
+    order: Order,
+    targets: Mapping[str, Target],
     *,
-    precision: Precision = "fp32",
     verify: bool = True,
-    into: Path | None = None,
-    program: Callable[[], Program] | None = None,
     progress: Progress = silent,
 ) -> list[TargetResult]:
-    """Write the model in `folder` for each target, beside it or `into` another folder.
+    """Write each target into `folder`, which holds the verified model.
 
-    A target that fails leaves no file and raises nothing: its result says why. A name may come with a `Target`
-    to use in place of the usual one.
+    A target that fails leaves no file and raises nothing: its result says why.
     """
-    job = functools.cache(lambda: Job(folder, recording, precision, program))
-    targets = dict((name, named(name)) if isinstance(name, str) else name for name in names)
+    job = functools.cache(lambda: Job(folder, recording, order))
     return [
-        _export(TargetResult(name, "not verified", precision), target, job, verify, into or folder, progress)
+        _export(TargetResult(name, "not verified", order.precision), target, job, verify, folder, progress)
         for name, target in targets.items()
     ]
 
@@ -70,16 +68,20 @@ def _export(
                 target.runtime.require()
             progress(f"Writing {result.name}")
             job = get_job()
-            written = target.write(job, scratch)
+            try:
+                written = target.write(job, scratch)
+            except Refusal as refused:
+                raise refusal(job, result.name, refused.obstacles) from None
             target.runtime.write_script(scratch, written)
             result.inputs, result.outputs = written.inputs, [port for port in written.outputs if not port.alarms]
             result.alarm = next((port for port in written.outputs if port.alarms), None)
             result.notes, result.nnapi, result.defaults = written.notes, written.nnapi, written.defaults
             result.duties = [*_duties_of_ports(result), *written.duties]
+            result.conditions, result.formulas = written.conditions, written.formulas
             _add_calling_notes(job, result, scratch)
             if verify:
                 progress(f"Running {result.name}")
-                judge(target, job, scratch, result)
+                judge(target, job, scratch, result, written.further)
         except UnsupportedError as error:
             result.status, result.problems = "unsupported", [error.message, *error.details]
         except InputError as error:

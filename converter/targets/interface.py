@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from unjit.converter.targets import TARGETS
+from unjit.converter.targets.calls import Sample
 from unjit.converter.targets.job import Job
 from unjit.converter.targets.results import Defaults, Nnapi, Port
 
@@ -26,6 +27,9 @@ class Written:
     defaults: Defaults | None = None
     duties: list[str] = field(default_factory=list)  # beyond what the ports say
     settings: dict[str, bool] = field(default_factory=dict)  # for the script's `start`
+    conditions: list[str] = field(default_factory=list)  # these two as a `TargetResult` has them
+    formulas: dict[str, str] = field(default_factory=dict)
+    further: Sample | None = None  # at sizes that it was not written from
 
 
 class Ran(NamedTuple):
@@ -50,7 +54,7 @@ class Runtime(Protocol):
 
 @dataclass(frozen=True)
 class Target:
-    write: Callable[[Job, Path], Written]  # into an empty folder; raises `UnsupportedError` for what it lacks
+    write: Callable[[Job, Path], Written]  # into an empty folder; raises a `Refusal` for what it lacks
     runtime: Runtime
     # If the script sets options: the runtime without them, and what an app must do where that gives other results.
     with_defaults: tuple[Runtime, str] | None = None

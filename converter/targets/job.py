@@ -1,210 +1,119 @@
-"""What every target starts from: the model as a function of tensors, and the recorded calls in that form."""
+"""What every target starts from: the recorded calls, and the source's IR, lowered with some of its sizes free."""
 
 from __future__ import annotations
 
-import enum
-import inspect
-import itertools
-import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from unjit.converter.errors import UnsupportedError
-from unjit.converter.targets.lowering.capture import capture
-from unjit.converter.targets.lowering.graph import Graph
-from unjit.converter.targets.lowering.simplify import simplified
-from unjit.converter.targets.results import Port, Precision
-from unjit.converter.values import describe, dtype_name, is_ordinary, map_tensors, tensors, typed_arguments
-from unjit.converter.verify.comparison import identical
-from unjit.converter.verify.judging import load_model
-from unjit.converter.verify.observing import Observation, Recording
+from unjit.converter.targets.calls import Calls, Sample, items_of
+from unjit.converter.targets.order import Order
+from unjit.converter.values import Call, refreshed, tensors
+from unjit.converter.verify.observing import Recording, Subject
+from unjit.converter.verify.sizes import stretched_to
+from unjit.passes.analysis.interpreter import Interpreter
 from unjit.passes.ir import Program
+from unjit.passes.lower import lower
+from unjit.passes.pipeline import prepare_for_lowering
+from unjit.passes.small.graph import Graph
 
-_NUMPY_FLOATS = {torch.float16, torch.float32, torch.float64}
+Axes: TypeAlias = frozenset[tuple[int, int]]  # each is the number of an input, and an axis of it
+Shapes: TypeAlias = tuple[tuple[int, ...], ...]  # of the inputs
 
 
-class Sample(NamedTuple):
-    inputs: list[Tensor]
-    outputs: list[Tensor]
+class Lowering(NamedTuple):
+    graph: Graph
+    samples: list[Sample]  # those at the sizes that it was made from
 
 
-class Job:
-    """Inputs are the tensors among the arguments, then the state that the model keeps between calls.
-
-    Outputs are the tensors and numbers in the result, then the arguments that were written to, then the next state.
-    """
-
-    def __init__(
-        self,
-        folder: Path,
-        recording: Recording,
-        precision: Precision = "fp32",
-        program: Callable[[], Program] | None = None,
-    ) -> None:
-        self.folder, self.precision = folder, precision
-        self.program = program  # reads the source afresh, for a target that needs its layers
-        forwards = itertools.takewhile(lambda row: row[0].method == "forward", recording)
-        calls = [(call, seen) for call, seen in forwards if seen.raised is None]
-        if not calls:
-            raise UnsupportedError("a target holds only forward, and there is no example for it")
-        call, seen = calls[0]
-        self.arguments = call.args
-        model = load_model(folder).requires_grad_(False)
-        state = _initial_state(model, calls)
-        self.module = TensorFunction(model, call.args, sorted(seen.written), list(state))
-        self.samples = list(self._samples(calls, list(state.values())))
-        if not all(map(is_ordinary, itertools.chain(*self.samples[0]))):
-            raise UnsupportedError("a target takes and returns plain tensors, not quantized, sparse or nested ones")
-        self.samples = self.samples if state else _without_spoiled(self.samples)
-        if odd := {x.dtype for x in itertools.chain(*self.samples[0]) if x.is_floating_point()} - _NUMPY_FLOATS:
-            raise UnsupportedError(f"a target takes and returns what numpy can hold, which {odd.pop()} is not")
-        if not self.samples[0].outputs:
-            raise UnsupportedError("the model returns no tensor")
-
-        arguments = dict(zip(_parameter_names(model), call.args, strict=False))
-        names = _unique(
-            [name for key, arg in arguments.items() for name, leaf in _leaves(arg, key) if isinstance(leaf, Tensor)],
-            list(state),
-            [name for name, _ in _leaves(seen.result, "output")],
-            [name for index in sorted(seen.written) for name, _ in _leaves(call.args[index], f"written_{index}")],
-            [f"next_{path}" for path in state],
-        )
-        count = len(self.samples[0].inputs)
-        self.input_names, self.output_names = names[:count], names[count:]
-        self.state_count = len(state)
-        self.initial_state = dict(zip(self.input_names[count - len(state) :], state.values(), strict=True))
-        self.fixed = [
-            f"{name}={leaf!r}"
-            for key, arg in arguments.items()
-            for name, leaf in _leaves(arg, key)
-            if not isinstance(leaf, Tensor)
-        ]
+class Job(Calls):
+    def __init__(self, folder: Path, recording: Recording, order: Order) -> None:
+        super().__init__(folder, recording)
+        self.order, self.precision = order, order.precision
+        self._lowerings: dict[tuple[Axes, tuple[Shapes, ...]], Graph] = {}
+        self._further: dict[Shapes, Sample | None] = {}
+        own = None if order.as_pnnx else order.source.port_names
+        self.has_own_names = own is not None and tuple(map(len, own)) == tuple(map(len, self.samples[0]))
+        if own and self.has_own_names:
+            self.input_names, self.output_names = own
+        elif order.as_pnnx:
+            self.input_names, self.output_names = numbered_names(*map(len, self.samples[0]))
 
     @cached_property
-    def graph(self) -> Graph:
-        """The model in the small op set, at the first sample's sizes."""
-        return simplified(capture(self.module, self.module.model, self.samples[0].inputs))
+    def program(self) -> Program:
+        program = self.order.source.program()
+        prepare_for_lowering(program, [self.arguments], self.order.options.skip)
+        return program
 
-    def ports(self) -> tuple[list[Port], list[Port]]:
-        """The inputs and outputs as the model has them, at the first sample's sizes."""
-        inputs, outputs = self.samples[0]
-        return list(map(_port, self.input_names, inputs)), list(map(_port, self.output_names, outputs))
+    @cached_property
+    def given_samples(self) -> list[Sample]:
+        """Those at the user's own sizes."""
+        count = len(self.input_names) - self.state_count
+        given = {shapes_of(list(tensors(call.args))) for call in self.order.calls if call.method == "forward"}
+        given = set() if self.order.options.static else given
+        given.add(shapes_of(self.samples[0].inputs[:count]))
+        return [sample for sample in self.samples if shapes_of(sample.inputs[:count]) in given]
 
-    def _samples(self, calls: Recording, state: list[Tensor]) -> Iterator[Sample]:
-        """Each call starts from the recorded state, so none depends on how a target did on the one before."""
-        first_call, first = calls[0]
-        for call, seen in calls:
-            if _outline(seen.state, sizes=True) != _outline(first.state, sizes=True):
-                return
-            after = [seen.state[path] for path in self.module.state]
-            if _outline(call.args) == _outline(first_call.args):
-                written = [seen.written.get(index, call.args[index]) for index in self.module.written]
-                yield Sample([*tensors(call.args), *state], _flatten((seen.result, written, after)))
-            state = after
+    def lowered(self, samples: Sequence[Sample], free: Axes) -> Lowering:
+        """From those samples that differ from the first only in the free axes. Raises a `Refusal`."""
+        samples = [each for each in samples if varying([samples[0], each]) <= free]
+        examples = {shapes_of(each.inputs): each.inputs for each in reversed(samples)}
+        key = free, tuple(dict.fromkeys(shapes_of(each.inputs) for each in samples))
+        if key not in self._lowerings:
+            names = {axis: self.name_of(axis) for axis in free}
+            self._lowerings[key] = lower(self.program, self._run, [examples[shapes] for shapes in key[1]], names)
+            self._lowerings[key].guards.mark()
+        self._lowerings[key].guards.rewind()
+        return Lowering(self._lowerings[key], samples)
 
+    def _run(self, interpreter: Interpreter, inputs: Sequence[Tensor]) -> list[Any]:
+        stored = {each.path: each for module in self.program.root.walk() for each in module.attributes.values()}
+        state = dict(zip(self.module.state, inputs[len(inputs) - self.state_count :], strict=True))
+        interpreter.state |= {stored[path]: value for path, value in (self.settled | state).items() if path in stored}
+        args, forward = self.filled(inputs), self.program.root.methods["forward"]
+        results = interpreter.call(forward, dict(zip(forward.keywords, args, strict=False)))
+        after = [interpreter.state[stored[path]] if path in stored else state[path] for path in state]
+        return items_of((results, [args[index] for index in self.module.written], after))
 
-class TensorFunction(nn.Module):
-    """A model with nothing but tensors going in and out, and no state of its own."""
+    def name_of(self, axis: tuple[int, int]) -> str:
+        """Of a free size."""
+        return f"{self.argument_names[axis[0]]}_{axis[1]}"
 
-    def __init__(self, model: nn.Module, example: tuple[Any, ...], written: list[int], state: list[str]) -> None:
-        super().__init__()
-        self.model, self.written, self.state = model, written, state
-        self._example = lambda: example  # out of sight of exporters, which would take its tensors for constants
+    def words_for(self, axes: Axes) -> str:
+        return ", ".join(f"axis {axis} of {self.argument_names[number]}" for number, axis in sorted(axes))
 
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        given = iter(inputs)
-        args = [
-            map_tensors(lambda _, copy=index in self.written: next(given).clone() if copy else next(given), arg)  # type: ignore[misc]
-            for index, arg in enumerate(self._example())
-        ]
-        places = [_place(self.model, path) for path in self.state]
-        before = [holder[name] for holder, name in places]
-        try:
-            for holder, name in places:
-                holder[name] = next(given).clone()
-            result = self.model(*typed_arguments(self.model.forward, tuple(args)))
-            after = [holder[name] for holder, name in places]
-            return tuple(_flatten((result, [args[index] for index in self.written], after)))
-        finally:
-            for (holder, name), value in zip(places, before, strict=True):
-                holder[name] = value
+    def axes_named(self, names: Sequence[str]) -> Axes:
+        inputs = enumerate(self.samples[0].inputs)
+        return frozenset((at, axis) for at, x in inputs for axis in range(x.dim()) if self.name_of((at, axis)) in names)
 
-
-def _without_spoiled(samples: list[Sample]) -> list[Sample]:
-    """Made-up values may be such that the model makes NaN of them, and a target is free to reject those."""
-    sound = [each for each in samples if _has_nan(each.inputs) or not _has_nan(each.outputs)]
-    return sound if sound and describe(sound[0].inputs) == describe(samples[0].inputs) else samples
-
-
-def _has_nan(values: list[Tensor]) -> bool:
-    return any(bool(value.isnan().any()) for value in values)
-
-
-def _initial_state(model: nn.Module, calls: Recording) -> dict[str, Tensor]:
-    """The tensors that calls change. All else that the first call sets is set on the model.
-
-    A model that makes its state on the first call starts from zeros instead. Verification shows whether that is right.
-    """
-    seen: list[Observation] = [seen for _, seen in calls[:2]]
-    state = {}
-    for path in {**seen[0].state, **seen[-1].state}:
-        first, second = seen[0].state.get(path), seen[-1].state.get(path)
-        holder, name = _place(model, path)
-        if isinstance(first, Tensor) and describe(first) == describe(second):
-            is_ready = _outline(holder[name], sizes=True) == _outline(first, sizes=True)
-            state[path] = holder[name].detach().clone() if is_ready else torch.zeros_like(first)
-        elif identical(first, second) and not any(True for _ in tensors(first)):
-            holder[name] = first
-        else:
-            raise UnsupportedError(f"self.{path} changes from call to call, and is not a tensor of a fixed size")
-    return state
+    def sample_at(self, shapes: Shapes) -> Sample | None:
+        """What the source gives at other sizes, if it takes them."""
+        if shapes not in self._further:
+            source, generator = self.order.source, torch.Generator().manual_seed(2)
+            inputs = map(stretched_to, self.samples[0].inputs, shapes)
+            call = refreshed(Call("forward", self.filled(inputs)), generator)
+            seen = Subject(source.load(source.executors[0])).run(call)
+            found = self.samples_of([(call, seen)] * (seen.raised is None), list(self.initial_state.values()))
+            self._further[shapes] = next((each for each in found if shapes_of(each.inputs) == shapes), None)
+        return self._further[shapes]
 
 
-def _place(model: nn.Module, path: str) -> tuple[dict[str, Any], str]:
-    owner, _, name = path.rpartition(".")
-    module = model.get_submodule(owner)
-    holders: list[dict[str, Any]] = [module._buffers, module._parameters]
-    return next((holder for holder in holders if name in holder), vars(module)), name
+def numbered_names(inputs: int, outputs: int) -> tuple[list[str], list[str]]:
+    return [f"in{number}" for number in range(inputs)], [f"out{number}" for number in range(outputs)]
 
 
-def _outline(value: Any, *, sizes: bool = False) -> Any:
-    return map_tensors(lambda tensor: (tensor.dtype, tensor.shape if sizes else tensor.dim()), value)
+def shapes_of(inputs: Sequence[Tensor]) -> Shapes:
+    return tuple(tuple(x.shape) for x in inputs)
 
 
-def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """The tensors and numbers in a value, or in its plain copy, with a name for each."""
-    if isinstance(value, Tensor | int | float | torch.SymInt | torch.SymFloat | torch.SymBool):
-        yield name, value
-    elif isinstance(value, tuple | list):
-        for index, item in enumerate(value):
-            yield from _leaves(item, f"{name}_{index}")
-    elif isinstance(value, dict):
-        for key, item in value.items():
-            yield from _leaves(item, f"{name}_{key}")
-    elif hasattr(value, "__dict__") and not isinstance(value, enum.Enum | nn.Module):
-        yield from _leaves(dict(sorted(vars(value).items())), name)
-
-
-def _flatten(value: Any) -> list[Tensor]:
-    return [leaf if isinstance(leaf, Tensor) else torch.full((), leaf) for _, leaf in _leaves(value, "")]
-
-
-def _parameter_names(model: nn.Module) -> list[str]:
-    return list(inspect.signature(model.forward).parameters)
-
-
-def _unique(*groups: Iterable[str]) -> list[str]:
-    names: dict[str, None] = {}
-    for wish in itertools.chain(*groups):
-        stem = re.sub(r"[\W_]+", "_", wish, flags=re.ASCII).strip("_") or "input"
-        names[next(name for n in itertools.count() if (name := f"{stem}_{n}" if n else stem) not in names)] = None
-    return list(names)
-
-
-def _port(name: str, tensor: Tensor) -> Port:
-    return Port(name, list(tensor.shape), dtype_name(tensor.dtype))
+def varying(samples: Sequence[Sample]) -> Axes:
+    return frozenset(
+        (number, axis)
+        for number, first in enumerate(samples[0].inputs)
+        for axis, size in enumerate(first.shape)
+        if any(each.inputs[number].shape[axis] != size for each in samples)
+    )

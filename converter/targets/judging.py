@@ -14,10 +14,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from unjit.converter.errors import InputError
 from unjit.converter.progress import Progress
+from unjit.converter.targets.calls import Calls, Sample
 from unjit.converter.targets.interface import RuntimeFailure, Target, named
-from unjit.converter.targets.job import Job, Sample
-from unjit.converter.targets.results import STATE_FILE, Defaults, Port, TargetResult
-from unjit.converter.values import describe, error_line
+from unjit.converter.targets.results import STATE_FILE, Defaults, TargetResult
+from unjit.converter.targets.running.shapes import free_sizes
+from unjit.converter.values import describe, dtype_name, error_line
 from unjit.converter.verify.comparison import RTOL, Comparison, Tolerance, identical
 from unjit.converter.verify.observing import Recording
 from unjit.converter.verify.verifier import is_faint
@@ -29,9 +30,9 @@ DEFAULTS_TOLERANCE = 2e-2  # for a runtime's defaults, which trade digits for sp
 Results = Sequence[torch.Tensor]
 
 
-def judge(target: Target, job: Job, folder: Path, result: TargetResult) -> None:
+def judge(target: Target, job: Calls, folder: Path, result: TargetResult, further: Sample | None = None) -> None:
     """Fill in the verdict, or raise a `RuntimeFailure`."""
-    samples = _fitting(job, result)
+    samples = [*_fitting(job, result), *filter(None, [further])]
     calls, expected = [sample.inputs for sample in samples], [sample.outputs for sample in samples]
     ran = target.runtime.run(folder, calls)
     tolerance = Tolerance(RTOL["float16"] if result.precision == "fp16" else None)
@@ -68,7 +69,7 @@ def check_again(
         for target in targets
     ]
     try:
-        job = Job(folder, recording)
+        job = Calls(folder, recording)
     except Exception as error:  # model.py is its owner's to edit
         return [replace(result, problems=[f"its calls cannot be made: {error_line(error)}"]) for result in results]
     for result in results:
@@ -92,7 +93,7 @@ def check_again(
     return results
 
 
-def _holds_the_state(path: Path, job: Job) -> bool:
+def _holds_the_state(path: Path, job: Calls) -> bool:
     try:
         with np.load(path) as arrays:
             return identical(list(map(torch.from_numpy, arrays.values())), list(job.initial_state.values()))
@@ -100,7 +101,7 @@ def _holds_the_state(path: Path, job: Job) -> bool:
         return False
 
 
-def compare(job: Job, got: Sequence[Results], expected: Sequence[Results], tolerance: Tolerance) -> Comparison:
+def compare(job: Calls, got: Sequence[Results], expected: Sequence[Results], tolerance: Tolerance) -> Comparison:
     comparison = Comparison(tolerance)
     for number, (ours, theirs) in enumerate(zip(got, expected, strict=True), 1):
         if len(ours) != len(theirs):
@@ -121,7 +122,7 @@ class _Widening(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
-def _in_float64(job: Job, samples: Sequence[Sample], got: Sequence[Results]) -> Comparison | None:
+def _in_float64(job: Calls, samples: Sequence[Sample], got: Sequence[Results]) -> Comparison | None:
     """Where a deep model is sensitive to its input, the recorded results can be further off than a target's."""
     try:
         with torch.no_grad(), _Widening():
@@ -132,15 +133,18 @@ def _in_float64(job: Job, samples: Sequence[Sample], got: Sequence[Results]) -> 
     return compare(job, got, expected, Tolerance())
 
 
-def _fitting(job: Job, result: TargetResult) -> list[Sample]:
-    ports = result.inputs
-    return [each for each in job.samples if len(each.inputs) == len(ports) and all(map(_fits, each.inputs, ports))]
+def _fitting(job: Calls, result: TargetResult) -> list[Sample]:
+    return [each for each in job.samples if _fits(each.inputs, result)]
 
 
-def _fits(tensor: torch.Tensor, port: Port) -> bool:
-    if (tensor.dim(), tensor.dtype) != (len(port.shape), getattr(torch, port.dtype)):
+def _fits(inputs: Sequence[torch.Tensor], result: TargetResult) -> bool:
+    if [dtype_name(x.dtype) for x in inputs] != [port.dtype for port in result.inputs]:
         return False
-    return all(isinstance(size, str) or size == given for size, given in zip(port.shape, tensor.shape, strict=True))
+    try:
+        free_sizes([x.shape for x in inputs], list(map(vars, result.inputs)), result.conditions, result.formulas)
+    except ValueError:
+        return False
+    return True
 
 
 def _sizes(sample: Sample) -> str:

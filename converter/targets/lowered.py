@@ -1,36 +1,65 @@
-"""A job's model as a graph that is right in one runtime, with ports that say which values it takes."""
+"""A job's model as a graph that is right in one edge runtime, with ports that say which values it takes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from unjit.converter.targets.job import Job
+import torch
+
+from unjit.converter.targets.further import further_sample, further_sizes
+from unjit.converter.targets.interface import Written
+from unjit.converter.targets.job import Job, varying
 from unjit.converter.targets.judging import DEFAULTS_TOLERANCE, compare
-from unjit.converter.targets.lowering import float16
-from unjit.converter.targets.lowering.demands import Values
-from unjit.converter.targets.lowering.exact import made_exact
-from unjit.converter.targets.lowering.graph import Node
-from unjit.converter.targets.lowering.kernels import Kernels
-from unjit.converter.targets.lowering.ranges import Range, range_of_dtype
+from unjit.converter.targets.ports import Ports, is_trivial
 from unjit.converter.targets.results import Defaults, Port
 from unjit.converter.verify.comparison import Tolerance
+from unjit.converter.wording import listed
+from unjit.passes.fitting import float16
+from unjit.passes.fitting.demands import Values
+from unjit.passes.fitting.exact import made_exact
+from unjit.passes.fitting.kernels import Kernels
+from unjit.passes.fitting.ranges import Range, range_of_dtype
+from unjit.passes.ir.sizes import Dim
+from unjit.passes.small.graph import Node
+
+Form = tuple[Sequence[Dim], torch.dtype]  # of a runtime's tensor
 
 
 class Lowered:
-    def __init__(self, job: Job, kernels: Kernels) -> None:
+    """An axis is free if it differs between the calls that the user gave."""
+
+    def __init__(self, job: Job, kernels: Kernels, forbidden: str = "(?!)") -> None:
+        """`forbidden` matches what the format cannot have in a name."""
         self._job = job
-        shapes = [x.shape for x in job.samples[0].inputs]
-        self._samples = [sample for sample in job.samples if [x.shape for x in sample.inputs] == shapes]
+        graph, self._samples = job.lowered(job.given_samples, varying(job.given_samples))
         self.examples = [sample.inputs for sample in self._samples]
-        exact = made_exact(job.graph, kernels, self.examples)
-        self.graph = exact.graph
-        inputs, self.outputs = job.ports()
-        self.inputs = list(map(_bounded, inputs, self.graph.inputs, exact.takes))
-        if exact.alarms:
-            taken = {port.name for port in (*self.inputs, *self.outputs)}
-            name = "_alarms" if "alarms" in taken else "alarms"  # no other name starts with an underscore
-            self.outputs.append(Port(name, [len(exact.alarms)], "float32", alarms=list(map(str, exact.alarms))))
+        self._exact = made_exact(graph, kernels, self.examples)
+        self.graph = self._exact.graph
+        names: list[str] = []
+        for name in (*job.input_names, *job.output_names, *["alarms"] * bool(self._exact.alarms)):
+            name = re.sub(forbidden, "_", name)
+            while name in names:
+                name = f"_{name}"
+            names.append(name)
+        self.input_names, self.output_names = names[: len(graph.inputs)], names[len(graph.inputs) :]
+
+    def written(self, inputs: Sequence[Form], outputs: Sequence[Form]) -> Written:
+        """Call it when the files are complete, since a writer may assume more of the sizes."""
+        graph, ports = self.graph, Ports(self.graph)
+        given, results = (
+            [ports.held_as(ports.of(name, node), node, *form) for name, node, form in zip(*side, strict=True)]
+            for side in ((self.input_names, graph.inputs, inputs), (self.output_names, graph.outputs, outputs))
+        )
+        if self._exact.alarms:
+            results[-1].alarms = list(map(str, self._exact.alarms))
+        written = Written(list(map(_bounded, given, graph.inputs, self._exact.takes)), results)
+        written.conditions, written.formulas = ports.conditions, ports.wording.formulas
+        written.further = further_sample(self._job, graph, further_sizes(graph))
+        if notable := [text for text in ports.conditions if not is_trivial(text)]:
+            written.duties.append(f"keep to sizes where {listed(notable, 4)}")
+        return written
 
     def in_float16(
         self, where: str, is_half: Callable[[Node], bool], instead: Mapping[Node, Node] | None = None, *, sums: bool

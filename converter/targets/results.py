@@ -14,11 +14,11 @@ class Port:
     """An input or an output of a target."""
 
     name: str
-    shape: list[int | str]  # as the model has it; a free size has a name
+    shape: list[int | str]  # as the model has it; a free size is a name, or a formula of such
     dtype: str
     example: list[int] | None = None  # the shape that it was converted at, if a size is free
     batch_axis: int | None = None  # an axis of size 1 that the runtime's tensor lacks
-    runtime_shape: list[int] | None = None  # these two are given where the runtime's tensor is of another kind
+    runtime_shape: list[int | str] | None = None  # these two are given where the runtime's tensor is of another kind
     runtime_dtype: str | None = None
     # An input's values, where the target does not take all that its dtype holds.
     range: list[int] | None = None  # the least and the greatest integer
@@ -70,6 +70,8 @@ class TargetResult:
     defaults: Defaults | None = None  # where those differ from how it was verified
     alarm: Port | None = None  # a last output, beside `outputs`
     duties: list[str] = field(default_factory=list)  # what an app must do, and the script does
+    conditions: list[str] = field(default_factory=list)  # on the free sizes, in Python's syntax
+    formulas: dict[str, str] = field(default_factory=dict)  # for the names in those and in shapes that no input has
 
     @classmethod
     def from_json(cls, row: dict[str, Any]) -> TargetResult:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -15,27 +15,27 @@ Group = tuple[int, int]
 Resize = Callable[[int, int], int]
 
 
-def _other_parity(size: int, twin: int) -> int:
+def other_parity(size: int, twin: int) -> int:
     """Large axes shrink, which keeps the run cheap. Twins part, which exposes a swap of height and width."""
     step = 1 + 2 * twin
     return size + step if size < 32 else size - size // 8 * 2 + step
 
 
-def _same_divisors(size: int, _twin: int) -> int:
+def same_divisors(size: int, _twin: int) -> int:
     """For patches, windows and U-Nets, which need multiples of a power of two, and often squares."""
     return size - 32 if size > 32 and size % 32 == 0 else size + (size & -size)
 
 
 # The boldest guess comes first. Each says which axes stay as they are, and how the others change.
 _GUESSES: tuple[tuple[Callable[[Tensor, int], bool], Resize], ...] = (
-    (lambda tensor, axis: False, _other_parity),
-    (lambda tensor, axis: axis == 1 and tensor.dim() > 2, _other_parity),  # channels
-    (lambda tensor, axis: axis == tensor.dim() - 1 and tensor.is_floating_point(), _other_parity),  # features
-    (lambda tensor, axis: axis == 1 and tensor.dim() > 2, _same_divisors),
-    (lambda tensor, axis: axis > 0, _other_parity),
-    (lambda tensor, axis: axis == 0, _other_parity),  # one image's channels, or a batch size that tracing fixed
-    (lambda tensor, axis: axis < min(2, tensor.dim() - 1), _other_parity),
-    (lambda tensor, axis: axis != 1, _other_parity),
+    (lambda tensor, axis: False, other_parity),
+    (lambda tensor, axis: axis == 1 and tensor.dim() > 2, other_parity),  # channels
+    (lambda tensor, axis: axis == tensor.dim() - 1 and tensor.is_floating_point(), other_parity),  # features
+    (lambda tensor, axis: axis == 1 and tensor.dim() > 2, same_divisors),
+    (lambda tensor, axis: axis > 0, other_parity),
+    (lambda tensor, axis: axis == 0, other_parity),  # one image's channels, or a batch size that tracing fixed
+    (lambda tensor, axis: axis < min(2, tensor.dim() - 1), other_parity),
+    (lambda tensor, axis: axis != 1, other_parity),
 )
 
 
@@ -58,11 +58,16 @@ def _groups(tensor: Tensor) -> list[Group]:
 
 
 def _stretched(tensor: Tensor, sizes: dict[Group, int]) -> Tensor:
-    """Repeat or drop elements evenly, so that ids stay in range and masks keep their padding."""
     if not is_ordinary(tensor) or not tensor.numel():
         return tensor
-    for axis, group in enumerate(_groups(tensor)):
-        if group in sizes:
-            nearest = torch.linspace(0, group[0] - 1, sizes[group], dtype=torch.float64).round().long()
-            tensor = tensor.index_select(axis, nearest)
+    return stretched_to(tensor, [sizes.get(group, group[0]) for group in _groups(tensor)])
+
+
+def stretched_to(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """Repeat or drop elements evenly, so that ids stay in range and masks keep their padding."""
+    if not tensor.numel():
+        return tensor.new_zeros(shape)
+    for axis, (old, new) in enumerate(zip(tensor.shape, shape, strict=True)):
+        if old != new:
+            tensor = tensor.index_select(axis, torch.linspace(0, old - 1, new, dtype=torch.float64).round().long())
     return tensor

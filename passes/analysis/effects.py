@@ -16,6 +16,7 @@ import torch
 
 from unjit.passes.ir import Arg, Attribute, Block, Method, Op, Program, Value, leaves, traits
 from unjit.passes.ir.types import Instance, Type
+from unjit.passes.ops import shared_arguments
 
 LAYOUT = "unjit::layout"  # see passes.layout.form
 GUARD = "unjit::guard"  # see passes.fix_sizes
@@ -121,7 +122,7 @@ class Effects:
         """Whether the op's results are in new memory, which nothing else refers to yet."""
         if op.kind == LAYOUT:
             return bool(op.args["layout"].copies)
-        return traits.is_trusted(op.kind) and traits.is_dispatched(op.kind) and not traits.shared_arguments(op.kind)
+        return traits.is_trusted(op.kind) and traits.is_dispatched(op.kind) and not shared_arguments(op.kind)
 
     def is_temporary(self, arg: Arg, reader: Op) -> bool:
         """Whether the reader holds the only reference to this memory, and so may overwrite it or pass it on."""
@@ -248,7 +249,7 @@ class Effects:
     def _describe_by_schema(self, op: Op) -> _Action:
         kind, args = op.kind, op.args
         written = tuple(args[name] for name in traits.written_arguments(kind))
-        if shared := [*leaves(tuple(args[name] for name in traits.shared_arguments(kind))), *leaves(args.get("rest"))]:
+        if shared := [*leaves(tuple(args[name] for name in shared_arguments(kind))), *leaves(args.get("rest"))]:
             receivers = [leaf for leaf in leaves((*op.results, *written)) if isinstance(leaf, (Value, Attribute))]
             for receiver in receivers:
                 self.join(receiver, *(arg for arg in shared if _could_share(receiver, arg)))

@@ -14,7 +14,8 @@ from unjit.passes.analysis import standard_layers
 from unjit.passes.analysis.effects import GUARD, LAYOUT, SMALL, Effects
 from unjit.passes.ir import Arg, Attribute, Block, Method, Module, Op, Value, builtins, is_literal, traits
 from unjit.passes.ir.schemas import arguments_of, encode_enum, kernel_of
-from unjit.passes.ir.types import Instance
+from unjit.passes.ir.sizes import kind_of
+from unjit.passes.ir.types import Instance, Member, Type
 
 Watcher = Callable[[Value, Any], None]
 
@@ -55,6 +56,21 @@ def _signature(kind: str) -> tuple[list[str], list[str]]:
 def _is_grad_mode(context: Any) -> bool:
     """Entering such a context changes no value. Any other one has code that would have to run."""
     return "grad" in (context.definition.name if isinstance(context, Instance) else type(context).__name__)
+
+
+def is_instance(value: Any, wanted: Type) -> bool:
+    if isinstance(value, Instance | Member):
+        return wanted.definition is (value.definition if isinstance(value, Instance) else value.enum)
+    if wanted.name in ("Optional", "Union"):
+        return any(is_instance(value, item) for item in wanted.items) or (value is None and wanted.name == "Optional")
+    if wanted.name != (
+        "Tensor" if isinstance(value, torch.Tensor) else "None" if value is None else kind_of(value).__name__
+    ):
+        return wanted.name == "Any"
+    if isinstance(value, tuple):
+        return len(value) == len(wanted.items) and all(map(is_instance, value, wanted.items))
+    parts = [value, value.values()] if isinstance(value, dict) else [value]
+    return all(is_instance(item, type) for part, type in zip(parts, wanted.items, strict=False) for item in part)
 
 
 class Interpreter:
@@ -98,18 +114,22 @@ class Interpreter:
             return self.state[arg]
         return [self.read(item, values) for item in arg] if type(arg) is tuple else arg
 
+    def plain(self, number: Any) -> Any:
+        """A condition or a count. A lowering may hold one that depends on free sizes."""
+        return number
+
     def run_op(self, op: Op, args: dict[str, Any], values: dict[Value, Any]) -> Sequence[Any]:
         match op.kind:
             case "prim::Call":
                 return self.call(op.callee, args)
             case "prim::If":
-                return self.run_block(op.blocks[0 if args["condition"] else 1], [], values)
+                return self.run_block(op.blocks[0 if self.plain(args["condition"]) else 1], [], values)
             case "prim::With" if _is_grad_mode(args["context"]):
                 return self.run_block(op.blocks[0], [None] * len(op.blocks[0].params), values)
             case "prim::Loop":
                 condition, carried = args["condition"], args["carried"]
-                for index in itertools.count() if args["trips"] is None else range(args["trips"]):
-                    if not condition:
+                for index in itertools.count() if args["trips"] is None else range(self.plain(args["trips"])):
+                    if not self.plain(condition):
                         break
                     condition, *carried = self.run_block(op.blocks[0], [index, *carried], values)
                 return list(carried)
@@ -142,6 +162,8 @@ class Interpreter:
                 return args["self"].fields[args["name"]]
             case "prim::ToList":
                 return args["self"].tolist()
+            case "prim::IsInstance":
+                return any(is_instance(args["self"], type) for type in op.args["types"])
             case "prim::Uninitialized":
                 return None
             case "prim::CallPython":

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
-from unjit.passes.ir import Arg, Op, traits
-from unjit.passes.ir.traits import names
+from unjit.passes.ir import Arg, Op
 
+Args = Mapping[str, Arg]
 Sizes = tuple[int | None, ...]  # None for an axis of unknown size
 
 
@@ -21,84 +21,140 @@ class Fact(NamedTuple):
     width: int | None = None  # the size of the last axis, which may be known where the rank is not
 
 
-_KEEP_SIZES = traits.DROPOUTS | names(
-    """batch_norm layer_norm group_norm instance_norm rms_norm softmax log_softmax contiguous clone detach to type_as
-    flip roll relu relu_ gelu silu silu_ hardswish hardswish_ hardtanh hardtanh_ sigmoid tanh"""
-)
-_SIZE_ARGUMENT = {"aten::reshape": "shape"} | dict.fromkeys(names("view expand zeros ones full empty"), "size")
-_REDUCTIONS = frozenset({"aten::mean.dim", "aten::sum.dim_IntList", "aten::amax", "aten::amin"})
+FactOf = Callable[[Arg], Fact]
+Rule = Callable[[Op, FactOf], Fact]  # for an op's one result
 
 
-def infer(op: Op, fact_of: Callable[[Arg], Fact]) -> Fact:
-    """The sizes of the op's one result."""
-    base = traits.base_of(op.kind)
-    source = fact_of(op.args.get("self", op.args.get("input")))
-    sizes = _sizes(op, base, source.sizes, fact_of)
-    return Fact(sizes, width=(sizes and sizes[-1]) or _width(op, base, source, fact_of))
-
-
-def _width(op: Op, base: str, source: Fact, fact_of: Callable[[Arg], Fact]) -> int | None:
-    if base in ("aten::linear", "aten::embedding") and len(weight := fact_of(op.args["weight"]).sizes or ()) == 2:
-        return weight[base == "aten::embedding"]
-    if base == "aten::addmm":
-        return fact_of(op.args["mat2"]).width
-    if base in ("aten::layer_norm", "aten::rms_norm") and type(shape := op.args["normalized_shape"]) is tuple:
-        return _known(shape)[-1]
-    if traits.has_tag(op.kind, torch.Tag.pointwise):  # only a size of 1 gives way in broadcasting
-        return next((width for operand in op.operands if (width := fact_of(operand).width or 0) > 1), None)
-    return source.width if base in _KEEP_SIZES else None
+def _source(op: Op, fact_of: FactOf) -> Fact:
+    return fact_of(op.args.get("self", op.args.get("input")))
 
 
 def _known(sizes: tuple[Arg, ...]) -> Sizes:
     return tuple(size if type(size) is int and size >= 0 else None for size in sizes)
 
 
-def _sizes(op: Op, base: str, source: Sizes | None, fact_of: Callable[[Arg], Fact]) -> Sizes | None:
-    args = op.args
-    if type(given := args.get(_SIZE_ARGUMENT.get(base, ""))) is tuple:
-        return _known(given)
-    if base == "aten::permute" and type(dims := args["dims"]) is tuple:
-        return tuple(source[dim] if source and _is_axis(dim, source) else None for dim in dims)
-    if source is None:
-        return None
-    if base in _KEEP_SIZES:
-        return source
-    if base == "aten::linear" and source and len(weight := fact_of(args["weight"]).sizes or ()) == 2:
-        return (*source[:-1], weight[0])
-    if base in traits.CONVOLUTIONS and (weight := fact_of(args["weight"]).sizes or ()):
-        return (*source[: 1 - len(weight)], weight[0], *[None] * (len(weight) - 2))
-    if base.startswith("aten::adaptive_avg_pool") and type(pooled := args["output_size"]) is tuple:
-        return (*source[: -len(pooled)], *_known(pooled)) if base.endswith(f"{len(pooled)}d") else None
-    if base == "aten::pad" and type(args["pad"]) is tuple:
-        untouched = len(source) - len(args["pad"]) // 2
-        return tuple(size if axis < untouched else None for axis, size in enumerate(source))
-    return _sizes_by_axis(op, list(source))
+def same(op: Op, fact_of: FactOf) -> Fact:
+    return _source(op, fact_of)._replace(dtype=None)
 
 
-def _is_axis(dim: Arg, sizes: Sizes | list[int | None]) -> bool:
+def pointwise(op: Op, fact_of: FactOf) -> Fact:
+    """Only a size of 1 gives way in broadcasting."""
+    return Fact(width=next((width for operand in op.operands if (width := fact_of(operand).width or 0) > 1), None))
+
+
+def given(op: Op, fact_of: FactOf) -> Fact:
+    sizes = op.args.get("size", op.args.get("shape"))
+    return Fact(_known(sizes) if type(sizes) is tuple else None)
+
+
+def permuted(op: Op, fact_of: FactOf) -> Fact:
+    source, dims = _source(op, fact_of).sizes, op.args["dims"]
+    if type(dims) is not tuple:
+        return Fact()
+    return Fact(tuple(source[dim] if source and _is_axis(dim, source) else None for dim in dims))
+
+
+def linear(op: Op, fact_of: FactOf) -> Fact:
+    source, weight = _source(op, fact_of).sizes, fact_of(op.args["weight"]).sizes or ()
+    return Fact((*source[:-1], weight[0]) if source else None, width=weight[0]) if len(weight) == 2 else Fact()
+
+
+def as_wide_as(name: str) -> Rule:
+    return lambda op, fact_of: Fact(width=((matrix := fact_of(op.args[name])).sizes or [matrix.width])[-1])
+
+
+def normalized(op: Op, fact_of: FactOf) -> Fact:
+    shape, fact = op.args["normalized_shape"], same(op, fact_of)
+    return fact._replace(width=_known(shape)[-1]) if type(shape) is tuple else fact
+
+
+def convolved(op: Op, fact_of: FactOf) -> Fact:
+    source, weight = _source(op, fact_of).sizes, fact_of(op.args["weight"]).sizes
+    if source is None or not weight:
+        return Fact()
+    return Fact((*source[: 1 - len(weight)], weight[0], *[None] * (len(weight) - 2)))
+
+
+def _by_axis(change: Callable[[Args, list[int | None]], Sequence[int | None] | None]) -> Rule:
+    def rule(op: Op, fact_of: FactOf) -> Fact:
+        source = _source(op, fact_of).sizes
+        sizes = None if source is None else change(op.args, list(source))
+        return Fact(None if sizes is None else tuple(sizes))
+
+    return rule
+
+
+def _is_axis(dim: Arg, sizes: Sequence[int | None]) -> bool:
     return type(dim) is int and -len(sizes) <= dim < len(sizes)
 
 
-def _sizes_by_axis(op: Op, sizes: list[int | None]) -> Sizes | None:
-    args, dim = op.args, op.args.get("dim", 0)
-    if op.kind == "aten::unsqueeze" and _is_axis(dim, [*sizes, 1]):
-        sizes.insert(dim % (len(sizes) + 1), 1)
-    elif op.kind == "aten::squeeze.dim" and _is_axis(dim, sizes) and sizes[dim] is not None:
-        if sizes[dim] == 1:
-            del sizes[dim]
-    elif op.kind == "aten::squeeze" and None not in sizes:
-        sizes = [size for size in sizes if size != 1]
-    elif op.kind == "aten::select.int" and _is_axis(dim, sizes):
-        del sizes[dim]
-    elif op.kind == "aten::slice.Tensor" and _is_axis(dim, sizes):
-        sizes[dim] = sizes[dim] if args["start"] in (None, 0) and (args["end"], args["step"]) == (None, 1) else None
-    elif op.kind == "aten::transpose.int" and _is_axis(args["dim0"], sizes) and _is_axis(args["dim1"], sizes):
-        sizes[args["dim0"]], sizes[args["dim1"]] = sizes[args["dim1"]], sizes[args["dim0"]]
-    elif op.kind in _REDUCTIONS and args["keepdim"] is True and type(dim) is tuple and dim:
-        if not all(_is_axis(axis, sizes) for axis in dim):
-            return None
-        for axis in dim:
-            sizes[axis] = 1
-    else:
+def adapted(axes: int) -> Rule:
+    def change(args: Args, sizes: list[int | None]) -> Sizes | None:
+        pooled = args["output_size"]
+        return (*sizes[:-axes], *_known(pooled)) if type(pooled) is tuple and len(pooled) == axes else None
+
+    return _by_axis(change)
+
+
+@_by_axis
+def padded(args: Args, sizes: list[int | None]) -> Sizes | None:
+    if type(args["pad"]) is not tuple:
         return None
-    return tuple(sizes)
+    return tuple(size if axis < len(sizes) - len(args["pad"]) // 2 else None for axis, size in enumerate(sizes))
+
+
+@_by_axis
+def unsqueezed(args: Args, sizes: list[int | None]) -> list[int | None] | None:
+    if not _is_axis(args["dim"], [*sizes, 1]):
+        return None
+    sizes.insert(args["dim"] % (len(sizes) + 1), 1)
+    return sizes
+
+
+@_by_axis
+def squeezed(args: Args, sizes: list[int | None]) -> list[int | None] | None:
+    if "dim" not in args:
+        return None if None in sizes else [size for size in sizes if size != 1]
+    if not _is_axis(args["dim"], sizes) or sizes[args["dim"]] is None:
+        return None
+    if sizes[args["dim"]] == 1:
+        del sizes[args["dim"]]
+    return sizes
+
+
+@_by_axis
+def selected(args: Args, sizes: list[int | None]) -> list[int | None] | None:
+    if not _is_axis(args.get("dim"), sizes):
+        return None
+    del sizes[args["dim"]]
+    return sizes
+
+
+@_by_axis
+def sliced(args: Args, sizes: list[int | None]) -> list[int | None] | None:
+    if not _is_axis(args.get("dim"), sizes):
+        return None
+    if args["start"] not in (None, 0) or (args["end"], args["step"]) != (None, 1):
+        sizes[args["dim"]] = None
+    return sizes
+
+
+@_by_axis
+def transposed(args: Args, sizes: list[int | None]) -> list[int | None] | None:
+    first, second = args["dim0"], args["dim1"]
+    if not (_is_axis(first, sizes) and _is_axis(second, sizes)):
+        return None
+    sizes[first], sizes[second] = sizes[second], sizes[first]
+    return sizes
+
+
+@_by_axis
+def reduced(args: Args, sizes: list[int | None]) -> list[int | None] | None:
+    dims = args.get("dim")
+    if args.get("keepdim") is not True or type(dims) is not tuple or not dims:
+        return None
+    if not all(_is_axis(axis, sizes) for axis in dims):
+        return None
+    for axis in dims:
+        sizes[axis] = 1
+    return sizes

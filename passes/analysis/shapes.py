@@ -19,22 +19,17 @@ from unjit.passes.analysis import interpreter
 from unjit.passes.analysis.effects import LAYOUT, Effects
 from unjit.passes.analysis.forms.network import DTYPES, UNUSUAL, Choices
 from unjit.passes.analysis.forms.solver import Possible, possible_forms
-from unjit.passes.analysis.shape_rules import Fact, Sizes, infer
+from unjit.passes.analysis.shape_rules import Fact, FactOf, Sizes, pointwise
 from unjit.passes.ir import Arg, Attribute, Block, Method, Op, Program, Value, builtins, leaves, traits
 from unjit.passes.ir.traits import names
 from unjit.passes.ir.types import INT, TENSOR, Type
+from unjit.passes.ops import Trait, has_trait, is_uneven, record_of
 
 # What later calls share with the examples: the ranks and dtypes of the inputs, or their sizes too.
 Given: TypeAlias = Literal["nothing", "forms", "sizes"]
 # A tensor's shape and dtype, or for a container pairs of a key and this.
 Outline: TypeAlias = tuple[Any, ...]
 
-_SIZES_DEPEND_ON_DATA = names("argwhere nonzero_numpy unique_dim unique_consecutive _unique _unique2") | {"aten::where"}
-# An integer tensor may hold sizes, counts or a mask. For these ops, as for pointwise ones and views, it does not.
-_TAKE_INTEGERS_AS_DATA = names(
-    """embedding gather index_select scatter cat stack cumsum sum to type_as where masked_fill pad repeat rsub __and__
-    __or__ zeros_like ones_like full_like new_zeros new_ones new_full scaled_dot_product_attention"""
-)
 _MOVE_ONLY = frozenset({"prim::Unpack", "prim::TupleConstruct", "prim::ListConstruct", "prim::DictConstruct"})
 
 
@@ -59,6 +54,15 @@ class Observation:
                 return False
             expected *= self.sizes[axis]
         return True
+
+
+def infer(op: Op, fact_of: FactOf) -> Fact:
+    """The sizes of the op's one result."""
+    rule = None if builtins.is_builtin(op.kind) else record_of(op.kind, or_its_twin=True).sizes
+    if rule is None and traits.has_tag(op.kind, torch.Tag.pointwise):
+        rule = pointwise
+    sizes, _, width = rule(op, fact_of) if rule else Fact()
+    return Fact(sizes, width=(sizes and sizes[-1]) or width)
 
 
 class _Fixed(IntFlag):
@@ -373,9 +377,13 @@ class _Prover:
         ]
         if op.kind == "aten::index.Tensor":
             return any(dtype in (None, torch.bool, torch.uint8) for dtype in varying)
-        if op.kind in _SIZES_DEPEND_ON_DATA or traits.has_tag(op.kind, torch.Tag.dynamic_output_shape):
+        if is_uneven(op.kind):
             return True
-        if base in _TAKE_INTEGERS_AS_DATA or traits.has_tag(op.kind, torch.Tag.pointwise) or len(op.operands) == 1:
+        if (
+            has_trait(op.kind, Trait.TAKES_INTEGERS_AS_DATA)
+            or traits.has_tag(op.kind, torch.Tag.pointwise)
+            or len(op.operands) == 1
+        ):
             return base in names("one_hot repeat_interleave")
         return any(dtype is not None and not dtype.is_floating_point and not dtype.is_complex for dtype in varying)
 

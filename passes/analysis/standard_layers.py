@@ -12,7 +12,8 @@ import torch
 from torch import nn
 
 from unjit.passes.ir import Arg, Attribute, Module, Op, Value, is_literal, leaves
-from unjit.passes.layer_table import GUESSES, ROWS, Settings
+from unjit.passes.ops import LAYERS
+from unjit.passes.ops.record import Settings
 
 # A setting may be a `Module` that has a recipe itself.
 Recipe: TypeAlias = tuple[type, Settings]
@@ -46,7 +47,7 @@ def layer_class(module: Module) -> type[nn.Module] | None:
 def describe(op: Op) -> LayerCall | None:
     """The call of `op.layer` that computes the op's results. None if no setting of that layer does."""
     cls = layer_class(op.layer) if op.layer else None
-    row = ROWS.get((cls.__name__, op.kind)) if cls else None
+    row = LAYERS.get((cls.__name__, op.kind)) if cls else None
     if op.layer is None or cls is None or row is None or not _reads_own_weights(op, op.layer):
         return None
     if (computed := row.computed(op.args)) is None:
@@ -179,5 +180,5 @@ def guess_settings(module: Module) -> Settings | None:
     a |= {name: module.attributes.get(name) for name in ("weight", "bias", "running_mean")}
     if cls is None or not isinstance(a["weight"], Attribute):
         return {} if cls and fits(module, cls, {}) else None
-    settings = next((guess(a) for name, guess in GUESSES.items() if re.fullmatch(name, cls.__name__)), None)
+    settings = next((row.guess(a) for (name, _), row in LAYERS.items() if name == cls.__name__ and row.guess), None)
     return shortened(settings) if settings is not None and fits(module, cls, settings) else None

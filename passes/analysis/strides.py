@@ -13,19 +13,11 @@ from unjit.passes.analysis.effects import LAYOUT
 from unjit.passes.analysis.forms.network import COMPLEX, WHOLE
 from unjit.passes.context import Context
 from unjit.passes.ir import Arg, Block, Method, Op, Value, traits
-from unjit.passes.ir.traits import names
+from unjit.passes.ops import Trait, has_trait
 
 IMAGE_RANKS = frozenset({4, 5})  # those at which a tensor has a memory format
 
-# Each element of the result is copied or correctly rounded, so it is the same in any order of work.
-_ORDER_BLIND = names(
-    """slice narrow select unsqueeze squeeze permute transpose t mT numpy_T movedim moveaxis swapaxes swapdims pad flip
-    cat stack clone relu neg abs sign floor ceil round eq ne lt le gt ge logical_not logical_and logical_or masked_fill
-    where"""
-) | {LAYOUT, "prim::TupleConstruct", "prim::ListConstruct", "prim::DictConstruct"}
-_ARITHMETIC = names("add sub rsub mul div")
-_ALWAYS_CONTIGUOUS = names("layer_norm softmax log_softmax embedding bmm zeros ones full arange")
-_KEEP_CONTIGUOUS = names("view reshape flatten unflatten unsqueeze squeeze")
+_MOVES = (LAYOUT, "prim::TupleConstruct", "prim::ListConstruct", "prim::DictConstruct")
 
 
 class Demand(IntEnum):
@@ -37,13 +29,13 @@ class Demand(IntEnum):
 def ignores_strides(op: Op, context: Context) -> bool:
     """Whether the values of the op's results are the same whatever the strides of its arguments."""
     base = traits.base_of(op.kind)
-    if base in _ARITHMETIC:
+    if has_trait(op.kind, Trait.ROUNDS_ONCE):
         # A scaled sum is fused in one kernel and not in another, and so is a complex product.
         is_one_rounding = context.shapes.dtypes(op.results[0]) <= WHOLE | {torch.float32, torch.float64}
         return is_one_rounding and op.args.get("alpha", 1) == 1 and op.args.get("rounding_mode") is None
     if base == "aten::abs":
         return context.shapes.dtypes(op.args["self"]).isdisjoint(COMPLEX)
-    return base in _ORDER_BLIND
+    return op.kind in _MOVES or has_trait(op.kind, Trait.ORDER_BLIND)
 
 
 class Demands:
@@ -90,8 +82,8 @@ def is_contiguous(arg: Arg) -> bool:
         base = traits.base_of(arg.op.kind)
         if base in ("aten::contiguous", "aten::clone"):
             return arg.op.args["memory_format"] in (torch.contiguous_format, *([None] if base != "aten::clone" else []))
-        if base not in _KEEP_CONTIGUOUS:
-            return base in _ALWAYS_CONTIGUOUS and not traits.written_arguments(arg.op.kind)
+        if not has_trait(arg.op.kind, Trait.KEEPS_CONTIGUOUS):
+            return has_trait(arg.op.kind, Trait.CONTIGUOUS) and not traits.written_arguments(arg.op.kind)
         arg = arg.op.args["self"]
     return False
 
@@ -100,7 +92,5 @@ def is_dense(arg: Arg, context: Context) -> bool:
     """Whether the tensor fills its memory in some order of the axes, so that a clone has its strides."""
     if not isinstance(arg, Value) or arg.op is None:
         return False
-    is_computed = traits.has_tag(arg.op.kind, torch.Tag.pointwise) or traits.base_of(arg.op.kind) in (
-        traits.CONVOLUTIONS | names("linear matmul batch_norm cat pad")
-    )
+    is_computed = traits.has_tag(arg.op.kind, torch.Tag.pointwise) or has_trait(arg.op.kind, Trait.DENSE)
     return is_contiguous(arg) or (is_computed and context.effects.is_fresh(arg.op))

@@ -18,6 +18,7 @@ from unjit.passes.analysis import interpreter
 from unjit.passes.context import Context
 from unjit.passes.ir import Arg, Attribute, Method, Module, Op, Value, traits
 from unjit.passes.ir.types import TENSOR
+from unjit.passes.ops import shared_arguments
 
 _FAST_ALLOWANCE = 2**20  # elements that a stored tensor may have, whatever it was made from
 
@@ -91,7 +92,7 @@ def _stays_inside(value: Value) -> bool:
     for user in value.users:
         if not isinstance(user, Op) or not traits.is_trusted(user.kind) or not traits.is_dispatched(user.kind):
             return False
-        if traits.shared_arguments(user.kind) and not all(map(_stays_inside, user.results)):
+        if shared_arguments(user.kind) and not all(map(_stays_inside, user.results)):
             return False
     return True
 

@@ -7,22 +7,20 @@ Only where the input is new memory that nothing else reads, made by an op whose 
 """
 
 from unjit.passes.context import Context
-from unjit.passes.ir import Method, Value, traits
+from unjit.passes.ir import Method, Value
 from unjit.passes.ir.traits import names
+from unjit.passes.ops import Trait, has_trait
 
 _ACTIVATIONS = names("relu relu6 leaky_relu hardtanh hardswish hardsigmoid silu mish elu selu celu")
-_FORGET_THEIR_RESULT = (
-    traits.CONVOLUTIONS
-    | traits.TRANSPOSED_CONVOLUTIONS
-    | names("linear matmul batch_norm layer_norm group_norm add add_ sub mul cat")
-)
 
 
 def activate_in_place(method: Method, context: Context) -> int:
     changed = 0
     for op in method.walk(*_ACTIVATIONS):
         x = op.args["self"]
-        is_forgotten = isinstance(x, Value) and x.op and traits.base_of(x.op.kind) in _FORGET_THEIR_RESULT
+        is_forgotten = (
+            isinstance(x, Value) and x.op and has_trait(x.op.kind, Trait.FORGETS_ITS_RESULT, or_its_twin=True)
+        )
         if is_forgotten and context.effects.is_temporary(x, op):
             op.become(f"{op.kind}_", op.args)
             changed += 1

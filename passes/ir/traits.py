@@ -27,21 +27,6 @@ SPELLED_BY_RANK = ("aten::size.int", "aten::slice.Tensor", "aten::select.int")
 
 _TRUSTED_NAMESPACES = ("aten::", "prim::", "quantized::")
 
-# A composite op may return its input whatever its schema says, as `dropout`, `type_as` and `einsum` do. These never do.
-_FRESH_COMPOSITES = (
-    CONVOLUTIONS
-    | TRANSPOSED_CONVOLUTIONS
-    | names(
-        """linear bilinear matmul batch_norm layer_norm group_norm instance_norm rms_norm softmax log_softmax pad
-        scaled_dot_product_attention max_pool1d max_pool2d max_pool3d avg_pool1d adaptive_avg_pool1d adaptive_avg_pool2d
-        adaptive_avg_pool3d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d
-        upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d relu6 selu prelu square where clip multiply divide
-        true_divide subtract concat concatenate __and__ __or__ __xor__ lstm gru lstm_cell gru_cell one_hot outer tile
-        repeat_interleave std var argsort grid_sampler"""
-    )
-)
-_UNDECLARED_VIEWS = names("_unsafe_view unsafe_split unsafe_split_with_sizes lift dequantize _to_dense _coalesce")
-
 # The argument that turns off an op's randomness, or its undeclared update of running statistics, when False or 0.
 SWITCHES = ("train", "training", "use_input_stats", "dropout_p", "dropout")
 UPDATES_STATISTICS = names(
@@ -51,7 +36,7 @@ UPDATES_STATISTICS = names(
 
 _ANNOUNCEMENTS = names("warn save wait") | {"prim::Print", "prim::RaiseException", "prim::TimePoint"}
 _GLOBAL_WRITES = names("set_grad_enabled manual_seed seed backward grad") | {"prim::Enter", "prim::Exit"}
-_RESHAPES_IN_PLACE = names("set_ set_data resize_ resize_as_")
+RESHAPES_IN_PLACE = names("set_ set_data resize_ resize_as_")
 
 
 def is_size_query(kind: str) -> bool:
@@ -82,18 +67,7 @@ def is_composite(kind: str) -> bool:
 @cache
 def written_arguments(kind: str) -> tuple[str, ...]:
     declared = tuple(arg.name for arg in arguments_of(kind) if arg.alias_info and arg.alias_info.is_write)
-    return declared or tuple(arg.name for arg in arguments_of(kind)[:1] if base_of(kind) in _RESHAPES_IN_PLACE)
-
-
-@cache
-def shared_arguments(kind: str) -> tuple[str, ...]:
-    """The arguments that may share memory with the results, or afterwards with each other."""
-    arguments, base = arguments_of(kind), base_of(kind)
-    declared = tuple(argument.name for argument in arguments if argument.alias_info)
-    is_candid = is_dispatched(kind) and base not in _UNDECLARED_VIEWS | _RESHAPES_IN_PLACE and "sparse" not in base
-    if is_candid and (declared or base in _FRESH_COMPOSITES or not is_composite(kind)):
-        return declared
-    return tuple(argument.name for argument in arguments)
+    return declared or tuple(arg.name for arg in arguments_of(kind)[:1] if base_of(kind) in RESHAPES_IN_PLACE)
 
 
 @cache
@@ -106,7 +80,7 @@ def is_view(kind: str) -> bool:
 def reshapes_in_place(kind: str) -> bool:
     """Whether it changes the sizes or strides of what it writes to, as `unsqueeze_` and any `out=` may."""
     has_out = any(argument.is_out for argument in arguments_of(kind))
-    return has_out or base_of(kind) in _RESHAPES_IN_PLACE or has_tag(kind, torch.Tag.inplace_view)
+    return has_out or base_of(kind) in RESHAPES_IN_PLACE or has_tag(kind, torch.Tag.inplace_view)
 
 
 @cache

@@ -14,7 +14,7 @@ from typing import TypeAlias
 from unjit.passes.analysis.standard_layers import LayerCall, describe, fits, layer_class, shortened
 from unjit.passes.ir import Arg, Attribute, Method, Module, Op, Value, is_literal
 from unjit.passes.ir.traits import base_of
-from unjit.passes.layer_table import Settings
+from unjit.passes.ops.record import Settings
 
 Ops: TypeAlias = Mapping[str, list[Op]]  # by name, in order
 # The settings, the inputs and the outputs. Those that are None are the method's one parameter and its last op's result.

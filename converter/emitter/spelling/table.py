@@ -16,7 +16,9 @@ from typing import Any, TypeAlias
 
 import torch
 
-from unjit.passes.layer_table import BAG_MODES, REDUCTIONS, UPSAMPLE_MODES
+from unjit.passes.ops.indexing import BAG_MODES
+from unjit.passes.ops.losses import REDUCTIONS
+from unjit.passes.ops.resizing import UPSAMPLE_MODES
 
 
 @dataclass(frozen=True)

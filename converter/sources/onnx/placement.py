@@ -13,7 +13,7 @@ from unjit.converter.sources.onnx.scopes import Scopes, common_prefix, to_path
 from unjit.converter.sources.onnx.terms import Path
 from unjit.passes.analysis.standard_layers import describe
 from unjit.passes.ir import Arg, Attribute, Module, Op, identity, is_literal, leaves
-from unjit.passes.layer_table import UPSAMPLE_MODES
+from unjit.passes.ops.resizing import UPSAMPLE_MODES
 
 _RANKS = (1, 2, 3)
 _ACTIVATIONS = "ReLU ELU CELU SELU GELU SiLU Mish Hardswish Hardsigmoid Softplus Sigmoid Tanh"

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from onnx import TypeProto
+from onnx import GraphProto, TypeProto
 
 from unjit.converter.errors import UnsupportedError
 from unjit.converter.inputs.specs import TensorSpec
@@ -47,6 +47,8 @@ class OnnxSource:
         specs = tuple(_spec(Term(info.type)) for info in inputs)
         self.recorded_inputs: dict[str, tuple[Any, ...]] = {"forward": specs} if all(specs) else {}
         self.declared_inputs = [_declared(name, Term(info.type)) for name, info in zip(names, inputs, strict=True)]
+        self.port_names: tuple[list[str], list[str]] | None = _port_names(model.graph)
+        self.free_axes: frozenset[tuple[int, int]] | None = _free_axes([Term(info.type) for info in inputs])
         self.ops = Counter(f"{node.domain or 'onnx'}::{node.op_type}" for node in nodes_of(model))
         self.opset = max((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=0)
 
@@ -95,6 +97,24 @@ class OnnxSource:
 
     def write_extra_files(self, folder: Path) -> dict[str, str]:
         return {}
+
+
+def _port_names(graph: GraphProto) -> tuple[list[str], list[str]]:
+    """An output that is also an input, or is listed twice, gets an underscore."""
+    inputs = [info.name for info in inputs_of(graph)]
+    names = list(inputs)
+    for name in (info.name for info in graph.output):
+        while name in names:
+            name += "_"
+        names.append(name)
+    return inputs, names[len(inputs) :]
+
+
+def _free_axes(inputs: Sequence[Term]) -> frozenset[tuple[int, int]] | None:
+    if any(declared.shape is None for declared in inputs):
+        return None
+    sizes = ((number, axis, size) for number, declared in enumerate(inputs) for axis, size in enumerate(declared.dims))
+    return frozenset((number, axis) for number, axis, size in sizes if not isinstance(size, int))
 
 
 def _annotation(type: TypeProto) -> str:

@@ -9,7 +9,7 @@ from typing import TypeAlias
 from unjit.passes.ir import Arg, Attribute
 from unjit.passes.ir.schemas import bind
 from unjit.passes.ir.types import TENSOR
-from unjit.passes.layer_table import UPSAMPLE_MODES
+from unjit.passes.ops.resizing import UPSAMPLE_MODES
 
 Args: TypeAlias = dict[str, Arg]
 Form: TypeAlias = tuple[str, Args]

@@ -13,7 +13,7 @@ from unjit.converter.sources.torchscript.tree import Placed
 from unjit.converter.sources.torchscript.unit import Unit
 from unjit.passes.analysis.standard_layers import Recipe, build, fits, layer_class, shortened
 from unjit.passes.ir import Arg, leaves
-from unjit.passes.layer_table import Settings
+from unjit.passes.ops.record import Settings
 
 _NOT_SETTINGS = ("device", "dtype", "size_average", "reduce")
 # Constructor arguments that a layer does not keep under their own name, and the tensors that show them.

@@ -27,6 +27,8 @@ class TorchScriptSource:
     kind = "TorchScript"
     executors: Sequence[str] = EXECUTORS
     shares_kernels = True
+    port_names: tuple[list[str], list[str]] | None = None
+    free_axes: frozenset[tuple[int, int]] | None = None
 
     def __init__(self, path: Path, libraries: Sequence[str] = ()) -> None:
         self.path = path

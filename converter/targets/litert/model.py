@@ -13,9 +13,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from unjit.converter.targets.lowering import ops
-from unjit.converter.targets.lowering.graph import Graph, Node, Shape
-from unjit.converter.targets.lowering.writer import Writer, as_int32
+from unjit.converter.targets.writer import Writer, as_int32, with_one_open
+from unjit.passes.ir.sizes import Dim, example, is_free, product_of
+from unjit.passes.small import make
+from unjit.passes.small.graph import Graph, Node, Shape
+
+Order = tuple[int, ...]  # of axes
 
 _SMALL = 64  # elements of a constant that stays float32 at fp16
 _QUANTIZED = {torch.quint8: torch.uint8, torch.qint8: torch.int8}
@@ -35,23 +38,31 @@ class Operator(NamedTuple):
     inputs: list[Operand]
     output: Operand
     options: tuple[str, dict[str, Any]] | None  # the schema's table, and its fields
+    more: Sequence[Operand] = ()  # further outputs
+    blocks: Sequence[Block] = ()  # a loop's condition and body
+
+
+class Block(NamedTuple):
+    operators: list[Operator]
+    inputs: list[Operand]
+    outputs: list[Operand]
 
 
 class Held(NamedTuple):
     operand: Operand
-    order: Shape  # the node's axes, as the operand has them
+    order: Order  # the node's axes, as the operand has them
 
 
 class Model(Writer[Held]):
     def __init__(self, table: Mapping[str, Callable[[Model, Node], Held | Node]], graph: Graph, *, half: bool) -> None:
-        super().__init__("LiteRT", table)
+        super().__init__(table, graph)
         self.operators: list[Operator] = []
         self.needs_float32 = False  # on a GPU, whatever the examples show
-        self._half = half
+        self._half, self._is_inner = half, False
         self.only_returned = set(graph.outputs) - {source for node in graph.nodes() for source in node.inputs}
         # LiteRT can move narrow types about, but computes in 32 bits.
-        self._only_moves = all(node.op in (*ops.LAYOUT, "input", "constant") for node in graph.nodes())
-        self._forms: dict[tuple[Node, Shape], Operand] = {}
+        self._only_moves = all(node.op in (*make.LAYOUT, "input", "constant") for node in graph.nodes())
+        self._forms: dict[Any, Operand] = {}
 
     def dtype(self, dtype: torch.dtype) -> torch.dtype:
         if dtype == torch.bool or dtype in _QUANTIZED:
@@ -64,22 +75,32 @@ class Model(Writer[Held]):
         self,
         kind: str,
         inputs: Sequence[Operand | Sequence[Any]],
-        shape: Sequence[int],
+        shape: Sequence[Dim],
         dtype: torch.dtype | None = None,
         options: tuple[str, dict[str, Any]] | None = None,
     ) -> Operand:
-        """A list among the inputs is an int32 constant. Without a dtype, the result is of the first input's kind."""
-        operands = [x if isinstance(x, Operand) else self.constant(torch.tensor(x, dtype=torch.int32)) for x in inputs]
+        """A list among the inputs is an int32 tensor. Without a dtype, the result is of the first input's kind."""
+        operands = [x if isinstance(x, Operand) else self._integers(x) for x in inputs]
         output = Operand(tuple(shape), dtype or operands[0].dtype, quantizer=None if dtype else operands[0].quantizer)
         self.operators.append(Operator(kind, operands, output, options))
         return output
 
+    def _integers(self, rows: Sequence[Any]) -> Operand:
+        if not is_free(rows):
+            return self.constant(torch.tensor(rows, dtype=torch.int32))
+        if not isinstance(rows[0], tuple):
+            return self.ordered(self.vector(rows))
+        return self.reshaped(self._integers([size for row in rows for size in row]), (len(rows), len(rows[0])))
+
     def constant(self, data: Tensor) -> Operand:
         dtype = self.dtype(data.dtype)
         data = as_int32(data) if dtype == torch.int32 else data.to(dtype)
-        if self._half and dtype == torch.float32 and data.numel() > _SMALL and data.half().isfinite().all():
-            return self.add("DEQUANTIZE", [Operand(tuple(data.shape), torch.float16, data.half())], data.shape, dtype)
-        return Operand(tuple(data.shape), dtype, data)
+        is_half = self._half and dtype == torch.float32 and data.numel() > _SMALL and data.half().isfinite().all()
+        data = self.weights.first_like(data.half() if is_half else data)
+        if id(data) not in self._forms:
+            stored = Operand(tuple(data.shape), data.dtype, data)
+            self._forms[id(data)] = self.add("DEQUANTIZE", [stored], data.shape, dtype) if is_half else stored
+        return self._forms[id(data)]
 
     def ordered(self, node: Node, order: Sequence[int] | None = None) -> Operand:
         """The node with its axes in this order, or in torch's."""
@@ -88,22 +109,43 @@ class Model(Writer[Held]):
             self._forms[key] = self._reordered(*key)
         return self._forms[key]
 
-    def _reordered(self, node: Node, order: Shape) -> Operand:
+    def _reordered(self, node: Node, order: Order) -> Operand:
         if node.data is not None:
             return self.constant(node.data.permute(order))
         (operand, own), shape = self[node], tuple(node.shape[axis] for axis in order)
-        if [axis for axis in own if node.shape[axis] > 1] == [axis for axis in order if node.shape[axis] > 1]:
+        if [axis for axis in own if node.shape[axis] != 1] == [axis for axis in order if node.shape[axis] != 1]:
             return self.reshaped(operand, shape)
         return self.add("TRANSPOSE", [operand, [own.index(axis) for axis in order]], shape)
 
     def reshaped(self, operand: Operand, shape: Shape) -> Operand:
-        return operand if operand.shape == shape else self.add("RESHAPE", [operand, shape], shape)
+        return operand if operand.shape == shape else self.copied(operand, shape)
 
-    def shared_order(self, node: Node) -> Shape:
+    def copied(self, operand: Operand, shape: Shape) -> Operand:
+        return self.add("RESHAPE", [operand, with_one_open(shape)], shape)
+
+    def block(self) -> Block:
+        """Write the whole graph. Each output gets a tensor of its own, and operators that nothing needs are dropped."""
+        self.write()
+        inputs, outputs = [self[node].operand for node in self.graph.inputs], []
+        for operand in self.each(self.graph.outputs, self.ordered):
+            is_taken = operand.data is not None or operand in outputs or (operand in inputs and not self._is_inner)
+            outputs.append(self.copied(operand, operand.shape) if is_taken else operand)
+        read = set(outputs)
+        for operator in reversed(self.operators):
+            if not read.isdisjoint((operator.output, *operator.more)):
+                read.update((*operator.inputs, operator.output))
+        return Block([operator for operator in self.operators if operator.output in read], inputs, outputs)
+
+    def inner_block(self, inputs: list[Node], outputs: list[Node]) -> Block:
+        inner = Model(self._table, Graph(inputs, outputs, self.graph.guards, {}), half=self._half)
+        inner.weights, inner._is_inner = self.weights, True
+        return inner.block()
+
+    def shared_order(self, node: Node) -> Order:
         """For an op that works in any order: that of its largest input, so that at most the others move."""
         computed = [x for x in node.inputs if x.data is None]
         return (
-            self[max(computed, key=lambda x: torch.Size(x.shape).numel())].order
+            self[max(computed, key=lambda x: example(product_of(x.shape)))].order
             if computed
             else tuple(range(node.rank))
         )

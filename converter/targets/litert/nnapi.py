@@ -17,6 +17,7 @@ import torch
 from unjit.converter.targets.litert.model import Operand, Operator
 from unjit.converter.targets.results import Nnapi
 from unjit.converter.values import dtype_name
+from unjit.passes.ir.sizes import is_free
 
 _LARGEST = torch.finfo(torch.float16).max
 
@@ -62,7 +63,7 @@ _SUPPORT = {
     **dict.fromkeys(("SUM", "REDUCE_PROD", "REDUCE_MAX", "REDUCE_MIN"), Support(3)),
     "REDUCE_ANY": Support(bool=3),
     **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"), Support(1)),
-    **dict.fromkeys(("AVERAGE_POOL_2D", "MAX_POOL_2D", "RESIZE_BILINEAR"), Support(1)),
+    **dict.fromkeys(("AVERAGE_POOL_2D", "MAX_POOL_2D", "RESIZE_BILINEAR", "DEPTH_TO_SPACE"), Support(1)),
     **dict.fromkeys(("TRANSPOSE_CONV", "RESIZE_NEAREST_NEIGHBOR"), Support(3)),
     "BATCH_MATMUL": Support(6, int32=6),
 }
@@ -80,6 +81,7 @@ def check(operators: Sequence[Operator], peak: float) -> Nnapi:
     """`peak` is the largest magnitude among the example's activations."""
     weights = {op.output for op in operators if _widens_weights(op)}
     needs = [_need(op, weights) for op in operators if op.output not in weights]
+    needs += ["free sizes"] * any(is_free(op.output.shape) for op in operators)  # an option of the delegate allows them
     obstacles = list(dict.fromkeys(need for need in needs if isinstance(need, str)))
     level = None if obstacles else max((need for need in needs if isinstance(need, int)), default=1)
     floats = [x.data for op in operators for x in op.inputs if x.data is not None and x.data.is_floating_point()]

@@ -1,6 +1,7 @@
 """Run model.tflite in LiteRT.
 
-The file takes and gives tensors in torch's order too, batch axis included, and turns images to NHWC inside.
+The file takes and gives tensors in torch's order too, batch axis included, and turns images to NHWC inside. For
+another size, resize the inputs and allocate the tensors again.
 
 `load(gpu=True)` uses the GPU accelerator. That computes in float16, unless SETTINGS say that this model needs more.
 """
@@ -19,11 +20,16 @@ def start(
     if gpu:
         return start_on_gpu(folder / "model.tflite", outputs, enforce_f32)
     interpreter = Interpreter(model_path=str(folder / "model.tflite"), num_threads=threads)
-    interpreter.allocate_tensors()
+    shapes: list[tuple[int, ...]] = []  # that it has been allocated for
     input_indices = [details["index"] for details in interpreter.get_input_details()]
     output_indices = [details["index"] for details in interpreter.get_output_details()]
 
     def run(arrays: list[np.ndarray]) -> list[np.ndarray]:
+        if shapes != [array.shape for array in arrays]:
+            for index, array in zip(input_indices, arrays, strict=True):
+                interpreter.resize_tensor_input(index, array.shape, strict=True)
+            interpreter.allocate_tensors()
+            shapes[:] = [array.shape for array in arrays]
         for index, array in zip(input_indices, arrays, strict=True):
             interpreter.set_tensor(index, array)
         interpreter.invoke()

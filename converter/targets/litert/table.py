@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
 from unjit.converter.targets.litert import masks
-from unjit.converter.targets.litert.model import Held, Model, Operand
-from unjit.converter.targets.lowering import expansions, ops
-from unjit.converter.targets.lowering.float16 import LARGEST_HALF
-from unjit.converter.targets.lowering.graph import Limit, Node, Shape
-from unjit.converter.targets.lowering.kernels import Kernels
+from unjit.converter.targets.litert.model import Held, Model, Operand, Operator, Order
+from unjit.converter.targets.writer import OPEN_END, cuts_of
+from unjit.passes.fitting.float16 import LARGEST_HALF
+from unjit.passes.fitting.kernels import Kernels
+from unjit.passes.ir.limit import Limit
+from unjit.passes.ir.sizes import is_free, least, most, product_of
+from unjit.passes.small import expansions, loops, make, moves, resampling
+from unjit.passes.small.graph import Node
 
 _NHWC = (0, 2, 3, 1)
 _SAME, _VALID = 0, 1
 _INT32 = 2
 _MOST_AXES = 5
+_STRIDED: tuple[str, dict[str, Any]] = ("StridedSlice", {})
 
 KERNELS = Kernels(
-    "LiteRT",
     largest_integer=2**31 - 1,
     exact=frozenset({"div"}),
     selects=True,
@@ -31,7 +34,7 @@ KERNELS = Kernels(
 )
 
 
-def _in_order(values: Sequence[Any], order: Shape) -> list[Any]:
+def _in_order(values: Sequence[Any], order: Order) -> list[Any]:
     return [values[axis] for axis in order]
 
 
@@ -40,7 +43,7 @@ def _plain(model: Model, node: Node, operand: Operand) -> Held:
 
 
 def _anyhow(
-    model: Model, node: Node, kind: str, more: Callable[[Shape], Sequence[Any]] = lambda order: (), options: Any = None
+    model: Model, node: Node, kind: str, more: Callable[[Order], Sequence[Any]] = lambda order: (), options: Any = None
 ) -> Held:
     """An operator that works in any order of axes. `more` gives its further inputs for that order."""
     order = model.shared_order(node)
@@ -79,15 +82,31 @@ def _reshape(model: Model, node: Node) -> Held:
     return _plain(model, node, model.ordered(x))
 
 
+def _dimension(model: Model, node: Node) -> Held:
+    operand, order = model[node.inputs[0]]
+    shape = model.add("SHAPE", [operand], (len(order),), torch.int32, ("Shape", {"outType": _INT32}))
+    at = order.index(node["axis"])
+    return _plain(model, node, model.add("STRIDED_SLICE", [shape, [at], [at + 1], [1]], (1,), options=_STRIDED))
+
+
+def _arange(model: Model, node: Node) -> Held:
+    bounds = [model.ordered(make.cast(size, torch.int64)) for size in (0, node.shape[0], 1)]
+    return _plain(model, node, model.add("RANGE", bounds, node.shape))
+
+
 def _slice(model: Model, node: Node) -> Held:
+    """To SLICE, a length of -1 is the rest."""
     _require_axes(node)
-    starts, stops, steps = zip(*((kept.start, kept.stop, kept.step) for kept in node["ranges"]), strict=True)
-    if set(steps) == {1}:
-        return _anyhow(model, node, "SLICE", lambda order: [_in_order(row, order) for row in (starts, node.shape)])
-    rows = starts, stops, steps
-    return _anyhow(
-        model, node, "STRIDED_SLICE", lambda order: [_in_order(row, order) for row in rows], ("StridedSlice", {})
-    )
+    cuts = {cut.axis: cut[1:] for cut in cuts_of(node)}
+    starts, stops, steps = zip(*(cuts.get(axis, (0, OPEN_END, 1)) for axis in range(node.rank)), strict=True)
+    lengths = [-1 if is_free(size) and stop == OPEN_END else size for size, stop in zip(node.shape, stops, strict=True)]
+    if set(steps) == {1} and not is_free(starts, lengths) and min(starts) >= 0:
+        return _anyhow(model, node, "SLICE", lambda order: [_in_order(row, order) for row in (starts, lengths)])
+    ends = [
+        stop if is_free(size) else least(stop, size) for stop, size in zip(stops, node.inputs[0].shape, strict=True)
+    ]
+    rows = starts, ends, steps
+    return _anyhow(model, node, "STRIDED_SLICE", lambda order: [_in_order(row, order) for row in rows], _STRIDED)
 
 
 def _pad(model: Model, node: Node) -> Held | Node:
@@ -95,16 +114,16 @@ def _pad(model: Model, node: Node) -> Held | Node:
     _require_axes(node)
     if node["mode"] not in ("constant", "reflect") or node.dtype == torch.bool or abs(node["value"]) > LARGEST_HALF:
         raise Limit(f"this {node['mode']} pad")
-    if node.rank == 3 and node.shape[0] > 1:
-        image = ops.reshape(node.inputs[0], (1, *node.inputs[0].shape))
-        return ops.reshape(ops.pad(image, node["amounts"], node["mode"], node["value"]), node.shape)
+    if node.rank == 3 and node.shape[0] != 1:
+        image = make.reshape(node.inputs[0], (1, *node.inputs[0].shape))
+        return make.reshape(make.pad(image, node["amounts"], node["mode"], node["value"]), node.shape)
     if node["mode"] == "reflect":
         return _anyhow(
             model, node, "MIRROR_PAD", lambda order: [_in_order(node["amounts"], order)], ("MirrorPad", {"mode": 0})
         )
     if not node["value"]:  # which for a quantized tensor is its zero point
         return _anyhow(model, node, "PAD", lambda order: [_in_order(node["amounts"], order)])
-    fill = model.ordered(ops.cast(node["value"], node.dtype))
+    fill = model.ordered(make.cast(node["value"], node.dtype))
     return _anyhow(model, node, "PADV2", lambda order: [_in_order(node["amounts"], order), fill])
 
 
@@ -115,7 +134,7 @@ def _concat(model: Model, node: Node) -> Held:
 
 
 def _expand(model: Model, node: Node) -> Held:
-    repeats = [size // own for size, own in zip(node.shape, node.inputs[0].shape, strict=True)]
+    repeats = [size if own == 1 else 1 for size, own in zip(node.shape, node.inputs[0].shape, strict=True)]
     return _anyhow(model, node, "TILE", lambda order: [_in_order(repeats, order)])
 
 
@@ -149,7 +168,7 @@ def _pow(model: Model, node: Node) -> Held | Node:
     """The GPU accelerator is wrong for a constant base, so that is made to look computed."""
     base, exponent = node.inputs
     if base.data is not None:
-        return ops.binary("pow", ops.add(ops.mul(exponent, 0), base), exponent)
+        return make.binary("pow", make.add(make.mul(exponent, 0), base), exponent)
     return _elementwise("POW", None, model, node)
 
 
@@ -198,16 +217,24 @@ def _reduce(kind: str, model: Model, node: Node) -> Held:
 
 def _argmax(model: Model, node: Node) -> Held:
     """Along the width of an image. Along its channels, the GPU accelerator may answer with one that it added."""
-    rows = expansions.around(node.inputs[0], node["axis"])
-    image, options = model.ordered(ops.reshape(rows, (1, *rows.shape))), ("ArgMax", {"outputType": _INT32})
-    return _plain(model, node, model.add("ARG_MAX", [image, [2]], ops.with_size(image.shape, 2), torch.int32, options))
+    rows = moves.around(node.inputs[0], node["axis"])
+    image, options = model.ordered(make.reshape(rows, (1, *rows.shape))), ("ArgMax", {"outputType": _INT32})
+    return _plain(model, node, model.add("ARG_MAX", [image, [2]], make.with_size(image.shape, 2), torch.int32, options))
+
+
+def _cumsum(model: Model, node: Node) -> Held:
+    if not is_free(node.shape[node["axis"]]):
+        raise Limit("a fixed length, for which a few sums stay on an accelerator")
+    order = model.shared_order(node)
+    axis = model.constant(torch.tensor(order.index(node["axis"])))
+    return _anyhow(model, node, "CUMSUM", lambda _: [axis], ("Cumsum", {}))
 
 
 def _softmax(model: Model, node: Node) -> Held | Node:
     (x,) = node.inputs
     if not node.attrs.get("is_alive") and masks.has_large_fill(x):
         if scores := masks.with_uniform_rows(x, node["axis"]):
-            return ops.along("softmax", scores, node["axis"], is_alive=True)
+            return make.along("softmax", scores, node["axis"], is_alive=True)
         model.needs_float32 = True
     order = (*(axis for axis in model.shared_order(node) if axis != node["axis"]), node["axis"])
     rows = model.ordered(x, order)
@@ -219,7 +246,7 @@ def _softmax(model: Model, node: Node) -> Held | Node:
 
 def _linear(model: Model, node: Node) -> Held:
     inputs = [model.ordered(node.inputs[0]), model.constant(node["weight"]), model.constant(node["bias"])]
-    rows = (math.prod(node.shape[:-1]), node.shape[-1])
+    rows = (product_of(node.shape[:-1]), node.shape[-1])
     return _plain(model, node, model.add("FULLY_CONNECTED", inputs, rows, options=("FullyConnected", {})))
 
 
@@ -227,7 +254,7 @@ def _matmul(model: Model, node: Node) -> Held | Node:
     if not node.dtype.is_floating_point:
         raise Limit("integers")
     if node.rank > 4:
-        return ops.reshape(ops.matmul(*(ops.reshape(x, (-1, *x.shape[-2:])) for x in node.inputs)), node.shape)
+        return make.reshape(make.matmul(*(make.reshape(x, (-1, *x.shape[-2:])) for x in node.inputs)), node.shape)
     operands = list(map(model.ordered, node.inputs))
     return _plain(model, node, model.add("BATCH_MATMUL", operands, node.shape, options=("BatchMatMul", {})))
 
@@ -241,7 +268,7 @@ def _padded(model: Model, node: Node, reach: Sequence[int], fill: float) -> tupl
     _require_image(node)
     (x,), (height, width) = node.inputs, node["stride"]
     axes = zip(x.shape[2:], reach, node["stride"], strict=True)
-    totals = [max((-(-size // step) - 1) * step + window - size, 0) for size, window, step in axes]
+    totals = [most((-(-size // step) - 1) * step + window - size, 0) for size, window, step in axes]
     is_same = any(totals) and node["padding"] == tuple((total // 2, total - total // 2) for total in totals)
     operand = model.ordered(x, _NHWC)
     if not is_same and any(map(any, node["padding"])):
@@ -288,11 +315,53 @@ def _pool(kind: str, model: Model, node: Node) -> Held:
 
 
 def _resize(model: Model, node: Node) -> Held:
+    if not resampling.is_plain(node):
+        raise Limit("this interpolation")
     inputs = [model.ordered(node.inputs[0], _NHWC), node.shape[2:]]
-    if node["mode"] == "nearest":
+    if node["mode"] != "linear":
         return _image(model, node, "RESIZE_NEAREST_NEIGHBOR", inputs, ("ResizeNearestNeighbor", {}))
     options = {"alignCorners": node["align_corners"], "halfPixelCenters": not node["align_corners"]}
     return _image(model, node, "RESIZE_BILINEAR", inputs, ("ResizeBilinear", options))
+
+
+def _pixel_shuffle(model: Model, node: Node) -> Held | Node:
+    """DEPTH_TO_SPACE wants the channels of one block apart, where torch has them together."""
+    (x,), factor = node.inputs, node["factor"]
+    order = torch.arange(int(x.shape[1])).view(-1, factor**2).T.flatten()
+    if x.op == "conv" and x["groups"] == 1 and model.graph.uses()[x] == 1:
+        x = replace(x, attrs=x.attrs | {name: x[name][order] for name in ("weight", "bias")})
+    elif x.dtype.is_floating_point:
+        x = make.move(make.take(make.move(x, 1, 3), 3, make.constant(order)), 3, 1)
+    else:
+        raise Limit("integers")
+    return _image(model, node, "DEPTH_TO_SPACE", [model.ordered(x, _NHWC)], ("DepthToSpace", {"blockSize": factor}))
+
+
+def _recurrent(model: Model, node: Node) -> Held:
+    """A WHILE, which takes a row of the input at each step, and puts one into the output."""
+    (x, *first), (weight, own_weight, bias, own_bias) = node.inputs, node["parameters"]
+    if x.shape[0] == 1:
+        raise Limit("a single step")
+    given = make.linear(x, weight, bias)
+    start = [model.number(0), model.number(x.shape[0]), given, make.part(given, 2, 0, node.shape[2]), *first]
+    carried, tested = ([Node("input", (), each.shape, each.dtype) for each in start] for _ in range(2))
+    step, count, rows, outputs, *state = carried
+    state = loops.next_state(node["cell"], make.take(rows, 0, step), state, own_weight, own_bias)
+    outputs = Node("update", (outputs, state[0], make.pad(step, [(0, 2)])), outputs.shape, outputs.dtype)
+    blocks = [
+        model.inner_block(tested, [make.binary("lt", *tested[:2])]),
+        model.inner_block(carried, [make.add(step, 1), count, rows, outputs, *state]),
+    ]
+    inputs = list(map(model.ordered, start))
+    results = [Operand(each.shape, each.dtype) for each in inputs]
+    model.operators.append(Operator("WHILE", inputs, results[0], ("While", {}), results[1:], blocks))
+    if len(first) == 1:
+        return _plain(model, node, results[3])
+    return _plain(model, node, model.add("CONCATENATION", results[3::2], node.shape, options=("Concatenation", {})))
+
+
+def _update(model: Model, node: Node) -> Held:
+    return _plain(model, node, model.add("DYNAMIC_UPDATE_SLICE", list(map(model.ordered, node.inputs)), node.shape))
 
 
 _SAME_NAME = ("neg", "floor", "ceil", "round", "sqrt", "exp", "log", "sin", "cos", "tanh", "maximum", "minimum")
@@ -303,6 +372,8 @@ _REDUCTIONS = {"sum": "SUM", "mean": "MEAN", "prod": "REDUCE_PROD", "amax": "RED
 TABLE: dict[str, Callable[[Model, Node], Held | Node]] = {
     "input": lambda model, node: _plain(model, node, Operand(node.shape, model.dtype(node.dtype))),
     "constant": lambda model, node: _plain(model, node, model.ordered(node)),
+    "dimension": _dimension,
+    "arange": _arange,
     "reshape": _reshape,
     "transpose": _transpose,
     "slice": _slice,
@@ -319,6 +390,7 @@ TABLE: dict[str, Callable[[Model, Node], Held | Node]] = {
     **{op: partial(_elementwise, op.upper(), (op.capitalize(), {})) for op in ("add", "sub", "div")},
     "mul": lambda model, node: masks.guarded_product(node) or _elementwise("MUL", ("Mul", {}), model, node),
     "where": _where,
+    "exact_div": partial(_elementwise, "DIV", ("Div", {})),
     "pow": _pow,
     "floor_divide": _floor_divide,
     **{op: partial(_of_floats, op.upper()) for op in ("abs", "relu")},
@@ -330,6 +402,7 @@ TABLE: dict[str, Callable[[Model, Node], Held | Node]] = {
     **{op: partial(_reduce, kind) for op, kind in _REDUCTIONS.items()},
     "argmax": _argmax,
     "softmax": _softmax,
+    "cumsum": _cumsum,
     "linear": _linear,
     "matmul": _matmul,
     "conv": _conv,
@@ -337,4 +410,7 @@ TABLE: dict[str, Callable[[Model, Node], Held | Node]] = {
     "max_pool": partial(_pool, "MAX_POOL_2D"),
     "avg_pool": partial(_pool, "AVERAGE_POOL_2D"),
     "resize": _resize,
+    "pixel_shuffle": _pixel_shuffle,
+    "recurrent": _recurrent,
+    "update": _update,
 }

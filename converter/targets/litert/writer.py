@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,80 +14,72 @@ from unjit.converter.errors import UnsupportedError
 from unjit.converter.targets.interface import Written
 from unjit.converter.targets.job import Job
 from unjit.converter.targets.litert import nnapi
-from unjit.converter.targets.litert.model import Model, Operand, Operator
+from unjit.converter.targets.litert.model import Block, Model, Operand, Operator
 from unjit.converter.targets.litert.table import KERNELS, TABLE
 from unjit.converter.targets.lowered import Lowered
-from unjit.converter.targets.lowering.float16 import has_headroom
-from unjit.converter.targets.lowering.writer import held_as
 from unjit.converter.values import dtype_name
+from unjit.passes.fitting import float16
+from unjit.passes.ir.sizes import example, is_free
 
 _SCHEMA_VERSION = 3
 _ALIGNMENT = 16
+_HEADROOM = 16  # times as large as on the examples, that a float may get. Masks, which are negative, do not count.
 
 
 def write(job: Job, folder: Path) -> Written:
     lowered = Lowered(job, KERNELS)
-    graph, ports = lowered.graph, (lowered.inputs, lowered.outputs)
-    model = Model(TABLE, graph, half=job.precision == "fp16")
-    model.write(graph)
-    inputs, outputs = [model[node].operand for node in graph.inputs], []
-    for operand in map(model.ordered, graph.outputs):
-        if operand.data is not None or operand in inputs or operand in outputs:  # an output needs a tensor of its own
-            operand = model.add("RESHAPE", [operand, operand.shape], operand.shape)
-        outputs.append(operand)
-    for operand, port in zip([*inputs, *outputs], itertools.chain(*ports), strict=True):
-        operand.name = port.name
-    operators = _needed(model.operators, outputs)
+    model = Model(TABLE, lowered.graph, half=job.precision == "fp16")
+    main = model.block()
+    for operand, name in zip(main.inputs + main.outputs, lowered.input_names + lowered.output_names, strict=True):
+        operand.name = name
     try:
-        (folder / "model.tflite").write_bytes(_flatbuffer(operators, inputs, outputs))
+        (folder / "model.tflite").write_bytes(_flatbuffer(main))
     except flatbuffers.builder.BuilderSizeError as error:
         raise UnsupportedError("the weights take more than the 2 GB of a flatbuffer") from error
-    held = (
-        [held_as(port, operand.shape, operand.dtype) for port, operand in zip(own, operands, strict=True)]
-        for own, operands in zip(ports, (inputs, outputs), strict=True)
-    )
-    written = Written(next(held), next(held), nnapi=nnapi.check(operators, graph.peak))
+    written = lowered.written(*([(x.shape, x.dtype) for x in side] for side in (main.inputs, main.outputs)))
+    peaks = float16.peaks(lowered.graph, lowered.examples, model.instead)
+    written.nnapi = nnapi.check(main.operators, peaks.size)
     written.defaults = lowered.in_float16("on a GPU", lambda node: True, model.instead, sums=True)
-    if model.needs_float32 or not written.defaults or not has_headroom(graph, lowered.examples, model.instead):
+    if model.needs_float32 or not written.defaults or peaks.high > float16.LARGEST_HALF / _HEADROOM:
         written.duties.append("set enforce_f32 if it uses the GPU accelerator, since float16 is not enough")
         written.settings["enforce_f32"] = True
     return written
 
 
-def _needed(operators: Sequence[Operator], outputs: list[Operand]) -> list[Operator]:
-    """A row may have written a node anew from further back."""
-    read = set(outputs)
-    for operator in reversed(operators):
-        if operator.output in read:
-            read.update(operator.inputs)
-    return [operator for operator in operators if operator.output in read]
-
-
-def _flatbuffer(operators: Sequence[Operator], inputs: list[Operand], outputs: list[Operand]) -> bytes:
-    operands = dict.fromkeys([*inputs, *(x for operator in operators for x in (*operator.inputs, operator.output))])
-    numbers = {operand: number for number, operand in enumerate(operands)}
-    kinds = list(dict.fromkeys(operator.kind for operator in operators))
-    buffers = [schema.BufferT()]  # the first is for the tensors that have no data
-    subgraph = schema.SubGraphT(
-        name="main",
-        tensors=[_tensor(operand, number, buffers) for operand, number in numbers.items()],
-        inputs=[numbers[operand] for operand in inputs],
-        outputs=[numbers[operand] for operand in outputs],
-        operators=[_operator(operator, kinds.index(operator.kind), numbers) for operator in operators],
+def _flatbuffer(main: Block) -> bytes:
+    blocks = [main, *(block for operator in main.operators for block in operator.blocks)]
+    kinds = list(dict.fromkeys(operator.kind for block in blocks for operator in block.operators))
+    buffers: dict[int | None, Any] = {None: (0, schema.BufferT())}  # the first is for the tensors that have no data
+    subgraphs = [_subgraph(block, blocks, kinds, buffers) for block in blocks]
+    maps = (
+        [schema.TensorMapT(name=x.name, tensorIndex=number) for x, number in zip(*side, strict=True)]
+        for side in ((main.inputs, subgraphs[0].inputs), (main.outputs, subgraphs[0].outputs))
     )
-    maps = ([schema.TensorMapT(name=x.name, tensorIndex=numbers[x]) for x in own] for own in (inputs, outputs))
     codes = [getattr(schema.BuiltinOperator, kind) for kind in kinds]
     model = schema.ModelT(
         version=_SCHEMA_VERSION,
         description="unjit",
         operatorCodes=[schema.OperatorCodeT(builtinCode=code, deprecatedBuiltinCode=min(code, 127)) for code in codes],
-        subgraphs=[subgraph],
-        buffers=buffers,
+        subgraphs=subgraphs,
+        buffers=[buffer for _, buffer in buffers.values()],
         signatureDefs=[schema.SignatureDefT(inputs=next(maps), outputs=next(maps), signatureKey="serving_default")],
     )
     builder = flatbuffers.Builder()
     builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
     return builder.Output()
+
+
+def _subgraph(block: Block, blocks: Sequence[Block], kinds: Sequence[str], buffers: dict[int | None, Any]) -> Any:
+    operands = [*block.inputs, *(x for op in block.operators for x in (*op.inputs, op.output, *op.more))]
+    numbers = {operand: number for number, operand in enumerate(dict.fromkeys(operands))}
+    places = {id(each): number for number, each in enumerate(blocks)}
+    return schema.SubGraphT(
+        name=f"loop.{places[id(block)]}" if places[id(block)] else "main",
+        tensors=[_tensor(operand, number, buffers) for operand, number in numbers.items()],
+        inputs=[numbers[operand] for operand in block.inputs],
+        outputs=[numbers[operand] for operand in block.outputs],
+        operators=[_operator(operator, kinds.index(operator.kind), numbers, places) for operator in block.operators],
+    )
 
 
 class _AlignedBuffer(schema.BufferT):  # type: ignore[misc]
@@ -97,23 +88,28 @@ class _AlignedBuffer(schema.BufferT):  # type: ignore[misc]
         return super().Pack(builder)
 
 
-def _tensor(operand: Operand, number: int, buffers: list[Any]) -> Any:
-    kind = getattr(schema.TensorType, dtype_name(operand.dtype).upper())
-    tensor = schema.TensorT(name=operand.name or f"tensor.{number}", shape=list(operand.shape), type=kind, hasRank=True)
-    if operand.data is not None:
-        tensor.buffer = len(buffers)
-        buffers.append(_AlignedBuffer(data=np.frombuffer(operand.data.contiguous().numpy().tobytes(), np.uint8)))
+def _tensor(operand: Operand, number: int, buffers: dict[int | None, Any]) -> Any:
+    """A free size is the example's, until the app resizes the inputs."""
+    kind, shape = getattr(schema.TensorType, dtype_name(operand.dtype).upper()), list(example(operand.shape))
+    tensor = schema.TensorT(name=operand.name or f"tensor#{number}", shape=shape, type=kind, hasRank=True)
+    if is_free(operand.shape):
+        tensor.shapeSignature = [-1 if is_free(size) else size for size in operand.shape]
+    if (data := operand.data) is not None:
+        if id(data) not in buffers:
+            buffers[id(data)] = len(buffers), _AlignedBuffer(data=np.frombuffer(data.numpy().tobytes(), np.uint8))
+        tensor.buffer = buffers[id(data)][0]
     if operand.quantizer:
         scale, zero_point = operand.quantizer
         tensor.quantization = schema.QuantizationParametersT(scale=[scale], zeroPoint=[zero_point])
     return tensor
 
 
-def _operator(operator: Operator, code: int, numbers: dict[Operand, int]) -> Any:
-    inputs = [numbers[operand] for operand in operator.inputs]
-    result = schema.OperatorT(opcodeIndex=code, inputs=inputs, outputs=[numbers[operator.output]])
+def _operator(operator: Operator, code: int, numbers: dict[Operand, int], places: dict[int, int]) -> Any:
+    inputs, outputs = ([numbers[x] for x in own] for own in (operator.inputs, (operator.output, *operator.more)))
+    result = schema.OperatorT(opcodeIndex=code, inputs=inputs, outputs=outputs)
     if operator.options:
         table, fields = operator.options
+        blocks = zip(("condSubgraphIndex", "bodySubgraphIndex"), operator.blocks, strict=False)
         result.builtinOptionsType = getattr(schema.BuiltinOptions, f"{table}Options")
-        result.builtinOptions = getattr(schema, f"{table}OptionsT")(**fields)
+        result.builtinOptions = getattr(schema, f"{table}OptionsT")(**fields, **{k: places[id(x)] for k, x in blocks})
     return result

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from unjit.converter.targets.lowering.graph import Node
+from unjit.passes.small.graph import Node
 
 _MAGIC = 7767517
 _FLOAT16_TAG = 0x01306B47
@@ -67,7 +67,7 @@ def param_text(layers: Sequence[Layer]) -> str:
 def _setting(key: int, value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"{_ARRAY - key}={','.join(map(_number, [len(value), *value]))}"
-    return f"{key}={_number(value)}"
+    return f'{key}="{value}"' if isinstance(value, str) else f"{key}={_number(value)}"
 
 
 def _number(value: float) -> str:
@@ -84,7 +84,7 @@ def _with_widening(layers: Sequence[Layer]) -> list[Layer]:
         if layer.precision is Precision.FLOAT32:
             for blob in dict.fromkeys(layer.inputs):
                 if blob in halves and blob not in wide:
-                    wide[blob] = f"{blob}_wide"
+                    wide[blob] = f"{blob}#wide"
                     result.append(Layer("DeepCopy", [blob], [wide[blob]], precision=Precision.WIDENING))
             layer = replace(layer, inputs=[wide.get(blob, blob) for blob in layer.inputs])
         result.append(layer)
@@ -102,7 +102,7 @@ def _with_splits(layers: Sequence[Layer]) -> list[Layer]:
         result.append(replace(layer, inputs=inputs))
         for blob in layer.outputs:
             if readers[blob] > 1:
-                copies[blob] = [f"{blob}_{number}" for number in range(readers[blob])]
+                copies[blob] = [f"{blob}#{number}" for number in range(readers[blob])]
                 precision = Precision.FLOAT32 if blob in needs_float32 else Precision.HALF
                 result.append(Layer("Split", [blob], list(copies[blob]), precision=precision))
     return result

@@ -10,17 +10,22 @@ from typing import Any
 
 import torch
 
-from unjit.converter.targets.lowering import division, expansions, ops
-from unjit.converter.targets.lowering.graph import Limit, Node
-from unjit.converter.targets.lowering.kernels import Kernels
+from unjit.converter.targets.ncnn import layers
 from unjit.converter.targets.ncnn.files import raw
 from unjit.converter.targets.ncnn.net import MOST_AXES, Blob, Net, mat_shape, sizes, spare_axes
+from unjit.converter.targets.writer import cuts_of
+from unjit.passes.fitting.kernels import Kernels
+from unjit.passes.ir.guards import require
+from unjit.passes.ir.limit import Limit
+from unjit.passes.ir.sizes import is_free, product_of
+from unjit.passes.small import division, expansions, make, moves
+from unjit.passes.small.graph import Node
 
 _LARGEST = torch.finfo(torch.float32).max  # a setting cannot be infinite
+_UNSET = -233  # as a setting
 _MOST_ROWS_BY_PRODUCT = 4096  # of a table whose rows are picked by a product with one-hot vectors
 
 KERNELS = Kernels(
-    "ncnn",
     largest_integer=2**24,
     exact=frozenset({"div", "exp", "log"}),
     gathers=False,
@@ -30,7 +35,7 @@ KERNELS = Kernels(
 
 
 def _input(net: Net, node: Node) -> Blob:
-    blob = net.add("Input", [], mat_shape(node.shape), sizes(mat_shape(node.shape)))
+    blob = net.add("Input", [], mat_shape(node.shape), {} if is_free(node.shape) else sizes(mat_shape(node.shape)))
     return blob._replace(is_int32=not node.dtype.is_floating_point and node.dtype != torch.bool)
 
 
@@ -48,12 +53,16 @@ def _spare(node: Node) -> int:
 # Layout
 
 
+def _is_one_image(x: Node) -> bool:
+    return x.shape[0] == 1 and not is_free(x.shape[1:3])
+
+
 def _transpose(net: Net, node: Node) -> Blob:
     (x,), order = node.inputs, node["order"]
-    moved = [axis for axis in order if x.shape[axis] > 1]
+    moved = [axis for axis in order if x.shape[axis] != 1]
     if moved == sorted(moved):
         return net[x]
-    if order == (0, 2, 1, 3, 4) and net[x].shape == (math.prod(x.shape[:3]), *x.shape[3:]) and x.shape[0] == 1:
+    if order == (0, 2, 1, 3, 4) and net[x].shape == (product_of(x.shape[:3]), *x.shape[3:]) and _is_one_image(x):
         return net.add("ShuffleChannel", [net.floats(x)], net[x].shape, {0: x.shape[1]})
     spare = int(order[0] == 0 and x.shape[0] == 1)
     kept = tuple(axis - spare for axis in order[spare:])
@@ -61,18 +70,33 @@ def _transpose(net: Net, node: Node) -> Blob:
     return _plain(net, node, "Permute", spare, {0: orders.index(kept) if kept in orders else 0})
 
 
+def _dimension(net: Net, node: Node) -> Node:
+    length = node.inputs[0].shape[node["axis"]]
+    return (
+        make.reduce("sum", Node("ones", (), (length,), torch.float32), [0]) if is_free(length) else net.number(length)
+    )
+
+
 def _slice(net: Net, node: Node) -> Blob:
-    spare, whole = _spare(node), node.inputs[0].shape
-    cut = {axis - spare: kept for axis, kept in enumerate(node["ranges"]) if len(kept) != whole[axis]}
-    if any(kept.step > 1 for kept in cut.values()):
+    (x,), spare, cuts = node.inputs, _spare(node), list(cuts_of(node))
+    if any(cut.step > 1 for cut in cuts) or node.rank - spare > MOST_AXES:
         raise Limit("a step")
-    starts, stops = [kept.start for kept in cut.values()], [kept.stop for kept in cut.values()]
-    return _plain(net, node, "Crop", spare, {9: starts, 10: stops, 11: list(cut)})
+    axes, starts, stops = [cut.axis - spare for cut in cuts], [cut.start for cut in cuts], [cut.stop for cut in cuts]
+    if not is_free(starts, stops) and _UNSET not in (*starts, *stops):
+        return _plain(net, node, "Crop", spare, {9: starts, 10: stops, 11: axes})
+    spans = [node["spans"][cut.axis] for cut in cuts]
+    lists = {19: [span.start for span in spans], 20: [span.stop for span in spans], 21: axes}
+    return net.add_by_sizes("Crop", net.floats(x, x.shape[spare:]), node.shape[spare:], lists, {})
 
 
 def _pad(net: Net, node: Node) -> Blob:
     modes, amounts, spare = ("constant", "replicate", "reflect"), node["amounts"], _spare(node)
-    if node["mode"] not in modes or not abs(node["value"]) <= _LARGEST or any(map(any, amounts[:-3])):
+    if (
+        is_free(amounts)
+        or node["mode"] not in modes
+        or not abs(node["value"]) <= _LARGEST
+        or any(map(any, amounts[:-3]))
+    ):
         raise Limit("this pad")
     keys = itertools.chain(*[(7, 8), (0, 1), (2, 3)][-node.rank :])
     settings: dict[int, Any] = dict(zip(keys, itertools.chain(*amounts[-3:]), strict=True))
@@ -88,8 +112,8 @@ def _along(kind: str, settings: Callable[[int], dict[int, Any]], net: Net, node:
 
 def _expand(net: Net, node: Node) -> Blob:
     spare = _spare(node)
-    repeats = [size // own for size, own in zip(node.shape, node.inputs[0].shape, strict=True)]
-    return _plain(net, node, "Tile", spare, {2: repeats[spare:]})
+    repeats = [size if own == 1 else 1 for size, own in zip(node.shape, node.inputs[0].shape, strict=True)]
+    return _plain(net, node, "Tile", spare, {2: make.fixed(repeats[spare:])})
 
 
 def _take(net: Net, node: Node) -> Blob | Node:
@@ -97,13 +121,14 @@ def _take(net: Net, node: Node) -> Blob | Node:
     rows, words = x.shape[axis], indices.shape[0]
     if indices.data is None and x.data is not None and axis == 0 and net[indices].is_int32:
         width = x.data[0].numel()
-        settings = {0: width, 1: rows, 2: 0, 3: rows * width}
+        settings = {0: width, 1: rows, 2: 0, 3: x.data.numel()}
         return net.add("Embed", [net.reshaped(net[indices], (words,))], (words, width), settings, [net.tagged(x.data)])
-    if indices.data is not None or rows > _MOST_ROWS_BY_PRODUCT:
+    if indices.data is not None or (isinstance(rows, int) and rows > _MOST_ROWS_BY_PRODUCT):
         raise Limit("computed indices")
-    one_hot = ops.cast(ops.binary("eq", ops.reshape(indices, (words, 1)), torch.arange(rows)), torch.float32)
-    table = ops.cast(ops.reshape(x, (rows, -1)) if axis == 0 else expansions.around(x, axis), torch.float32)
-    return ops.reshape(ops.matmul(one_hot, table), node.shape)
+    require("le", rows, _MOST_ROWS_BY_PRODUCT)
+    one_hot = make.cast(make.binary("eq", make.reshape(indices, (words, 1)), make.arange(rows)), torch.float32)
+    table = make.cast(make.reshape(x, (rows, -1)) if axis == 0 else moves.around(x, axis), torch.float32)
+    return make.reshape(make.matmul(one_hot, table), node.shape)
 
 
 # Elementwise
@@ -119,7 +144,7 @@ def _activation(kind: str, fused: int, numbers: Callable[[Node], Sequence[float]
     (x,), values = node.inputs, [max(-_LARGEST, min(float(number), _LARGEST)) for number in numbers(node)]
     if x.op in ("conv", "conv_transpose", "linear") and net.uses[x] == 1:
         layer = net.producers[net[x].name]
-        if layer.type.startswith(("Convolution", "Deconvolution", "InnerProduct")):
+        if len(layer.inputs) == 1 and layer.type.startswith(("Convolution", "Deconvolution", "InnerProduct")):
             layer.settings |= {9: fused, 10: values} if values else {9: fused}
             layer.nodes.append(net.current)
             return net[x]
@@ -146,7 +171,7 @@ def _binary(code: int, swapped_code: int, net: Net, node: Node) -> Blob | Node:
 def _div(net: Net, node: Node) -> Node:
     """BinaryOp gives NaN for a divisor of zero or infinity. The Power layer is the C library's."""
     first, second = node.inputs
-    return ops.mul(first, ops.binary("pow", second, -1) if second.data is None else second.data.reciprocal())
+    return make.mul(first, make.binary("pow", second, -1) if second.data is None else second.data.reciprocal())
 
 
 def _pow(net: Net, node: Node) -> Blob | Node:
@@ -156,34 +181,34 @@ def _pow(net: Net, node: Node) -> Blob | Node:
     if base.data is not None and base.data.numel() == 1 and base.data > 0:
         power = net.floats(exponent)
         return net.add("Exp", [power], power.shape, {0: float(base.data)})
-    return ops.unary("exp", ops.mul(ops.unary("log", base), exponent))
+    return make.unary("exp", make.mul(make.unary("log", base), exponent))
 
 
 def _angle(net: Net, node: Node) -> Node:
     """On ARM, its own asin and acos are off by 5e-4 near 1."""
     (x,) = node.inputs
-    other = ops.unary("sqrt", ops.mul(ops.sub(1, x), ops.add(x, 1)))
-    return ops.binary("atan2", *((x, other) if node.op == "asin" else (other, x)))
+    other = make.unary("sqrt", make.mul(make.sub(1, x), make.add(x, 1)))
+    return make.binary("atan2", *((x, other) if node.op == "asin" else (other, x)))
 
 
 def _atan2(net: Net, node: Node) -> Node:
     """On x86 it takes -0 for 0."""
     first, second = node.inputs
-    is_negative = ops.cast(ops.binary("lt", ops.div(1, first), 0), node.dtype)
-    return ops.mul(ops.binary("upper_atan2", ops.unary("abs", first), second), ops.sub(1, ops.mul(is_negative, 2)))
+    is_negative = make.cast(make.binary("lt", make.div(1, first), 0), node.dtype)
+    return make.mul(make.binary("upper_atan2", make.unary("abs", first), second), make.sub(1, make.mul(is_negative, 2)))
 
 
 def _mish(net: Net, node: Node) -> Node:
     """On x86 it does not fade for a very negative operand, but grows by 6e-8 of it."""
-    return ops.unary("plain_mish", ops.clip(node.inputs[0], -20, math.inf))
+    return make.unary("plain_mish", make.clip(node.inputs[0], -20, math.inf))
 
 
 def _compare(net: Net, node: Node) -> Node:
     """By the sign of the difference."""
-    first, second = (ops.cast(x, torch.float32) for x in node.inputs)
-    difference = ops.sub(second, first) if node.op in ("lt", "ge") else ops.sub(first, second)
-    result = ops.unary("is_positive", ops.unary("abs", difference) if node.op in ("eq", "ne") else difference)
-    return ops.sub(1, result) if node.op in ("eq", "le", "ge") else result
+    first, second = (make.cast(x, torch.float32) for x in node.inputs)
+    difference = make.sub(second, first) if node.op in ("lt", "ge") else make.sub(first, second)
+    result = make.unary("is_positive", make.unary("abs", difference) if node.op in ("eq", "ne") else difference)
+    return make.sub(1, result) if node.op in ("eq", "le", "ge") else result
 
 
 # Along axes
@@ -201,89 +226,10 @@ def _reduce(code: int, net: Net, node: Node) -> Blob | Node:
 
 
 def _normalize(net: Net, node: Node) -> Blob:
-    shape = (math.prod(node.shape[:-1]), node.shape[-1])
-    settings = {0: shape[1], 1: float(node["epsilon"]), 2: 0}
-    return net.add("LayerNorm", [net.floats(node.inputs[0], shape)], shape, settings)
-
-
-# Layers
-
-
-def _linear(net: Net, node: Node) -> Blob:
-    (x,), weight = node.inputs, node["weight"]
-    rows = (math.prod(x.shape[:-1]),) * (math.prod(x.shape[:-1]) > 1)
-    settings, weights = {0: len(weight), 1: 1, 2: weight.numel()}, [net.tagged(weight), raw(node["bias"])]
-    return net.add("InnerProduct", [net.floats(x, (*rows, x.shape[-1]))], (*rows, len(weight)), settings, weights)
-
-
-def _matmul(net: Net, node: Node) -> Blob:
-    batch = (math.prod(node.shape[:-2]),) * (math.prod(node.shape[:-2]) > 1)
-    return net.add("MatMul", [net.floats(x, (*batch, *x.shape[-2:])) for x in node.inputs], (*batch, *node.shape[-2:]))
-
-
-def _by_axis(keys: Sequence[int], values: Sequence[int]) -> dict[int, int]:
-    """The keys are those for width, height and depth."""
-    return dict(zip(keys, reversed(values), strict=False))
-
-
-def _spatial(kind: str, net: Net, node: Node, settings: dict[int, Any], weights: Sequence[bytes] = ()) -> Blob:
-    (x,), suffix = node.inputs, {3: "1D", 4: "", 5: "3D"}[node.rank]
-    return net.add(kind + suffix, [net.floats(x, x.shape[1:])], node.shape[1:], settings, weights)
-
-
-def _conv(net: Net, node: Node) -> Blob | Node:
-    if node.shape[0] > 1:
-        return expansions.one_at_a_time(node)
-    weight, is_grouped = node["weight"], node["groups"] > 1
-    settings = {0: len(weight), 5: 1, 6: weight.numel()} | ({7: node["groups"]} if is_grouped else {})
-    settings |= _by_axis((1, 11, 21), weight.shape[2:])
-    settings |= _by_axis((2, 12, 22), node["dilation"]) | _by_axis((3, 13, 23), node["stride"])
-    if node.op == "conv":
-        before, after = zip(*node["padding"], strict=True)
-        settings |= _by_axis((4, 14, 24), before) | _by_axis((15, 16, 17), after)
-    kind = ("Convolution" if node.op == "conv" else "Deconvolution") + "DepthWise" * is_grouped
-    return _spatial(kind, net, node, settings, [net.tagged(weight), raw(node["bias"])])
-
-
-def _pool(code: int, net: Net, node: Node) -> Blob | Node:
-    if node.shape[0] > 1:
-        return expansions.one_at_a_time(node)
-    before, after = zip(*node["padding"], strict=True)
-    settings = {0: code, 5: 1} | _by_axis((1, 11, 21), node["kernel"]) | _by_axis((2, 12, 22), node["stride"])
-    return _spatial("Pooling", net, node, settings | _by_axis((3, 13, 23), before) | _by_axis((14, 15, 16), after))
-
-
-def _resize(net: Net, node: Node) -> Blob | Node:
-    if node.shape[0] > 1:
-        return expansions.one_at_a_time(node)
-    factors = [size / own for size, own in zip(node.shape[2:], node.inputs[0].shape[2:], strict=True)]
-    size = zip((1, 2), factors, strict=True) if all(map(float.is_integer, factors)) else enumerate(node.shape[2:], 3)
-    return _spatial(
-        "Interp", net, node, {0: 1 if node["mode"] == "nearest" else 2, 6: node["align_corners"], **dict(size)}
-    )
-
-
-def _recurrent(net: Net, node: Node) -> Blob | Node:
-    if node["cell"] not in ("lstm", "gru"):
-        raise Limit(node["cell"])
-    if node.shape[1] > 1:
-        return expansions.one_at_a_time(node, axis=1)
-    (input_weight, hidden_weight, input_bias, hidden_bias), size = node["parameters"], node.shape[2]
-    bias = input_bias + hidden_bias
-    if node["cell"] == "lstm":  # whose last two gates are the other way round
-        parts = [part.unflatten(0, (4, size))[[0, 1, 3, 2]] for part in (input_weight, bias, hidden_weight)]
-    else:
-        parts = [
-            input_weight,
-            torch.cat([bias[: 2 * size], input_bias[2 * size :], hidden_bias[2 * size :]]),
-            hidden_weight,
-        ]
-    inputs = [net.floats(x, (x.shape[0], x.shape[2])) for x in node.inputs]
-    settings = {0: size, 1: input_weight.numel(), 2: 0}
-    output = net.add(node["cell"].upper(), inputs, (inputs[0].shape[0], size), settings, list(map(net.tagged, parts)))
-    states = [Blob(f"{output.name}_state{number}", (1, size)) for number in range(len(inputs) - 1)]
-    net.producers[output.name].outputs += [state.name for state in states]
-    return net.add("Concat", [output, states[1]], (node.shape[0], size), {0: 0}) if node["cell"] == "lstm" else output
+    shape, is_affine = (product_of(node.shape[:-1]), node.shape[-1]), node["weight"] is not None
+    settings = {0: 0 if is_free(shape[1]) else shape[1], 1: float(node["epsilon"]), 2: int(is_affine)}
+    weights = [raw(node["weight"]), raw(node["bias"])] if is_affine else []
+    return net.add("LayerNorm", [net.floats(node.inputs[0], shape)], shape, settings, weights)
 
 
 _UNARY_CODES = {"abs": 0, "neg": 1, "floor": 2, "ceil": 3, "sqrt": 5, "sin": 9, "cos": 10}
@@ -295,6 +241,8 @@ _BINARY_CODES |= {"upper_atan2": (10, 11)}
 TABLE: dict[str, Callable[[Net, Node], Blob | Node]] = {
     "input": _input,
     "constant": lambda net, node: net.floats(node),
+    "ones": lambda net, node: net.ones(node.shape[0]),
+    "dimension": _dimension,
     "reshape": lambda net, node: net[node.inputs[0]],
     "transpose": _transpose,
     "slice": _slice,
@@ -327,17 +275,11 @@ TABLE: dict[str, Callable[[Net, Node], Blob | Node]] = {
     "pow": _pow,
     "atan2": _atan2,
     "floor_divide": lambda net, node: division.floor_divide_as_floats(node),
-    **dict.fromkeys(ops.COMPARISONS, _compare),
+    **dict.fromkeys(make.COMPARISONS, _compare),
     "where": lambda net, node: expansions.where_as_floats(node),
     **{op: partial(_reduce, code) for op, code in {"sum": 0, "mean": 3, "amax": 4, "amin": 5, "prod": 6}.items()},
     "softmax": partial(_along, "Softmax", lambda axis: {0: axis, 1: 1}),
     "cumsum": partial(_along, "CumulativeSum", lambda axis: {0: axis}),
     "normalize": _normalize,
-    "linear": _linear,
-    "matmul": _matmul,
-    **dict.fromkeys(("conv", "conv_transpose"), _conv),
-    "max_pool": partial(_pool, 0),
-    "avg_pool": partial(_pool, 1),
-    "resize": _resize,
-    "recurrent": _recurrent,
+    **layers.ROWS,
 }

@@ -1,32 +1,36 @@
-"""Write model.ncnn.param and model.ncnn.bin, with blobs named in0, out0 and so on."""
+"""Write model.ncnn.param and model.ncnn.bin. The blobs are named in0, out0 and so on, or as in an ONNX source."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from unjit.converter.targets.interface import Written
-from unjit.converter.targets.job import Job
+from unjit.converter.targets.job import Job, numbered_names
 from unjit.converter.targets.lowered import Lowered
-from unjit.converter.targets.lowering.float16 import tame_nodes
-from unjit.converter.targets.lowering.graph import Graph, Node
-from unjit.converter.targets.lowering.writer import held_as
 from unjit.converter.targets.ncnn.files import Layer, Precision, param_text
 from unjit.converter.targets.ncnn.net import Blob, Net, mat_shape, spare_axes
 from unjit.converter.targets.ncnn.table import KERNELS, TABLE
-from unjit.converter.targets.results import Port
+from unjit.passes.fitting.float16 import tame_nodes
+from unjit.passes.small.graph import Node
 
 
 def write(job: Job, folder: Path) -> Written:
     """ncnn computes in float16 wherever a layer does not forbid it. At fp32 every layer does."""
-    model, half = Lowered(job, KERNELS), job.precision == "fp16"
-    layers, inputs, outputs = _layers(model.graph, half=half)
-    written = Written(list(map(_port, model.inputs, inputs)), list(map(_port, model.outputs, outputs)))
-    written.duties.append("feed exactly these sizes, which ncnn does not check")
+    model, half = Lowered(job, KERNELS, r"[^!-~]|#|(?<=^.{200}).+"), job.precision == "fp16"
+    if not job.has_own_names:
+        model.input_names, model.output_names = numbered_names(len(model.input_names), len(model.output_names))
+    layers, *blobs = _layers(model, half=half)
+    written = model.written(*([(x.shape, torch.int32 if x.is_int32 else torch.float32) for x in own] for own in blobs))
+    for port, node in zip(
+        [*written.inputs, *written.outputs], [*model.graph.inputs, *model.graph.outputs], strict=True
+    ):
+        port.batch_axis = 0 if spare_axes(node.shape) else None
+    is_free = any(port.example for port in written.inputs)
+    written.duties.insert(0, f"feed exactly {'the fixed' if is_free else 'these'} sizes, which ncnn does not check")
     if half:
         tame = tame_nodes(model.graph, model.examples)
         for precision in (Precision.HALF, Precision.HALF_STORAGE):
@@ -44,22 +48,19 @@ def write(job: Job, folder: Path) -> Written:
     return written
 
 
-def _layers(graph: Graph, *, half: bool) -> tuple[list[Layer], list[Blob], list[Blob]]:
-    net = Net(TABLE, graph, half=half)
-    net.write(graph)
+def _layers(model: Lowered, *, half: bool) -> tuple[list[Layer], list[Blob], list[Blob]]:
+    graph, net = model.graph, Net(TABLE, model.graph, half=half)
+    net.write()
     inputs = [net[node] for node in graph.inputs]
-    outputs = [net.floats(node, mat_shape(node.shape)) for node in graph.outputs]
+    outputs = net.each(graph.outputs, lambda node: net.floats(node, mat_shape(node.shape)))
     # An output needs a blob of its own.
     uses = Counter(
         [*(blob.name for blob in inputs + outputs), *(name for layer in net.layers for name in layer.inputs)]
     )
     outputs = [blob if uses[blob.name] == 1 else net.add("Noop", [blob], blob.shape) for blob in outputs]
-    names = {
-        blob.name: f"{kind}{n}" for kind, blobs in (("in", inputs), ("out", outputs)) for n, blob in enumerate(blobs)
-    }
+    names = dict(zip((blob.name for blob in inputs + outputs), model.input_names + model.output_names, strict=True))
     for layer in net.layers:
         layer.inputs, layer.outputs = ([names.get(name, name) for name in own] for own in (layer.inputs, layer.outputs))
-    inputs, outputs = ([blob._replace(name=names[blob.name]) for blob in blobs] for blobs in (inputs, outputs))
     return net.layers, inputs, outputs
 
 
@@ -72,8 +73,3 @@ def _allow(precision: Precision, layers: list[Layer], tame: Collection[Node]) ->
             layer.precision = precision
         else:
             needs_float32.update(layer.inputs)
-
-
-def _port(port: Port, blob: Blob) -> Port:
-    port = replace(port, name=blob.name, batch_axis=0 if spare_axes(tuple(map(int, port.shape))) else None)
-    return held_as(port, blob.shape, torch.int32 if blob.is_int32 else torch.float32)

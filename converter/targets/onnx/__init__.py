@@ -1,17 +1,9 @@
-"""ONNX, the one target with free sizes. It comes from torch's exporter, not from the small op set."""
+"""ONNX. Its writer also serves MNN, whose converter reads ONNX, and `unjit pnnx`."""
 
 from pathlib import Path
 
-from unjit.converter.targets.interface import Target, Written
-from unjit.converter.targets.job import Job
-from unjit.converter.targets.running.runtime import ChildRuntime, require_package
-
-
-def write(job: Job, folder: Path) -> Written:
-    require_package("onnxscript", "onnx")
-    from unjit.converter.targets.onnx import writer
-
-    return writer.write(job, folder)
-
+from unjit.converter.targets.interface import Target
+from unjit.converter.targets.onnx.writer import write
+from unjit.converter.targets.running.runtime import ChildRuntime
 
 TARGET = Target(write, ChildRuntime("onnxruntime", "onnx", Path(__file__).with_name("start.py"), "run_onnx.py"))

@@ -1,6 +1,6 @@
 """Run model.onnx in onnxruntime.
 
-The model's tensors are as in torch, batch axis included. A size that has a name is free: x_2 is axis 2 of x.
+The model's tensors are as in torch, batch axis included. The file checks the CONDITIONS itself.
 """
 
 import os

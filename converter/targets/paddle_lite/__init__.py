@@ -13,7 +13,6 @@ from unjit.converter.errors import InputError
 from unjit.converter.targets.interface import Target, Written
 from unjit.converter.targets.job import Job
 from unjit.converter.targets.lowered import Lowered
-from unjit.converter.targets.lowering.writer import held_as
 from unjit.converter.targets.paddle_lite.program import Program
 from unjit.converter.targets.paddle_lite.table import BASIC_OPS, KERNELS, TABLE
 from unjit.converter.targets.running.runtime import ChildRuntime
@@ -45,18 +44,17 @@ RUNTIME = PaddleRuntime("paddlelite", "", Path(__file__).with_name("start.py"), 
 
 
 def write(job: Job, folder: Path) -> Written:
-    model, program = Lowered(job, KERNELS), Program(TABLE, half=job.precision == "fp16")
-    graph, names = model.graph, [[port.name for port in ports] for ports in (model.inputs, model.outputs)]
-    program.save(graph, names[0], names[1], folder / "model.pdmodel", folder / "model.pdiparams")
+    model = Lowered(job, KERNELS, r"#|(?<=^feed)$|(?<=^fetch)$")
+    graph, program = model.graph, Program(TABLE, model.graph, half=job.precision == "fp16")
+    program.save(model.input_names, model.output_names, folder / "model.pdmodel", folder / "model.pdiparams")
     RUNTIME.call(Path(__file__).with_name("optimize.py"), folder)
-    inputs, outputs = (
-        [held_as(port, node.shape or [1], torch.float32) for port, node in zip(ports, nodes, strict=True)]
-        for ports, nodes in zip((model.inputs, model.outputs), (graph.inputs, graph.outputs), strict=True)
+    written = model.written(
+        *([(x.shape or [1], torch.float32) for x in side] for side in (graph.inputs, graph.outputs))
     )
-    notes = ["model.nb is for x86. For ARM, run Paddle-Lite's opt on model.pdmodel; that build is not verified"]
+    notes = written.notes
+    notes.append("model.nb is for x86. For ARM, run Paddle-Lite's opt on model.pdmodel; that build is not verified")
     if job.precision == "fp16":
         notes.append("the weights are rounded to float16 but stored as float32: Paddle-Lite has float16 only on ARM")
-    written = Written(inputs, outputs, notes)
     if extra := sorted(program.kinds - BASIC_OPS):
         written.duties.append(f"link a library built with --with_extra=ON, for {', '.join(extra)}")
     return written

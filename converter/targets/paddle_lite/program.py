@@ -5,12 +5,15 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from unjit.converter.targets.lowering.graph import Graph, Node
-from unjit.converter.targets.lowering.writer import Writer
+from unjit.converter.targets.writer import Writer
+from unjit.passes.ir.sizes import Dim, is_free
+from unjit.passes.small.graph import Graph, Node
+
+Input: TypeAlias = str | Node | Tensor | Sequence[str | Node | Tensor]
 
 BOOL, INT32, FLOAT32 = 0, 2, 5
 _TENSOR, _FEED, _FETCH = 7, 9, 10
@@ -20,8 +23,11 @@ _ATTRIBUTES = {int: (0, 3), float: (1, 4), str: (2, 5), list: (3, 6), bool: (6, 
 class Program(Writer[str]):
     """A tensor is the name of its variable. It is float32, and has at least one axis."""
 
-    def __init__(self, table: Mapping[str, Callable[[Program, Node], str | Node]], *, half: bool) -> None:
-        super().__init__("Paddle-Lite", table)
+    largest_size = 2**24
+
+    def __init__(self, table: Mapping[str, Callable[[Program, Node], str | Node]], graph: Graph, *, half: bool) -> None:
+        super().__init__(table, graph)
+        self._known: dict[Any, str] = {}
         self._half = half
         self._variables = [
             _variable("feed", _message((1, _FEED)), True),
@@ -35,19 +41,41 @@ class Program(Writer[str]):
     def add(
         self,
         kind: str,
-        inputs: Mapping[str, str | Node | Tensor | Sequence[Node]],
-        shape: Sequence[int],
+        inputs: Mapping[str, Input],
+        shape: Sequence[Dim],
         attributes: Mapping[str, Any] | None = None,
         *,
         slots: Sequence[str] = ("Out",),
         dtype: int = FLOAT32,
     ) -> str:
-        """Returns the first of the op's outputs. It has one for each slot."""
+        """Returns the first of the op's outputs."""
+        return self.several(kind, inputs, shape, attributes or {}, slots, dtype)[0]
+
+    def several(
+        self,
+        kind: str,
+        inputs: Mapping[str, Input],
+        shape: Sequence[Dim],
+        attributes: Mapping[str, Any],
+        slots: Sequence[str],
+        dtype: int = FLOAT32,
+    ) -> list[str]:
+        """An output for each slot, which may be named more than once."""
         given = {slot: self._names(value) for slot, value in inputs.items()}
-        outputs = {slot: [self._declare(f"{kind}.{len(self._variables)}", shape, dtype)] for slot in slots}
+        results = [self._declare(f"{kind}#{len(self._variables)}", shape, dtype) for _ in slots]
+        outputs = {slot: [x for x, own in zip(results, slots, strict=True) if own == slot] for slot in slots}
         self.kinds.add(kind)
-        self._ops.append(_op(kind, given, outputs, attributes or {}))
-        return outputs[slots[0]][0]
+        self._ops.append(_op(kind, given, outputs, attributes))
+        return results
+
+    def converted(self, x: str | Node, shape: Sequence[Dim], source: int, target: int) -> str:
+        return self.add("cast", {"X": x}, shape, {"in_dtype": source, "out_dtype": target}, dtype=target)
+
+    def integers(self, sizes: Sequence[Dim]) -> str:
+        """As an int32 vector."""
+        if tuple(sizes) not in self._known:
+            self._known[tuple(sizes)] = self.converted(self.vector(sizes), [len(sizes)], FLOAT32, INT32)
+        return self._known[tuple(sizes)]
 
     def feed(self, node: Node) -> str:
         name = self._declare(self._input_names.get(node, "refused"), node.shape, FLOAT32)
@@ -55,18 +83,21 @@ class Program(Writer[str]):
         return name
 
     def constant(self, data: Tensor) -> str:
-        name = self._declare(f"weight.{len(self._variables)}", data.shape, FLOAT32, is_weight=True)
         if self._half and data.is_floating_point() and data.dim() > 1 and data.half().isfinite().all():
             data = data.half()
-        header = _tensor(data.shape, FLOAT32)
-        self._weights[name] = (
-            struct.pack("<IQIi", 0, 0, 0, len(header)) + header + data.float().contiguous().numpy().tobytes()
-        )
-        return name
+        data = self.weights.first_like(data.float())
+        if id(data) not in self._known:
+            name = self._known[id(data)] = self._declare(
+                f"weight#{len(self._variables)}", data.shape, FLOAT32, is_weight=True
+            )
+            header = _tensor(data.shape, FLOAT32)
+            self._weights[name] = struct.pack("<IQIi", 0, 0, 0, len(header)) + header + data.numpy().tobytes()
+        return self._known[id(data)]
 
-    def save(self, graph: Graph, inputs: Sequence[str], outputs: Sequence[str], program: Path, weights: Path) -> None:
+    def save(self, inputs: Sequence[str], outputs: Sequence[str], program: Path, weights: Path) -> None:
+        graph = self.graph
         self._input_names = dict(zip(graph.inputs, inputs, strict=True))
-        for column, (result, node, name) in enumerate(zip(self.write(graph), graph.outputs, outputs, strict=True)):
+        for column, (result, node, name) in enumerate(zip(self.write(), graph.outputs, outputs, strict=True)):
             # An output needs a variable of its own. The default libraries lack `assign`, so it is joined with nothing.
             self._ops.append(
                 _op("concat", {"X": [result]}, {"Out": [self._declare(name, node.shape, FLOAT32)]}, {"axis": 0})
@@ -77,20 +108,19 @@ class Program(Writer[str]):
         with weights.open("wb") as file:
             file.writelines(self._weights[name] for name in sorted(self._weights))
 
-    def _names(self, value: str | Node | Tensor | Sequence[Node]) -> list[str]:
-        if isinstance(value, str | Tensor):
-            return [value if isinstance(value, str) else self.constant(value)]
-        return [self[node] for node in ([value] if isinstance(value, Node) else value)]
+    def _names(self, value: Input) -> list[str]:
+        items = [value] if isinstance(value, str | Node | Tensor) else value
+        return [x if isinstance(x, str) else self[x] if isinstance(x, Node) else self.constant(x) for x in items]
 
-    def _declare(self, name: str, shape: Sequence[int], dtype: int, *, is_weight: bool = False) -> str:
+    def _declare(self, name: str, shape: Sequence[Dim], dtype: int, *, is_weight: bool = False) -> str:
         self._variables.append(
             _variable(name, _message((1, _TENSOR), (3, _message((1, _tensor(shape, dtype))))), is_weight)
         )
         return name
 
 
-def _tensor(shape: Sequence[int], dtype: int) -> bytes:
-    return _message((1, dtype), (2, list(shape) or [1]))
+def _tensor(shape: Sequence[Dim], dtype: int) -> bytes:
+    return _message((1, dtype), (2, [-1 if is_free(size) else size for size in shape] or [1]))
 
 
 def _variable(name: str, kind: bytes, persists: bool) -> bytes:

@@ -9,18 +9,23 @@ from typing import Any
 
 import torch
 
-from unjit.converter.targets.lowering import division, expansions, ops
-from unjit.converter.targets.lowering.graph import Limit, Node
-from unjit.converter.targets.lowering.kernels import Kernels
 from unjit.converter.targets.paddle_lite.program import BOOL, FLOAT32, INT32, Program
+from unjit.converter.targets.writer import cuts_of, with_kept_sizes, with_one_open
+from unjit.passes.fitting.kernels import Kernels
+from unjit.passes.ir.guards import decide
+from unjit.passes.ir.limit import Limit
+from unjit.passes.ir.sizes import is_free
+from unjit.passes.small import division, expansions, loops, make, moves, resampling
+from unjit.passes.small.graph import Node
 
 _MOST_AXES = 5
+_SLICE: dict[str, Any] = {"decrease_axis": []}
 
-KERNELS = Kernels("Paddle-Lite", largest_integer=2**24, largest_angle=2**20)
+KERNELS = Kernels(largest_integer=2**24, largest_angle=2**20)
 # Those below that the default Android and iOS libraries have. The others are "extra" in Paddle-Lite's CMake lists.
 BASIC_OPS = {"reshape2", "transpose2", "slice", "concat", "pad2d", "cast", "softmax", "reduce_mean", "fc", "matmul"}
 BASIC_OPS |= {"conv2d", "conv2d_transpose", "pool2d", "nearest_interp", "bilinear_interp"}
-BASIC_OPS |= {"relu", "leaky_relu", "sigmoid", "tanh"}
+BASIC_OPS |= {"relu", "leaky_relu", "sigmoid", "tanh", "fill_constant"}
 BASIC_OPS |= {f"elementwise_{op}" for op in ("add", "sub", "mul", "div", "pow", "max", "min")}
 
 
@@ -33,17 +38,25 @@ def _require_axes(node: Node) -> None:
         raise Limit(f"more than {_MOST_AXES} axes")
 
 
-def _converted(program: Program, x: str | Node, node: Node, source: int, target: int) -> str:
-    return program.add("cast", {"X": x}, node.shape, {"in_dtype": source, "out_dtype": target}, dtype=target)
-
-
 # Layout
 
 
+def _dimension(program: Program, node: Node) -> str:
+    (x,), axis = node.inputs, node["axis"]
+    shape = program.converted(program.add("shape", {"Input": x}, [x.rank], dtype=INT32), [x.rank], INT32, FLOAT32)
+    return program.add("slice", {"Input": shape}, [1], {"axes": [0], "starts": [axis], "ends": [axis + 1], **_SLICE})
+
+
+def _ones(program: Program, node: Node) -> str:
+    attributes = {"shape": [1], "dtype": FLOAT32, "value": 1.0, "force_cpu": False}
+    return program.add("fill_constant", {"ShapeTensor": program.integers(node.shape)}, node.shape, attributes)
+
+
 def _reshape(program: Program, node: Node) -> str:
-    return program.add(
-        "reshape2", {"X": node.inputs}, node.shape, {"shape": node.shape or [1]}, slots=("Out", "XShape")
-    )
+    shape, inputs = with_one_open(with_kept_sizes(node)), {"X": program[node.inputs[0]]}
+    if is_free(shape):
+        inputs["Shape"], shape = program.integers(node.shape), []
+    return program.add("reshape2", inputs, node.shape, {"shape": shape or [1]}, slots=("Out", "XShape"))
 
 
 def _transpose(program: Program, node: Node) -> str:
@@ -53,19 +66,26 @@ def _transpose(program: Program, node: Node) -> str:
 
 def _slice(program: Program, node: Node) -> str:
     _require_axes(node)
-    starts, stops, steps = zip(*((kept.start, kept.stop, kept.step) for kept in node["ranges"]), strict=True)
+    axes, starts, stops, steps = zip(*cuts_of(node), strict=True)
     if max(steps) > 1:
         raise Limit("a step")
-    attributes = {"axes": range(node.rank), "starts": starts, "ends": stops, "decrease_axis": []}
-    return program.add("slice", {"Input": node.inputs}, node.shape, attributes)
+    inputs, attributes = {"Input": program[node.inputs[0]]}, {"axes": axes, "starts": starts, "ends": stops, **_SLICE}
+    if is_free(starts, stops):
+        spans = [node["spans"][axis] for axis in axes]
+        inputs["StartsTensor"] = program.integers([span.start for span in spans])
+        inputs["EndsTensor"] = program.integers([span.stop for span in spans])
+        attributes |= {"starts": [0] * len(axes), "ends": [1] * len(axes), "infer_flags": [-1] * len(axes)}
+    return program.add("slice", inputs, node.shape, attributes)
 
 
 def _pad(program: Program, node: Node) -> str | Node:
     """The default libraries have only pad2d. On ARM it cannot repeat an edge beyond the image's own size."""
     _require_axes(node)
     (x,), amounts, mode = node.inputs, node["amounts"], node["mode"]
-    axes = expansions.padded_axes(node)
-    if mode == "circular" or (mode == "replicate" and any(max(amounts[axis]) >= x.shape[axis] for axis in axes)):
+    axes = moves.padded_axes(node)
+    if mode == "circular" or is_free(amounts):
+        raise Limit(f"this {mode} pad")
+    if mode == "replicate" and not all(decide("lt", max(amounts[axis]), x.shape[axis]) for axis in axes):
         raise Limit(f"this {mode} pad")
     if node.rank == 4 and axes[0] >= 2:
         paddings = [*itertools.chain(*amounts[2:])]
@@ -76,14 +96,14 @@ def _pad(program: Program, node: Node) -> str | Node:
         }
         return _plain("pad2d", {"paddings": paddings, **how}, program, node)
     if len(axes) > 1:
-        return expansions.pad_in_turn(node)
-    image = ops.reshape(x, (1, *expansions.around(x, axes[0]).shape))
-    return ops.reshape(ops.pad_axis(image, 2, amounts[axes[0]], mode, node["value"]), node.shape)
+        return moves.pad_in_turn(node)
+    image = make.reshape(x, (1, *moves.around(x, axes[0]).shape))
+    return make.reshape(make.pad_axis(image, 2, amounts[axes[0]], mode, node["value"]), node.shape)
 
 
 def _take(program: Program, node: Node) -> str:
     x, indices = node.inputs
-    inputs: dict[str, Any] = {"X": x, "Index": _converted(program, indices, indices, FLOAT32, INT32)}
+    inputs: dict[str, Any] = {"X": x, "Index": program.converted(indices, indices.shape, FLOAT32, INT32)}
     return program.add("gather", inputs, node.shape, {"axis": node["axis"]})
 
 
@@ -94,32 +114,32 @@ def _cast(program: Program, node: Node) -> str | Node:
     (x,) = node.inputs
     if node.dtype.is_floating_point or not x.dtype.is_floating_point:
         return program[x]
-    return ops.add(ops.unary("floor", ops.unary("relu", x)), ops.unary("ceil", ops.binary("minimum", x, 0)))
+    return make.add(make.unary("floor", make.unary("relu", x)), make.unary("ceil", make.binary("minimum", x, 0)))
 
 
 def _binary(kind: str, program: Program, node: Node) -> str | Node:
     if node.rank > _MOST_AXES:
         return expansions.fewer_axes(node, _MOST_AXES)
     if kind == "pow" and node.inputs[0].shape != node.shape:  # on ARM, the operands would change places
-        return ops.binary("pow", ops.expand(node.inputs[0], node.shape), node.inputs[1])
+        return make.binary("pow", make.expand(node.inputs[0], node.shape), node.inputs[1])
     return program.add(f"elementwise_{kind}", {"X": node.inputs[0], "Y": node.inputs[1]}, node.shape, {"axis": -1})
 
 
 def _tanh(program: Program, node: Node) -> str:
     """The optimizer fuses it into a kernel that overflows. From 10 on, it is 1 in float32."""
-    return program.add("tanh", {"X": ops.clip(node.inputs[0], -10, 10)}, node.shape)
+    return program.add("tanh", {"X": make.clip(node.inputs[0], -10, 10)}, node.shape)
 
 
 def _compare(program: Program, node: Node) -> str | Node:
     """Its tests for equality allow a difference, so all are made of `less_than`."""
-    first, second = (ops.expand(ops.cast(x, torch.float32), node.shape) for x in node.inputs)
+    first, second = (make.expand(make.cast(x, torch.float32), node.shape) for x in node.inputs)
     if node.op == "lt":
         attributes = {"axis": -1, "force_cpu": False}
         less = program.add("less_than", {"X": first, "Y": second}, node.shape, attributes, dtype=BOOL)
-        return _converted(program, less, node, BOOL, FLOAT32)
-    below, above = (ops.cast(ops.binary("lt", *pair), torch.float32) for pair in ((first, second), (second, first)))
-    unequal = ops.add(below, above)
-    return {"gt": above, "ge": ops.sub(1, below), "le": ops.sub(1, above), "ne": unequal, "eq": ops.sub(1, unequal)}[
+        return program.converted(less, node.shape, BOOL, FLOAT32)
+    below, above = (make.cast(make.binary("lt", *pair), torch.float32) for pair in ((first, second), (second, first)))
+    unequal = make.add(below, above)
+    return {"gt": above, "ge": make.sub(1, below), "le": make.sub(1, above), "ne": unequal, "eq": make.sub(1, unequal)}[
         node.op
     ]
 
@@ -143,11 +163,20 @@ def _softmax(program: Program, node: Node) -> str | Node:
     return _plain("softmax", {"axis": node["axis"]}, program, node)
 
 
+def _cumsum(program: Program, node: Node) -> str:
+    if not is_free(node.shape[node["axis"]]):
+        raise Limit("a fixed length, for which the default libraries do")
+    return _plain(
+        "cumsum", {"axis": node["axis"], "exclusive": False, "reverse": False, "flatten": False}, program, node
+    )
+
+
 def _normalize(program: Program, node: Node) -> str | Node:
-    (x,), width = node.inputs, node.shape[-1]
+    (x,), width, weight, bias = node.inputs, int(node.shape[-1]), node["weight"], node["bias"]
     if x.rank != 2:
-        return ops.reshape(ops.normalize(ops.reshape(x, (-1, width)), node["epsilon"]), node.shape)
-    inputs: dict[str, Any] = {"X": x, "Scale": torch.ones(width), "Bias": torch.zeros(width)}
+        return make.reshape(make.normalize(make.reshape(x, (-1, width)), node["epsilon"], weight, bias), node.shape)
+    weight, bias = (torch.ones(width), torch.zeros(width)) if weight is None else (weight, bias)
+    inputs: dict[str, Any] = {"X": x, "Scale": weight, "Bias": bias}
     attributes = {"begin_norm_axis": 1, "epsilon": float(node["epsilon"])}
     return program.add("layer_norm", inputs, node.shape, attributes, slots=("Y", "Mean", "Variance"))
 
@@ -158,17 +187,17 @@ def _normalize(program: Program, node: Node) -> str | Node:
 def _linear(program: Program, node: Node) -> str | Node:
     (x,), weight, bias = node.inputs, node["weight"], node["bias"]
     if x.rank != 2:
-        return ops.reshape(ops.linear(ops.reshape(x, (-1, x.shape[-1])), weight, bias), node.shape)
+        return make.reshape(make.linear(make.reshape(x, (-1, x.shape[-1])), weight, bias), node.shape)
     return program.add("fc", {"Input": x, "W": weight.T, "Bias": bias}, node.shape, {"in_num_col_dims": 1})
 
 
 def _matmul(program: Program, node: Node) -> str | Node:
     if node.rank != 3:
-        return ops.reshape(ops.matmul(*(ops.reshape(x, (-1, *x.shape[-2:])) for x in node.inputs)), node.shape)
+        return make.reshape(make.matmul(*(make.reshape(x, (-1, *x.shape[-2:])) for x in node.inputs)), node.shape)
     attributes = {"transpose_X": False, "transpose_Y": False, "alpha": 1.0}
     product = program.add("matmul", {"X": node.inputs[0], "Y": node.inputs[1]}, node.shape, attributes)
     # The reshape keeps the optimizer from taking this and an addition behind it for a linear layer.
-    return program.add("reshape2", {"X": product}, node.shape, {"shape": node.shape}, slots=("Out", "XShape"))
+    return program.add("reshape2", {"X": product}, node.shape, {"shape": [0] * node.rank}, slots=("Out", "XShape"))
 
 
 def _image(node: Node) -> Node:
@@ -195,8 +224,8 @@ _POOL = {"ksize": (1, 1), "strides": (1, 1), "paddings": (0, 0), "global_pooling
 def _pool(kind: str, program: Program, node: Node) -> str | Node:
     x = _image(node)
     if any(map(any, node["padding"])):
-        return ops.pool(
-            node.op, ops.pad(x, node["padding"], value=KERNELS.lowest_pooled), node["kernel"], node["stride"]
+        return make.pool(
+            node.op, make.pad(x, node["padding"], value=KERNELS.lowest_pooled), node["kernel"], node["stride"]
         )
     return _plain(
         "pool2d", {**_POOL, "pooling_type": kind, "ksize": node["kernel"], "strides": node["stride"]}, program, node
@@ -204,9 +233,29 @@ def _pool(kind: str, program: Program, node: Node) -> str | Node:
 
 
 def _resize(program: Program, node: Node) -> str:
-    size = {"out_h": node.shape[2], "out_w": node.shape[3]}
-    how = {"interp_method": node["mode"], "align_corners": bool(node["align_corners"]), "align_mode": 0}
-    return _plain(f"{node['mode']}_interp", size | how, program, node)
+    if not resampling.is_plain(node):
+        raise Limit("this interpolation")
+    mode, inputs = "bilinear" if node["mode"] == "linear" else "nearest", {"X": program[node.inputs[0]]}
+    attributes = {"interp_method": mode, "align_corners": bool(node["align_corners"]), "align_mode": 0}
+    if is_free(node.shape[2:]):
+        inputs["OutSize"] = program.integers(node.shape[2:])
+    else:
+        attributes |= {"out_h": node.shape[2], "out_w": node.shape[3]}
+    return program.add(f"{mode}_interp", inputs, node.shape, attributes)
+
+
+def _recurrent(program: Program, node: Node) -> str | Node:
+    (x, *state), cell, (weight, own_weight, *biases) = node.inputs, node["cell"], node["parameters"]
+    if cell == "rnn_relu" or x.shape[0] == 1:
+        raise Limit("this cell")
+    if cell == "rnn_tanh":
+        return loops.as_gru(node)
+    inputs: dict[str, Any] = {"Input": x, "PreState": state, "WeightList": [weight, own_weight, *biases]}
+    attributes = {"mode": cell.upper(), "input_size": weight.size(1), "hidden_size": own_weight.size(1)}
+    attributes |= {"num_layers": 1, "is_bidirec": False, "dropout_prob": 0.0, "seed": 0, "is_test": True}
+    slots = ("Out", "DropoutState", "Reserve", *["State"] * len(state))
+    output, *_, last = program.several("rnn", inputs, (x.shape[0], *node.shape[1:]), attributes, slots)
+    return program.add("concat", {"X": [output, last]}, node.shape, {"axis": 0}) if cell == "lstm" else output
 
 
 # Not abs, which the optimizer fuses into kernels that lack it.
@@ -216,6 +265,8 @@ _BINARY = {"add": "add", "sub": "sub", "mul": "mul", "div": "div", "pow": "pow",
 TABLE: dict[str, Callable[[Program, Node], str | Node]] = {
     "input": Program.feed,
     "constant": lambda program, node: program.constant(node["data"]),
+    "dimension": _dimension,
+    "ones": _ones,
     "reshape": _reshape,
     "transpose": _transpose,
     "slice": _slice,
@@ -228,10 +279,11 @@ TABLE: dict[str, Callable[[Program, Node], str | Node]] = {
     "leaky_relu": lambda program, node: _plain("leaky_relu", {"alpha": float(node["slope"])}, program, node),
     **{op: partial(_binary, kind) for op, kind in _BINARY.items()},
     "floor_divide": lambda program, node: division.floor_divide_as_floats(node),
-    **dict.fromkeys(ops.COMPARISONS, _compare),
+    **dict.fromkeys(make.COMPARISONS, _compare),
     "where": lambda program, node: expansions.where_as_floats(node),
-    **{op: partial(_reduce, op.removeprefix("a")) for op in ops.REDUCTIONS},
+    **{op: partial(_reduce, op.removeprefix("a")) for op in make.REDUCTIONS},
     "softmax": _softmax,
+    "cumsum": _cumsum,
     "normalize": _normalize,
     "linear": _linear,
     "matmul": _matmul,
@@ -239,4 +291,5 @@ TABLE: dict[str, Callable[[Program, Node], str | Node]] = {
     "max_pool": partial(_pool, "max"),
     "avg_pool": partial(_pool, "avg"),
     "resize": _resize,
+    "recurrent": _recurrent,
 }

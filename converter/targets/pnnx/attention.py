@@ -8,35 +8,41 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from unjit.converter.targets.pnnx.running import built_layer
-from unjit.converter.targets.pnnx.symbols import Form, Symbol, sample_of
 from unjit.converter.verify.comparison import Comparison, Tolerance
 from unjit.passes.ir import Module, leaves
 
 
+class Attention(NamedTuple):
+    """The call's tensors and its results are named by their places."""
+
+    settings: dict[str, Any]
+    data: list[int]
+    mask: dict[str, int]
+    results: tuple[int, ...]
+
+
 def as_attention(
-    module: Module, weights: dict[str, Tensor], inputs: Sequence[Symbol], results: Sequence[Symbol]
-) -> tuple[Form, list[Symbol]] | None:
-    """The node, and the results in its order. None if the layer's ops have to be written out."""
-    if "out_proj.weight" not in weights or not all(symbol.is_tensor for symbol in (*inputs, *results)):
-        return None
-    for settings in _settings(module, weights):
+    module: Module, weights: dict[str, Tensor], inputs: Sequence[Tensor], results: Sequence[Tensor]
+) -> Attention | None:
+    """None if the layer's ops have to be written out."""
+    for settings in _settings(module, weights) if "out_proj.weight" in weights else ():
         layer = built_layer("nn.MultiheadAttention", settings, weights)
-        for data, masks in _arguments(inputs):
+        for data, mask in _arguments(inputs):
             try:
-                got = layer(*sample_of(data), **sample_of(masks))
+                got = layer(*(inputs[at] for at in data), **{key: inputs[at] for key, at in mask.items()})
             except (AssertionError, RuntimeError):
                 continue
-            for ordered in itertools.permutations(results):
-                expected = sample_of(ordered)
+            for order in itertools.permutations(range(len(results))):
+                expected = tuple(results[at] for at in order)
                 if not Comparison(Tolerance(1e-5)).compare(got[: len(expected)], expected, "").differences:
-                    while len(data) > 1 and data[-1] is data[-2]:  # pnnx gives a repeated input once
+                    while len(data) > 1 and data[-1] == data[-2]:  # pnnx gives a repeated input once
                         data.pop()
-                    return Form("nn.MultiheadAttention", settings | masks, data, weights, module.path), list(ordered)
+                    return Attention(settings, data, mask, order)
     return None
 
 
@@ -53,9 +59,10 @@ def _settings(module: Module, weights: dict[str, Tensor]) -> Iterator[dict[str, 
             yield sizes | {"num_heads": heads, "batch_first": batch_first, "add_zero_attn": adds_zeros}
 
 
-def _arguments(inputs: Sequence[Symbol]) -> Iterator[tuple[list[Symbol], dict[str, Symbol]]]:
+def _arguments(inputs: Sequence[Tensor]) -> Iterator[tuple[list[int], dict[str, int]]]:
     """Each way to make query, key and value of the inputs, with at most one of them left as the mask."""
-    for data in itertools.product(inputs, repeat=3):
-        others = [symbol for symbol in inputs if symbol not in data]
+    places = {id(x): at for at, x in enumerate(inputs)}.values()
+    for data in itertools.product(places, repeat=3):
+        others = [at for at in places if at not in data]
         if len(others) <= 1:
             yield list(data), dict(zip(["attn_mask"], others, strict=False))

@@ -1,25 +1,29 @@
-"""Add nodes to a graph, and keep each symbol's operand right while memory is written to.
-
-A pnnx graph has no writes. So `x[1:3] += 1` becomes a new slice, and a new `x` with that slice copied in;
-any other view of `x` is taken again when it is next read.
-"""
+"""Make a pnnx graph of a lowering that has kept torch's ops whole."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from unjit.converter.inputs.specs import SHORT_NAMES
+from unjit.converter.targets.pnnx import graph as pnnx
+from unjit.converter.targets.pnnx.expressions import fused
 from unjit.converter.targets.pnnx.files import spelled
-from unjit.converter.targets.pnnx.graph import ATTRIBUTE, EXPRESSION, Graph, Node, Operand
-from unjit.converter.targets.pnnx.operators import bounds, formula
-from unjit.converter.targets.pnnx.symbols import Form, Symbol, View, symbols_in
-from unjit.converter.values import dtype_name, is_ordinary
-from unjit.passes.ir.types import Instance, Member
+from unjit.converter.targets.pnnx.forms import Form, formula, operands_in, sizes_of
+from unjit.converter.targets.pnnx.graph import ATTRIBUTE, EXPRESSION, INPUT, OUTPUT, Operand, without_dead_nodes
+from unjit.converter.targets.pnnx.keeping import Kept, weights_of
+from unjit.converter.targets.pnnx.layers import as_layer, with_padding_modes
+from unjit.converter.targets.pnnx.operators import bounds, form_of, form_of_builtin
+from unjit.converter.targets.pnnx.sizes import form_of_number
+from unjit.converter.values import dtype_name, is_ordinary, tensors
+from unjit.passes.analysis.standard_layers import layer_class
+from unjit.passes.ir import Program, builtins, traits
+from unjit.passes.ir.limit import Limit
+from unjit.passes.ir.sizes import Symbolic, leaves_in
+from unjit.passes.small.graph import Graph, Node, Obstacle, Origin, Refusal, in_order
 
-_RESHAPES = ("view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze")
 _NAME_STEMS = {
     EXPRESSION: "pnnx_expr",
     ATTRIBUTE: "pnnx_fold",
@@ -28,124 +32,150 @@ _NAME_STEMS = {
 }
 
 
-class InexpressibleError(Exception):
-    """Says what a pnnx graph cannot hold. Whoever knows the module adds it."""
-
-
 class Builder:
-    def __init__(self) -> None:
-        self.graph: Graph = []
+    def __init__(self, program: Program, lowered: Graph) -> None:
+        self._lowered, self._modules = lowered, {module.path: module for module in program.root.walk()}
+        self._graph: pnnx.Graph = []
+        self._operands: dict[Node | Symbolic, Operand] = {}
+        self.kept: dict[pnnx.Node, Callable[..., Any]] = {}  # how to run each node that stands for a user's module
 
-    def add(self, form: Form, outputs: Sequence[Operand]) -> Node:
-        node = Node(form.type, form.name, outputs=list(outputs), weights=form.weights)
-        for dtype in filter(None, (each.dtype for each in (*outputs, *form.weights.values()))):  # type: ignore[attr-defined]
-            if dtype not in SHORT_NAMES:
-                raise InexpressibleError(f"a tensor of {dtype_name(dtype)}")
+    def graph(self) -> pnnx.Graph:
+        """Raises a `Refusal`."""
+        for node in in_order([*self._lowered.inputs, *self._lowered.outputs], sources=self._sources):
+            try:
+                if node.op == "input":
+                    self._define(Form(INPUT), [node])
+                elif node.op == "call":
+                    self._call(node)
+            except Limit as limit:
+                raise Refusal(Obstacle(node.origin or Origin("forward"), str(limit))) from None
+        graph = fused(without_dead_nodes(with_padding_modes(self._graph)))
+        _name_nodes(graph)
+        return graph
+
+    def _sources(self, node: Node) -> tuple[Node, ...]:
+        leaves = sorted(leaves_in(node.attrs.get("args")), key=lambda leaf: leaf.serial)
+        return *node.inputs, *(self._lowered.readings[leaf] for leaf in leaves)
+
+    def _call(self, call: Node) -> None:
+        if call["kind"] == "results":
+            for result in call["args"]["results"]:
+                self._add(Form(OUTPUT, inputs=[self._returned(result)]), [])
+        elif call["kind"] == "module":
+            self._module(call, call["kept"])
+        else:
+            self._define(self._form(call), call["results"])
+
+    def _module(self, call: Node, kept: Kept) -> None:
+        args, results = call["args"], call["results"]
+        if attention := kept.attention:
+            mask = {key: call.inputs[at] for key, at in attention.mask.items()}
+            data = [call.inputs[at] for at in attention.data]
+            form = Form(kept.type, attention.settings | mask, data, kept.weights, kept.module.path)
+            self._define(form, [results[at] for at in attention.results])
+        else:
+            node = self._define(Form(kept.type, {}, list(args.values()), kept.weights, kept.module.path), results)
+            self.kept[node] = lambda *given: list(tensors(kept.run(dict(zip(args, given, strict=True)))))
+
+    def _form(self, call: Node) -> Form:
+        op, args, result = call.attrs.get("op"), call["args"], call["results"][0]
+        qualified = traits.base_of(call["kind"])
+        if op is None and qualified.endswith("_scatter"):  # a write through a view
+            place = bounds(args) if "start" in args else {"dim": args["dim"], "select": args["index"]}
+            copy = self._add(Form("Tensor.clone", inputs=[args["self"]]), [_like(result)]).outputs[0]
+            return Form(
+                "Tensor.slice_copy", {"self": copy, "src": args["src"], "start": 0, "end": 0, "step": 0} | place
+            )
+        if qualified == "prim::CallPython":
+            prefix = "F" if op.callee.__module__ == "torch.nn.functional" else "torch"
+            return Form(f"{prefix}.{op.callee.__name__}", args)
+        if qualified == "prim::CallLayer":
+            cls, settings = op.layer.recipe
+            masks = {key: arg for key, arg in args.items() if key.endswith("mask") and arg is not None}
+            inputs = list(operands_in([arg for key, arg in args.items() if key not in masks]))
+            return Form(f"nn.{cls.__name__}", settings | masks, inputs, weights_of(op.layer), op.layer.path)
+        if op and builtins.is_builtin(op.kind):
+            return form_of_builtin(qualified, args, result)
+        function, module = (
+            form_of(qualified, args, result),
+            self._modules.get(call.origin.module if call.origin else ""),
+        )
+        module = module if module and op and (op.layer or layer_class(module)) else None
+        layer = as_layer(qualified.removeprefix("aten::"), args, function, module)
+        if layer and module:
+            layer.name = module.path
+        return layer or function
+
+    def _define(self, form: Form, results: Sequence[Node]) -> pnnx.Node:
+        node = self._add(form, list(map(_like, results)))
+        self._operands |= dict(zip(results, node.outputs, strict=True))
+        return node
+
+    def _add(self, form: Form, outputs: Sequence[Operand]) -> pnnx.Node:
+        node = pnnx.Node(form.type, form.name, outputs=list(outputs), weights=form.weights)
+        for dtype in [*(each.dtype for each in outputs), *(weight.dtype for weight in form.weights.values())]:
+            if dtype and dtype not in SHORT_NAMES:
+                raise Limit(f"a tensor of {dtype_name(dtype)}")
         if form.type == EXPRESSION:
             text = form.args["expr"]
             node.params["expr"] = re.sub(r"@(\d+)", lambda at: self._term(form.inputs[int(at[1])], node), text)
         else:
-            node.inputs = [self.operand(item) for item in form.inputs]
+            node.inputs = list(map(self._operand, form.inputs))
             for key, arg in form.args.items():
-                if isinstance(arg, Operand) or any(symbols_in(arg)):
-                    node.keys[key] = self.operand(arg)
+                if list(operands_in(arg)):
+                    node.keys[key] = self._operand(arg)
                     node.inputs.append(node.keys[key])
                 else:
                     node.params[key] = arg
-        self.graph.append(node)
+        self._graph.append(node)
         return node
 
-    def _term(self, value: Any, node: Node) -> str:
+    def _term(self, value: Any, node: pnnx.Node) -> str:
         if isinstance(value, tuple | list):
             return f"[{','.join(self._term(item, node) for item in value)}]"
-        if isinstance(value, Instance | Member):
-            raise InexpressibleError("an object or a member of an enum as a result")
-        if not isinstance(value, Symbol | dict):
+        if not isinstance(value, Node | Symbolic | dict):
             return spelled(value)
-        node.inputs.append(self.operand(value))
+        node.inputs.append(self._operand(value))
         return f"@{len(node.inputs) - 1}"
 
-    def _result(self, form: Form, like: Symbol | None = None) -> Operand:
-        return self.add(form, [like.new_operand() if like else Operand()]).outputs[0]
+    def _value(self, form: Form) -> Operand:
+        """Of a node that gives no tensor."""
+        return self._add(form, [Operand()]).outputs[0]
 
-    def define(self, form: Form, symbols: Sequence[Symbol]) -> Node:
-        node = self.add(form, [symbol.new_operand() for symbol in symbols])
-        for symbol, operand in zip(symbols, node.outputs, strict=True):
-            symbol.operand, symbol.version = operand, symbol.root.version
-        return node
-
-    def operand(self, value: Any) -> Operand:
+    def _operand(self, value: Any) -> Operand:
         if isinstance(value, Operand):
             return value
         if isinstance(value, dict):
-            return self._result(Form("prim::DictConstruct", inputs=[part for pair in value.items() for part in pair]))
-        if not isinstance(value, Symbol):
-            return self._result(formula("@0", value))
-        root = value.root
-        if root.spoiled_by:
-            raise InexpressibleError(root.spoiled_by)
-        if value.operand is None or value.version != root.version:
-            if root.constant:
-                value.operand, value.version = self._stored(value), root.version
-            elif value.view:
-                self.define(value.view.form, value.view.siblings)
-        assert value.operand
-        return value.operand
+            return self._value(Form("prim::DictConstruct", inputs=[part for pair in value.items() for part in pair]))
+        if not isinstance(value, Node | Symbolic):
+            return self._value(formula("@0", value))
+        if value not in self._operands:
+            if isinstance(value, Symbolic):
+                self._operands[value] = self._value(form_of_number(value, self._lowered.readings))
+            else:
+                self._store(value)
+        return self._operands[value]
 
-    def result_operand(self, value: Any) -> Operand:
+    def _returned(self, value: Any) -> Operand:
         if isinstance(value, tuple):
-            return self._result(Form("prim::TupleConstruct", inputs=[self.result_operand(item) for item in value]))
-        return self.operand(value)
+            return self._value(Form("prim::TupleConstruct", inputs=list(map(self._returned, value))))
+        return self._operand(value)
 
-    def _stored(self, symbol: Symbol) -> Operand:
-        tensor = symbol.samples[0]
-        if not is_ordinary(tensor):
-            raise InexpressibleError("a quantized or sparse weight")
-        data = tensor if symbol.name else tensor.clone()  # what was computed may yet be written to
-        if tensor.dim():
-            return self._result(Form(ATTRIBUTE, weights={"data": data}, name=symbol.name), symbol)
-        form = Form(ATTRIBUTE, weights={"data": data[None]}, name=symbol.name)  # a weight cannot have no axis
-        return self._result(
-            Form("torch.squeeze", {"input": self.add(form, [Operand((1,), data.dtype)]).outputs[0]}), symbol
-        )
-
-    def write(self, target: Symbol, form: Form) -> None:
-        """Give the tensor the value that `form` computes. To be called before the samples change."""
-        chain = [target]
-        while view := chain[-1].view:
-            chain.append(view.base)
-        before = [self.operand(symbol) for symbol in chain]
-        root = chain[-1]
-        source = form.args.get("src") if form.type == "Tensor.copy" else None
-        fits = isinstance(source, Symbol) and (source.sizes, source.dtype) == (target.sizes, target.dtype)
-        value = self.operand(source) if fits else self._result(form, target)
-        for symbol, old_base in zip(chain, before[1:], strict=False):
-            assert symbol.view
-            if (back := self._into_base(symbol.view, value, old_base)) is None:
-                root.spoiled_by = f"a write through a view that aten::{symbol.view.op} made"
-                break
-            value = self._result(back, symbol.view.base)
-        root.constant, root.operand = False, value
-        root.version += 1
-
-    def _into_base(self, view: View, value: Operand, old: Operand) -> Form | None:
-        """The base's new value, from that of its view."""
-        a = view.args
-        if view.op in ("slice", "select"):
-            where = bounds(a) if view.op == "slice" else {"dim": a["dim"], "select": a["index"]}
-            copy = self._result(Form("Tensor.clone", inputs=[old]), view.base)
-            return Form("Tensor.slice_copy", {"self": copy, "src": value, "start": 0, "end": 0, "step": 0} | where)
-        if view.op in _RESHAPES:
-            return Form("Tensor.reshape_as", {"input": value, "other": old})
-        if view.op in ("t", "transpose"):
-            return Form(view.form.type, view.form.args | {"input": value})
-        if view.op == "permute":
-            order = [axis % len(a["dims"]) for axis in a["dims"]]
-            return Form("Tensor.permute", {"input": value, "dims": [order.index(axis) for axis in range(len(order))]})
-        return None
+    def _store(self, constant: Node) -> None:
+        data, name = constant["data"], constant.attrs.get("name", "")
+        if not is_ordinary(data):
+            raise Limit("a quantized or sparse weight")
+        form = Form(ATTRIBUTE, weights={"data": data if data.dim() else data[None]}, name=name)
+        if not data.dim():  # a weight cannot have no axis
+            form = Form("torch.squeeze", {"input": self._add(form, [Operand((1,), data.dtype)]).outputs[0]})
+        self._define(form, [constant])
 
 
-def name_nodes(graph: Graph) -> None:
+def _like(node: Node) -> Operand:
+    return Operand() if node.attrs.get("is_number") else Operand(sizes_of(node), node.dtype)
+
+
+def _name_nodes(graph: pnnx.Graph) -> None:
     """Layers and weights keep their paths. The others are numbered."""
     taken: set[str] = set()
     counts: Counter[str] = Counter()

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from unjit.converter.targets.pnnx.forms import Form, is_constant, operands_in, sample_of
 from unjit.converter.targets.pnnx.graph import Graph
 from unjit.converter.targets.pnnx.operators import Args, upsampling
-from unjit.converter.targets.pnnx.symbols import Form, is_constant, sample_of, symbols_in
 from unjit.passes.ir import Module
 
 # pnnx names these weightless layers. Their parameters are those of the function that they call.
@@ -36,8 +36,8 @@ def as_layer(name: str, args: Args, function: Form, layer: Module | None) -> For
     else:
         form = _weightless(title, name, settings, function)
     if form:
-        form.inputs = [data, *symbols_in(args.get("hx"))]
-        if "hx" in args and is_constant(args["hx"]) and not any(s.samples[0].any() for s in form.inputs[1:]):
+        form.inputs = [data, *operands_in(args.get("hx"))]
+        if "hx" in args and is_constant(args["hx"]) and not any(state.data.any() for state in form.inputs[1:]):
             del form.inputs[1:]
     return form
 

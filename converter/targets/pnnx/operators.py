@@ -9,10 +9,11 @@ from typing import Any, TypeAlias
 import torch
 
 from unjit.converter.targets.pnnx.expressions import UNARY
-from unjit.converter.targets.pnnx.graph import EXPRESSION, OPEN_END
-from unjit.converter.targets.pnnx.symbols import Form, Symbol
+from unjit.converter.targets.pnnx.forms import Form, formula, sizes_of
+from unjit.converter.targets.pnnx.graph import OPEN_END
 from unjit.passes.ir.schemas import encode_enum
-from unjit.passes.layer_table import UPSAMPLE_MODES
+from unjit.passes.ops.resizing import UPSAMPLE_MODES
+from unjit.passes.small.graph import Node
 
 Args: TypeAlias = dict[str, Any]
 
@@ -73,10 +74,6 @@ _BINARY = {
 }
 
 
-def formula(text: str, *inputs: Any) -> Form:
-    return Form(EXPRESSION, {"expr": text}, list(inputs))
-
-
 def form_of(qualified: str, args: Args, result: Any) -> Form:
     """`qualified` has no overload. `result` is the op's first."""
     name = qualified.removeprefix("aten::")
@@ -127,11 +124,11 @@ def _arithmetic(name: str, a: Args, result: Any) -> Form | None:
     return formula(f"{function}(@0,@1)", first, second)
 
 
-def _reshape(_name: str, a: Args, result: Symbol) -> Form | None:
+def _reshape(_name: str, a: Args, result: Node) -> Form | None:
     if "dtype" in a:
         return None
-    is_plain = result.sizes.count(None) <= 1 and 0 not in result.sizes
-    shape = [-1 if size is None else size for size in result.sizes] if is_plain else a.get("size", a.get("shape"))
+    is_plain = sizes_of(result).count(None) <= 1 and 0 not in sizes_of(result)
+    shape = [-1 if size is None else size for size in sizes_of(result)] if is_plain else a.get("size", a.get("shape"))
     return Form("Tensor.reshape", {"input": a["input"], "shape": shape})
 
 
@@ -140,7 +137,7 @@ def bounds(a: Args) -> Args:
     return {"dim": a["dim"], "start": a["start"] or 0, "end": end, "step": a["step"]}
 
 
-def _max_pool(name: str, a: Args, _result: Symbol) -> Form:
+def _max_pool(name: str, a: Args, _result: Node) -> Form:
     plain = name.removesuffix("_with_indices")
     indices = {"return_indices": name != plain or name.startswith("adaptive")}
     return Form(f"F.{plain}", a | indices | ({"stride": None} if "stride" in a and not a["stride"] else {}))
@@ -151,7 +148,7 @@ def upsampling(name: str, a: Args) -> Args:
     return size | {"mode": UPSAMPLE_MODES[f"{name}.vec"]} | {key: a[key] for key in a.keys() & {"align_corners"}}
 
 
-def _upsample(name: str, a: Args, _result: Symbol) -> Form | None:
+def _upsample(name: str, a: Args, _result: Node) -> Form | None:
     if "scale_factors" not in a or f"{name}.vec" not in UPSAMPLE_MODES:
         return None
     args = {"input": a["input"]} | upsampling(name, a)
@@ -161,25 +158,25 @@ def _upsample(name: str, a: Args, _result: Symbol) -> Form | None:
     return Form("F.interpolate" if args["mode"] == "nearest-exact" else "F.upsample", args)
 
 
-def _grid_sample(_name: str, a: Args, _result: Symbol) -> Form:
+def _grid_sample(_name: str, a: Args, _result: Node) -> Form:
     mode = ("bilinear", "nearest", "bicubic")[a.pop("interpolation_mode")]
     return Form(
         "F.grid_sample", a | {"mode": mode, "padding_mode": ("zeros", "border", "reflection")[a["padding_mode"]]}
     )
 
 
-def _running_norm(name: str, a: Args, _result: Symbol) -> Form:
+def _running_norm(name: str, a: Args, _result: Node) -> Form:
     usual = {"training": False, "use_input_stats": True, "momentum": a["momentum"]}
     return Form(f"F.{name}", {key: arg for key, arg in a.items() if usual.get(key, ...) != arg})
 
 
-def _elu(_name: str, a: Args, _result: Symbol) -> Form | None:
+def _elu(_name: str, a: Args, _result: Node) -> Form | None:
     return Form("F.elu", a) if (a.pop("scale"), a.pop("input_scale")) == (1, 1) else None
 
 
-def _any(_name: str, a: Args, _result: Symbol) -> Form | None:
+def _any(_name: str, a: Args, _result: Node) -> Form | None:
     """pnnx has no name for it, but of booleans it is the maximum."""
-    is_plain = a["input"].dtype == torch.bool and type(a.get("dim")) is int and 0 not in a["input"].sizes
+    is_plain = a["input"].dtype == torch.bool and type(a.get("dim")) is int and 0 not in a["input"].shape
     return Form("torch.amax", a | {"dim": [a["dim"]]}) if is_plain else None
 
 
@@ -187,7 +184,7 @@ def cast(tensor: Any, dtype: torch.dtype) -> Form:
     return Form("Tensor.to", {"input": tensor, "dtype": dtype, "copy": False})
 
 
-_SPECIAL: list[tuple[str, Callable[[str, Args, Symbol], Form | None]]] = [
+_SPECIAL: list[tuple[str, Callable[[str, Args, Node], Form | None]]] = [
     ("view|reshape", _reshape),
     ("slice", lambda _, a, result: Form("Tensor.slice", {"input": a["input"], **bounds(a)})),
     ("cat|concat|concatenate", lambda _, a, result: Form("torch.cat", {"dim": a["dim"]}, a["tensors"])),

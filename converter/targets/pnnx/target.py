@@ -13,12 +13,15 @@ from torch import Tensor
 from unjit.converter.errors import UnsupportedError
 from unjit.converter.results import Level
 from unjit.converter.targets.interface import Ran, RuntimeFailure, Target, Written
-from unjit.converter.targets.job import Job
+from unjit.converter.targets.job import Job, shapes_of, varying
 from unjit.converter.targets.pnnx import files
-from unjit.converter.targets.pnnx.lowering import Lowering
+from unjit.converter.targets.pnnx.builder import Builder
+from unjit.converter.targets.pnnx.keeping import Keeper
 from unjit.converter.targets.pnnx.running import Runner
 from unjit.converter.targets.results import Port
-from unjit.converter.values import error_line, map_tensors
+from unjit.converter.values import dtype_name, error_line, tensors
+from unjit.passes.analysis.interpreter import Interpreter
+from unjit.passes.lower import lower_whole
 from unjit.passes.pipeline import LEVELS, optimize
 
 # The other passes serve torch's kernels or a reader of Python, and would only hide layers here.
@@ -26,38 +29,43 @@ _PASSES = {"fold_constants", "drop_copies", "merge_duplicates", "drop_dead_ops",
 _PASSES |= {"fold_batch_norm", "fold_pads", "fuse_attention", "fuse_norms", "fuse_activations", "fuse_shuffles"}
 
 
-def pnnx_target(level: Level = "fast", kept_modules: Collection[str] = (), *, free_sizes: bool = False) -> Target:
-    """With `free_sizes`, a size in which the recorded calls differ stays open. Otherwise the first call fixes all."""
-    format = _Format(level, kept_modules, free_sizes)
+def pnnx_target(level: Level = "fast", kept_modules: Collection[str] = ()) -> Target:
+    """A size in which the user's calls differ stays open."""
+    format = _Format(level, kept_modules)
     return Target(format.write, format)
 
 
 class _Format:
-    def __init__(self, level: Level, kept_modules: Collection[str], free_sizes: bool) -> None:
-        self._level, self._kept_modules, self._free_sizes = level, kept_modules, free_sizes
+    def __init__(self, level: Level, kept_modules: Collection[str]) -> None:
+        self._level, self._kept_modules = level, kept_modules
         self._modules: dict[str, Callable[..., Any]] = {}
 
     def write(self, job: Job, folder: Path) -> Written:
         if job.state_count:
             raise UnsupportedError("a pnnx graph cannot keep state between calls", *job.module.state)
-        by_size = {tuple(tensor.shape for tensor in sample.inputs): sample.inputs for sample in job.samples}
-        samples = list(by_size.values())[: None if self._free_sizes else 1]
-        calls = [_filled(job.arguments, inputs) for inputs in samples]
-        assert job.program
-        program = job.program()
-        lowering = Lowering(program, self._kept_modules)
+        samples = job.given_samples
+        examples = list({shapes_of(sample.inputs): sample.inputs for sample in samples}.values())
+        program = job.order.source.program()
+        keeper = Keeper(program, self._kept_modules)
         skip = {rewrite.__name__ for rewrite in LEVELS[self._level]} - _PASSES
-        if lowering.kept_classes:  # these would move work across the edge of such a module
+        if keeper.classes:  # these would move work across the edge of such a module
             skip |= {"fold_batch_norm", "fold_pads"}
-        optimize(program, level=self._level, examples=calls, fixed_forms=True, skip=skip)
-        graph = lowering.lower(calls, job.module.written)
-        self._modules = {node.name: run for node, run in lowering.modules.items()}
-        files.write(graph, folder)
-        inputs, outputs = job.ports()
-        for ports, tensors in ((inputs, samples), (outputs, [s.outputs for s in job.samples] * self._free_sizes)):
-            for port, column in zip(ports, zip(*tensors, strict=True), strict=False):
-                _free(port, column)
-        missing = sorted({*self._kept_modules} - lowering.kept_classes)
+        optimize(program, level=self._level, examples=list(map(job.filled, examples)), fixed_forms=True, skip=skip)
+
+        def run(interpreter: Interpreter, inputs: Sequence[Tensor]) -> list[Any]:
+            args, forward = job.filled(inputs), program.root.methods["forward"]
+            results = interpreter.call(forward, dict(zip(forward.keywords, args, strict=False)))
+            return [*results, *tensors([args[index] for index in job.module.written])]
+
+        free = {axis: job.name_of(axis) for axis in varying(samples)}
+        builder = Builder(program, lower_whole(program, run, examples, free, keeper))
+        files.write(builder.graph(), folder)
+        self._modules = {node.name: function for node, function in builder.kept.items()}
+        inputs, outputs = (
+            list(map(_port, names, zip(*side, strict=True)))
+            for names, side in zip((job.input_names, job.output_names), zip(*samples, strict=True), strict=True)
+        )
+        missing = sorted({*self._kept_modules} - keeper.classes)
         return Written(inputs, outputs, [f"moduleop names {name}, which is no module's class" for name in missing])
 
     def require(self) -> None:
@@ -76,15 +84,10 @@ class _Format:
         return Ran(outputs, (time.perf_counter() - started) / len(calls))
 
 
-def _filled(arguments: tuple[Any, ...], inputs: Sequence[Tensor]) -> tuple[Any, ...]:
-    given = iter(inputs)
-    return map_tensors(lambda _: next(given), arguments)
-
-
-def _free(port: Port, examples: Sequence[Tensor]) -> None:
+def _port(name: str, examples: Sequence[Tensor]) -> Port:
     axes = [set(axis) for axis in zip(*(example.shape for example in examples), strict=False)]
-    if any(len(sizes) > 1 for sizes in axes):
-        port.example, port.shape = list(examples[0].shape), [sizes.pop() if len(sizes) == 1 else "?" for sizes in axes]
+    shape: list[int | str] = [sizes.pop() if len(sizes) == 1 else "?" for sizes in axes]
+    return Port(name, shape, dtype_name(examples[0].dtype), list(examples[0].shape) if "?" in shape else None)
 
 
 def _flat(value: Any) -> list[Tensor]:

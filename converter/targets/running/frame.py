@@ -1,24 +1,17 @@
-"""The part that all delivered scripts share. `script.py` fills in the ports and the runtime's `start`."""
+"""The part that all delivered scripts share."""
 
 from __future__ import annotations
 
 import argparse
-import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-INPUTS: list[dict[str, Any]] = []
-OUTPUTS: list[dict[str, Any]] = []
-ALARMS: list[dict[str, Any]] = []
-SETTINGS: dict[str, bool] = {}
-
-
-def start(folder: Path, inputs: list[Any], outputs: list[Any], threads: int) -> Callable[..., list[np.ndarray]]:
-    """Load the files, and return a function from the runtime's arrays to a list of them."""
-    raise NotImplementedError
+from unjit.converter.targets.running.arrays import save_arrays
+from unjit.converter.targets.running.blanks import ALARMS, CONDITIONS, FORMULAS, INPUTS, OUTPUTS, SETTINGS, start
+from unjit.converter.targets.running.shapes import Sizes, free_sizes
 
 
 def load(threads: int = 1, **options: bool) -> Callable[..., list[np.ndarray]]:
@@ -28,20 +21,18 @@ def load(threads: int = 1, **options: bool) -> Callable[..., list[np.ndarray]]:
     def model(*arrays: np.ndarray) -> list[np.ndarray]:
         if len(arrays) != len(INPUTS):
             raise ValueError(f"the model takes {len(INPUTS)} inputs, not {len(arrays)}")
-        results = run([to_runtime(np.asarray(array), port) for array, port in zip(arrays, INPUTS, strict=True)])
+        sizes = free_sizes(list(map(np.shape, arrays)), INPUTS, CONDITIONS, FORMULAS)
+        results = run([to_runtime(np.asarray(array), port, sizes) for array, port in zip(arrays, INPUTS, strict=True)])
         for port in ALARMS:
             for is_raised, meaning in zip(results.pop().flat, port["alarms"], strict=True):
                 if is_raised:
                     raise ValueError(f"the model cannot compute these inputs, since {meaning}")
-        return [from_runtime(result, port) for result, port in zip(results, OUTPUTS, strict=True)]
+        return [from_runtime(result, port, sizes) for result, port in zip(results, OUTPUTS, strict=True)]
 
     return model
 
 
-def to_runtime(array: np.ndarray, port: dict[str, Any]) -> np.ndarray:
-    sizes = zip(port["shape"], array.shape, strict=False)
-    if array.ndim != len(port["shape"]) or any(isinstance(size, int) and size != given for size, given in sizes):
-        raise ValueError(f"{port['name']} must have the shape {port['shape']}, not {list(array.shape)}")
+def to_runtime(array: np.ndarray, port: dict[str, Any], sizes: Sizes) -> np.ndarray:
     if "range" in port and not ((array >= port["range"][0]) & (array <= port["range"][1])).all():
         raise ValueError(f"{port['name']} must be from {port['range'][0]} to {port['range'][1]}")
     own = np.asarray(array, port["dtype"])
@@ -51,25 +42,14 @@ def to_runtime(array: np.ndarray, port: dict[str, Any]) -> np.ndarray:
         is_allowed = {"finite": np.isfinite(own), "finite or -inf": own < np.inf, "free of NaN": ~np.isnan(own)}
         if not is_allowed[port["values"]].all():
             raise ValueError(f"{port['name']} must be {port['values']}")
-    converted = np.asarray(own, port.get("runtime_dtype"), order="C")
-    return converted.reshape(port.get("runtime_shape", array.shape[1:] if "batch_axis" in port else array.shape))
+    shape = list(map(sizes.value, port.get("runtime_shape", own.shape)))
+    return np.asarray(own, port.get("runtime_dtype"), order="C").reshape(shape)
 
 
-def from_runtime(array: np.ndarray, port: dict[str, Any]) -> np.ndarray:
-    if list(array.shape) == port.get("runtime_shape"):
-        array = array.reshape(port["shape"])
-    elif "batch_axis" in port:
-        array = array[np.newaxis]
+def from_runtime(array: np.ndarray, port: dict[str, Any], sizes: Sizes) -> np.ndarray:
+    if "runtime_shape" in port and list(array.shape) == list(map(sizes.value, port["runtime_shape"])):
+        array = array.reshape(list(map(sizes.value, port["shape"])))
     return array.astype(port["dtype"]) if "runtime_dtype" in port else array
-
-
-def save_arrays(path: Path, arrays: dict[str, np.ndarray]) -> None:
-    """Write a .npz file. `np.savez` would take an array named `file` for its own argument."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with zipfile.ZipFile(path, "w") as archive:
-        for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array)
 
 
 def main() -> None:

@@ -41,7 +41,7 @@ class ChildRuntime:
         self.python()
 
     def write_script(self, folder: Path, written: Written) -> None:
-        (folder / self.script).write_text(script_text(self.script, self.starter, written))
+        (folder / self.script).write_bytes(script_text(self.script, self.starter, written).encode())
 
     def run(self, folder: Path, calls: Sequence[Sequence[Tensor]]) -> Ran:
         with tempfile.TemporaryDirectory() as place:

@@ -5,26 +5,20 @@ Products and convolutions of empty tensors check no dtypes. Their results hold n
 
 from __future__ import annotations
 
-from functools import cache, partial
+from functools import cache
 
 import torch
 
 from unjit.passes.analysis.forms.network import COMPLEX, DTYPES, FLOATING, UNUSUAL, WHOLE, Cell, Choices, Form
-from unjit.passes.analysis.forms.site import Rule, Site, by_name
-from unjit.passes.ir import Arg, Attribute, Value, traits
-from unjit.passes.layer_table import UPSAMPLE_MODES
+from unjit.passes.analysis.forms.site import Rule, Site
+from unjit.passes.ir import Arg, Attribute, Value
 
 # In promotion, a tensor with axes outranks one without, and that a number.
 _NUMBER, _NO_AXES, _AXES = range(3)
 _NUMBER_DTYPES = {"bool": torch.bool, "int": torch.int64, "float": torch.float64, "complex": torch.complex128}
 
 
-def dtype_rule(kind: str) -> Rule | None:
-    rule = _RULES.get(kind) or _RULES.get(traits.base_of(kind))
-    return rule and partial(_unless_asked, rule)
-
-
-def _unless_asked(rule: Rule, site: Site) -> None:
+def unless_asked(rule: Rule, site: Site) -> None:
     asked = site.op.args.get("dtype")
     if asked is None:
         rule(site)
@@ -36,20 +30,20 @@ def _unless_asked(rule: Rule, site: Site) -> None:
         site.network.one_of(site.result.dtype, site.form_of(asked.op.args["a"]).dtype)
 
 
-def _kept(site: Site) -> None:
+def kept(site: Site) -> None:
     site.network.same(site.result.dtype, site.source.dtype)
 
 
-def _kept_with_indices(site: Site) -> None:
+def kept_with_indices(site: Site) -> None:
     if "other" in site.op.args:
-        _promoted(site)
+        promoted(site)
         return
-    _kept(site)
+    kept(site)
     for indices in site.results[1:]:
         indices.is_of(torch.int64)
 
 
-def _always(dtype: torch.dtype, site: Site) -> None:
+def always(dtype: torch.dtype, site: Site) -> None:
     site.result.is_of(dtype)
 
 
@@ -57,7 +51,7 @@ def _unless_whole(dtype: torch.dtype, instead: torch.dtype | Choices) -> torch.d
     return instead if dtype in WHOLE else DTYPES if dtype is UNUSUAL else dtype
 
 
-def _for_whole(instead: torch.dtype | Choices, site: Site) -> None:
+def for_whole(instead: torch.dtype | Choices, site: Site) -> None:
     """Floating and complex dtypes are kept."""
     site.network.relate(site.result.dtype, _unless_whole, site.source.dtype, given=(instead,))
 
@@ -70,17 +64,17 @@ def _real_part(dtype: torch.dtype) -> torch.dtype | Choices:
     return DTYPES - COMPLEX if dtype is UNUSUAL else dtype.to_real()
 
 
-def _kept_if_floating(site: Site) -> None:
+def kept_if_floating(site: Site) -> None:
     site.network.relate(site.result.dtype, _if_floating, site.source.dtype)
 
 
-def _like(names: str, site: Site) -> None:
+def like(names: str, site: Site) -> None:
     """These arguments must have the result's dtype."""
     for name in names.split():
         site.network.same(site.result.dtype, site[name].dtype)
 
 
-def _recurrent(site: Site) -> None:
+def recurrent(site: Site) -> None:
     for result in site.results:
         site.network.one_of(result.dtype, *(form.dtype for form in site.listed("params")[:1] or [Form()]))
 
@@ -127,7 +121,7 @@ def promotes_like_a_number(number: torch.dtype, dtypes: Choices, ranks: Choices,
     )
 
 
-def _promoted(site: Site) -> None:
+def promoted(site: Site) -> None:
     args = site.op.args
     first, second = (_operand(site, arg) for arg in [arg for name, arg in args.items() if name != "condition"][:2])
     if not isinstance(mode := args.get("rounding_mode"), (Value, Attribute)):
@@ -147,22 +141,22 @@ def _joined(site: Site) -> Cell:
     return dtype
 
 
-def _einsum(site: Site) -> None:
+def einsum(site: Site) -> None:
     if "tensors" in site.op.args:
         site.network.relate(site.result.dtype, _if_floating, _joined(site))
 
 
-def _clamp(site: Site) -> None:
+def clamp(site: Site) -> None:
     bounds = list(site.op.args.values())[1:]
     if all(bound is None or type(bound) in (int, float) for bound in bounds):
-        _kept_if_floating(site)
+        kept_if_floating(site)
 
 
 def _counted(first: torch.dtype, second: torch.dtype) -> torch.dtype | Choices:
     return torch.int64 if first in WHOLE and second in WHOLE else DTYPES
 
 
-def _arange(site: Site) -> None:
+def arange(site: Site) -> None:
     dtype = Cell(frozenset({torch.int64}))
     for bound in (site.op.args[name] for name in ("start", "end", "step") if name in site.op.args):
         if isinstance(bound, Value) and bound.op and bound.comes_from("aten::ScalarImplicit"):  # a size, in a trace
@@ -172,69 +166,18 @@ def _arange(site: Site) -> None:
     site.network.one_of(site.result.dtype, dtype)
 
 
-def _wrapped(site: Site) -> None:
+def wrapped(site: Site) -> None:
     if str(getattr(site.op.args["a"], "type", "")) == "int":
         site.result.is_of(torch.int64)
 
 
-def _unknown(_site: Site) -> None:
+def unknown(_site: Site) -> None:
     """But for its argument `dtype`."""
 
 
-_SPATIAL = """max_pool{0}d max_pool{0}d_with_indices adaptive_max_pool{0}d avg_pool{0}d adaptive_avg_pool{0}d"""
-_RULES: dict[str, Rule] = by_name(
-    [
-        (
-            """view reshape view_as reshape_as expand expand_as repeat permute transpose swapaxes swapdims movedim
-            moveaxis t mT numpy_T flatten unflatten squeeze unsqueeze slice select narrow split split_with_sizes chunk
-            unsafe_chunk unbind contiguous clone detach alias lift_fresh cpu to pad flip roll tril triu index
-            index_select index_put gather scatter masked_fill masked_select pixel_shuffle pixel_unshuffle
-            channel_shuffle zeros_like ones_like full_like empty_like rand_like randn_like new_zeros new_ones new_full
-            new_empty relu relu6 hardtanh leaky_relu gelu silu mish elu selu celu hardswish hardsigmoid softplus glu
-            log_sigmoid softmax log_softmax neg floor ceil trunc mean amax amin bitwise_not batch_norm instance_norm
-            group_norm layer_norm grid_sampler """
-            + " ".join(UPSAMPLE_MODES),
-            _kept,
-        ),
-        ("max min sort topk " + " ".join(map(_SPATIAL.format, (1, 2, 3))), _kept_with_indices),
-        (
-            "dropout feature_dropout alpha_dropout feature_alpha_dropout square round",
-            _kept_if_floating,
-        ),
-        (
-            "abs var std linalg_vector_norm",
-            lambda site: site.network.relate(site.result.dtype, _real_part, site.source.dtype),
-        ),
-        ("clamp clamp_min clamp_max", _clamp),
-        (
-            "sigmoid tanh exp expm1 log log2 log10 log1p sqrt rsqrt reciprocal erf sin cos",
-            partial(_for_whole, torch.float32),
-        ),
-        ("sum cumsum prod", partial(_for_whole, torch.int64)),
-        (
-            "add sub rsub mul div true_divide floor_divide remainder pow maximum minimum __and__ __or__ __xor__",
-            _promoted,
-        ),
-        ("where.self where.ScalarSelf where.ScalarOther", _promoted),
-        ("cat stack", lambda site: site.network.same(site.result.dtype, _joined(site))),
-        ("to.other type_as", partial(_like, "other")),
-        ("embedding", partial(_like, "weight")),
-        (
-            "linear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d",
-            partial(_like, "input weight"),
-        ),
-        ("prelu", partial(_like, "self weight")),
-        ("matmul", partial(_like, "self other")),
-        ("mm bmm", partial(_like, "self mat2")),
-        ("addmm", partial(_like, "mat1 mat2")),
-        ("baddbmm", partial(_like, "batch1 batch2")),
-        ("einsum", _einsum),
-        ("scaled_dot_product_attention", partial(_like, "query key value")),
-        ("lstm gru rnn_tanh rnn_relu", _recurrent),
-        ("eq ne lt le gt ge logical_and logical_or logical_not isnan isinf isfinite", partial(_always, torch.bool)),
-        ("argmax argmin argsort nonzero nonzero_numpy where", partial(_always, torch.int64)),
-        ("zeros ones empty rand randn eye", partial(_always, torch.float32)),
-        ("arange", _arange),
-        ("full tensor as_tensor linspace scalar_tensor view.dtype where.Scalar", _unknown),
-    ]
-) | {"prim::NumToTensor": _wrapped}
+def real_part(site: Site) -> None:
+    site.network.relate(site.result.dtype, _real_part, site.source.dtype)
+
+
+def cat(site: Site) -> None:
+    site.network.same(site.result.dtype, _joined(site))

@@ -48,8 +48,3 @@ class Site:
 
 
 Rule = Callable[[Site], None]
-
-
-def by_name(rows: list[tuple[str, Rule]]) -> dict[str, Rule]:
-    """Each row has ops, separated by spaces. One with an overload comes before its name alone."""
-    return {f"aten::{name}": rule for names, rule in rows for name in names.split()}

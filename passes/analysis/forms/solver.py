@@ -10,18 +10,19 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
 from unjit.passes.analysis.effects import LAYOUT, Effects
-from unjit.passes.analysis.forms.dtypes import dtype_rule
+from unjit.passes.analysis.forms import dtypes, ranks
 from unjit.passes.analysis.forms.needed import Needed, always_raises
 from unjit.passes.analysis.forms.network import DTYPES, RANKS, Choices, Form, Network
-from unjit.passes.analysis.forms.ranks import rank_rule
-from unjit.passes.analysis.forms.site import Site
+from unjit.passes.analysis.forms.site import Rule, Site
 from unjit.passes.ir import Arg, Attribute, Block, Method, Op, Program, Value, builtins, is_literal, traits
 from unjit.passes.ir.types import TENSOR
+from unjit.passes.ops import Trait, has_trait, record_of
 
 _FROM_NUMBERS = ("aten::tensor", "aten::as_tensor", "prim::NumToTensor")
 _TESTS: dict[str, Callable[[Any, Any], bool]] = {
@@ -141,8 +142,8 @@ class _Solver:
         outcomes = []
         for block in op.blocks:
             inner = scope if ending == [block] else _Scope(scope)
-            for tensor, ranks in _ranks_if(op.args.get("condition"), block is op.blocks[0]):
-                self.form(tensor, inner).rank.narrow(ranks)
+            for tensor, axes in _ranks_if(op.args.get("condition"), block is op.blocks[0]):
+                self.form(tensor, inner).rank.narrow(axes)
             entries = self.visit(block, [None] * len(block.params), wanted, inner)
             if block in ending:
                 outcomes.append(entries)
@@ -167,7 +168,7 @@ class _Solver:
             self.network.same(site.result.rank, site.source.rank)
             self.network.same(site.result.dtype, site.source.dtype)
         elif results and not traits.written_arguments(op.kind) and _takes_tensors(op):
-            for rule in filter(None, (rank_rule(op.kind), dtype_rule(op.kind))):
+            for rule in filter(None, rules_of(op.kind)):
                 rule(site)
         return [
             form if result.type == TENSOR else _Alike(form) if _is_split(op) else None
@@ -182,14 +183,20 @@ class _Solver:
         return [known[at] if type(at) is int and -len(known) <= at < len(known) else None for at in indices]
 
 
+def rules_of(kind: str) -> tuple[Rule | None, Rule | None]:
+    """For its ranks, and for its dtypes."""
+    record = record_of(kind)
+    rank = record.rank or (ranks.broadcast if traits.has_tag(kind, torch.Tag.pointwise) else None)
+    return rank, record.dtype and partial(dtypes.unless_asked, record.dtype)
+
+
 def _takes_tensors(op: Op) -> bool:
     """Or makes one of a number. The built-ins for numbers and lists share their names with other ops."""
     return not builtins.is_builtin(op.kind) or traits.base_of(op.kind) in _FROM_NUMBERS
 
 
 def _is_split(op: Op) -> bool:
-    splits = traits.names("split split_with_sizes chunk unsafe_chunk unbind nonzero_numpy where")
-    return traits.base_of(op.kind) in splits and _takes_tensors(op)
+    return has_trait(op.kind, Trait.GIVES_PIECES) and _takes_tensors(op)
 
 
 def _measured(sizes: Arg) -> Arg:

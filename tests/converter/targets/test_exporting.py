@@ -13,8 +13,8 @@ from torch import nn
 
 import unjit
 from unjit.converter.targets import ncnn
-from unjit.converter.targets.lowering import ops
 from unjit.converter.targets.ncnn.table import TABLE
+from unjit.passes.small import make
 
 
 def small_net():
@@ -251,5 +251,5 @@ def test_a_little_of_the_sources_own_rounding_is_not_held_against_a_target(expor
 
 
 def test_the_same_error_in_the_target_fails_it(exported, monkeypatch):
-    monkeypatch.setitem(TABLE, "neg", lambda net, node: ops.mul(node.inputs[0], -1.0004))
+    monkeypatch.setitem(TABLE, "neg", lambda net, node: make.mul(node.inputs[0], -1.0004))
     assert exported("ncnn", torch.neg, IMAGE).status == "failed"

@@ -13,8 +13,6 @@ import torch
 from tests.converter.targets.devices import DEVICE
 from tests.converter.targets.families import FAMILIES, LACKING, rand
 from tests.converter.targets.together import Together
-from unjit.converter.targets.lowering.decompositions import DECOMPOSITIONS
-from unjit.converter.targets.lowering.rules import RULES, VIEWS
 from unjit.converter.verify.comparison import Comparison, Tolerance
 
 ELEMENTWISE = ("functions", "pairs", "integers")

@@ -15,10 +15,9 @@ import torch
 from tests.op_coverage.functions import Calls, calls_of
 from tests.passes.reading import program_of
 from unjit.passes.analysis.effects import Effects
-from unjit.passes.analysis.forms.dtypes import dtype_rule
 from unjit.passes.analysis.forms.network import Form, Network
-from unjit.passes.analysis.forms.ranks import rank_rule
 from unjit.passes.analysis.forms.site import Site
+from unjit.passes.analysis.forms.solver import rules_of
 from unjit.passes.analysis.interpreter import Interpreter
 from unjit.passes.ir import builtins, leaves, traits
 
@@ -57,7 +56,7 @@ def is_ruled_out(op, args, result):
     operands = {leaf: form_of(value) for leaf, value in zip(given, real, strict=False) if leaf in op.operands}
     site = Site(op, Network(), lambda arg: operands.get(arg) or Form(), forms)
     is_empty = any(isinstance(value, torch.Tensor) and not value.numel() for value in real)
-    for rule in filter(None, (rank_rule(op.kind), None if is_empty else dtype_rule(op.kind))):
+    for rule in filter(None, rules_of(op.kind)[: 2 - is_empty]):
         rule(site)
     site.network.solve()
     return not all(form.rank.choices and form.dtype.choices for form in (*forms, *operands.values()))
@@ -88,7 +87,7 @@ class Bending(Interpreter):
 
     def compute(self, op, args):
         has_lists = any(leaf.type.items for leaf in op.operands) or len(leaves(tuple(op.args.values()))) > 40
-        is_ruled = (rank_rule(op.kind) or dtype_rule(op.kind)) and not builtins.is_builtin(op.kind) and not has_lists
+        is_ruled = any(rules_of(op.kind)) and not builtins.is_builtin(op.kind) and not has_lists
         for turn in range(TURNS if is_ruled and not traits.written_arguments(op.kind) else 0):
             try:
                 result = super().compute(op, other := self.bent(args) if turn else args)

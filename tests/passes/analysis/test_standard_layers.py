@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from tests.op_coverage.functions import Call
 from tests.op_coverage.layers import as_children, as_root
 from tests.op_coverage.trial import trial
-from unjit.passes.layer_table import ROWS
+from unjit.passes.ops import LAYERS as ROWS
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -1,0 +1,83 @@
+"""Put a model's nodes in order, and make a protobuf of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import onnx
+import torch
+from onnx import helper
+from torch import Tensor
+
+from unjit.converter.targets.onnx.model import TYPES, Model, Op
+from unjit.converter.targets.results import Port
+
+EMBEDDED_BYTES = 1_900_000_000  # a protobuf holds 2 GB, so weights beyond this go into a file of their own
+_PAGE = 4096  # a runtime maps a weight that starts at a multiple of this
+
+
+def save(model: Model, results: Sequence[str], inputs: Sequence[Port], outputs: Sequence[Port], path: Path) -> None:
+    """The ports have the shapes and dtypes that the file declares."""
+    names = dict(model.aliases)
+    for result, port in zip(results, outputs, strict=True):
+        if result in names or result not in model.producers:  # an output needs a node of its own
+            (result,) = model.several("Identity", 1, result, name=f"/{port.name}/Identity")
+        names[result] = port.name
+    outermost = set(model.output_names)
+    ops = needed_ops(model, [result for result, name in names.items() if name in outermost])
+    nodes = [
+        helper.make_node(
+            op.kind, *([names.get(x, x) for x in own] for own in (op.inputs, op.outputs)), op.name, **op.attributes
+        )
+        for op in ops
+    ]
+    # A runtime could not work out the shape of an input that has passed its checks.
+    checked = [
+        _declared(port, entry) for port, entry in zip(inputs, model.entries.values(), strict=True) if entry not in names
+    ]
+    body = helper.make_graph(
+        nodes, "model", *(list(map(_declared, own)) for own in (inputs, outputs)), None, None, checked
+    )
+    opsets = [helper.make_opsetid("", model.opset)]
+    proto = helper.make_model(
+        body, opset_imports=opsets, ir_version=helper.find_min_ir_version_for(opsets), producer_name="unjit"
+    )
+    read = {name for op in ops for name in op.inputs}
+    _add_weights(proto.graph, {name: data for name, data in model.constants.items() if name in read}, path)
+    path.write_bytes(proto.SerializeToString())
+
+
+def needed_ops(model: Model, results: Iterable[str]) -> list[Op]:
+    """Each after those whose outputs it reads."""
+    ops: dict[str, Op] = {}
+    pending = [(name, False) for name in reversed(list(results))]
+    while pending:
+        name, is_ready = pending.pop()
+        if (op := model.producers.get(name)) and op.name not in ops:
+            if is_ready:
+                ops[op.name] = op
+            else:
+                pending += [(name, True), *((source, False) for source in reversed(op.inputs))]
+    return list(ops.values())
+
+
+def _declared(port: Port, name: str = "") -> onnx.ValueInfoProto:
+    dtype = TYPES[getattr(torch, port.runtime_dtype or port.dtype)]
+    return helper.make_tensor_value_info(name or port.name, dtype, port.runtime_shape or port.shape)
+
+
+def _add_weights(graph: onnx.GraphProto, weights: Mapping[str, Tensor], path: Path) -> None:
+    is_large, beside = sum(data.nbytes for data in weights.values()) > EMBEDDED_BYTES, Path(f"{path}.data")
+    for name, data in weights.items():
+        tensor = graph.initializer.add(name=name, data_type=TYPES[data.dtype], dims=data.shape)
+        raw = data.contiguous().view(-1).view(torch.uint8).numpy().tobytes() if data.numel() else b""
+        if not is_large or len(raw) < min(_PAGE, EMBEDDED_BYTES):
+            tensor.raw_data = raw
+            continue
+        with beside.open("ab") as file:
+            file.write(bytes(-file.tell() % _PAGE))
+            place = {"location": beside.name, "offset": file.tell(), "length": file.write(raw)}
+        tensor.data_location = onnx.TensorProto.EXTERNAL
+        for key, value in place.items():
+            tensor.external_data.add(key=key, value=str(value))

@@ -1,0 +1,167 @@
+"""The rows for the layers of networks."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from unjit.converter.targets.onnx.arithmetic import SHORT, plain, reduced
+from unjit.converter.targets.onnx.model import Input, Model, Row
+from unjit.passes.fitting.demands import feeding
+from unjit.passes.ir.guards import require
+from unjit.passes.ir.limit import Limit
+from unjit.passes.ir.sizes import is_free, product_of
+from unjit.passes.small import make, resampling, windows
+from unjit.passes.small.graph import Graph, Node, in_order
+
+WEIGHTS = ("weight", "bias", "parameters")  # the attributes that hold tensors
+
+_MAKE_NANS = ("log", "sqrt", "rsqrt", "pow", "asin", "acos")
+# For each of ONNX's gates, which of torch's it is.
+_CELLS = {"lstm": ("LSTM", [0, 3, 1, 2]), "gru": ("GRU", [1, 0, 2]), "rnn_tanh": ("RNN", [0]), "rnn_relu": ("RNN", [0])}
+
+
+def needing_finite(graph: Graph) -> set[Node]:
+    """The nodes that reach a kernel which parts from torch's at an infinity or a NaN."""
+    return feeding(graph, lambda node: node.op in ("max_pool", "resize", "recurrent"))
+
+
+def _may_not_be_finite(node: Node) -> bool:
+    if node.data is not None:
+        return node.dtype.is_floating_point and not node.data.isfinite().all()
+    is_filled = node.op == "pad" and not np.isfinite(node["value"])
+    return is_filled or node.op in _MAKE_NANS or (node.op == "div" and node.inputs[1].data is None)
+
+
+def _require_float32(node: Node) -> None:
+    if node.dtype != torch.float32:
+        raise Limit(str(node.dtype).removeprefix("torch."))
+
+
+def geometry(node: Node) -> dict[str, Any]:
+    names = {"kernel": "kernel_shape", "stride": "strides", "dilation": "dilations", "groups": "group"}
+    attributes = {theirs: node[ours] for ours, theirs in names.items() if ours in node.attrs}
+    if "weight" in node.attrs:
+        attributes["kernel_shape"] = tuple(node["weight"].shape[2:])
+    padding = node.attrs.get("padding", [(0, 0)] * (node.rank - 2))
+    return attributes | {"pads": [pair[side] for side in (0, 1) for pair in padding]}
+
+
+def convolved(out: Model, node: Node) -> str:
+    kind, weight = "Conv", node["weight"]
+    if node.op == "conv_transpose":
+        kind, weight = "ConvTranspose", weight.unflatten(0, (node["groups"], -1)).transpose(1, 2).flatten(0, 1)
+    return out.add(kind, node.inputs[0], weight, node["bias"], **geometry(node))
+
+
+def _max_pool(out: Model, node: Node) -> str | Node:
+    """The kernel skips NaN and starts from the lowest finite number. `needing_finite` keeps such values from coming in,
+    so it serves unless the graph itself can make them.
+    """
+    is_wide = any(max(pair) >= taps for pair, taps in zip(node["padding"], node["kernel"], strict=True))
+    if is_wide or any(map(_may_not_be_finite, in_order(node.inputs))):
+        return windows.max_of_taps(node, -np.inf)
+    return plain("MaxPool", out, node, **geometry(node))
+
+
+def _avg_pool(out: Model, node: Node) -> str:
+    return plain("AveragePool", out, node, **geometry(node))
+
+
+def _in_float32(row: Row, out: Model, node: Node) -> str | Node:
+    _require_float32(node)
+    return row(out, node)
+
+
+def _normalize(out: Model, node: Node) -> str | Node:
+    """The kernels' mean of a long and nearly flat row is off by more than the row varies, unless that is near zero."""
+    (x,), weight, epsilon, axes = node.inputs, node["weight"], float(node["epsilon"]), (node.rank - 1,)
+    _require_float32(node)
+    if weight is not None and len(weight) <= SHORT:
+        if out.opset >= 17:
+            return out.add("LayerNormalization", x, weight, node["bias"], axis=-1, epsilon=epsilon)
+        centered = out.add("Sub", x, reduced("ReduceMean", out, x, axes))  # the form that runtimes fuse
+        variance = reduced("ReduceMean", out, out.add("Pow", centered, torch.tensor(2.0)), axes)
+        result = out.add("Div", centered, out.add("Sqrt", out.add("Add", variance, torch.tensor(epsilon))))
+        return out.add("Add", out.add("Mul", result, weight), out.weight(node["bias"], "bias"))
+    rows = make.reshape(x, (product_of(x.shape[:-1]), 1, x.shape[-1]))
+    result = make.reshape(make.like("normalize rows", rows, rows.shape, epsilon=epsilon), x.shape)
+    return result if weight is None else make.add(make.mul(result, weight), node["bias"])
+
+
+def _normalize_rows(out: Model, node: Node) -> str:
+    centered = out.add("Sub", *node.inputs, plain("GlobalAveragePool", out, node))
+    return out.add("InstanceNormalization", centered, torch.ones(1), torch.zeros(1), epsilon=node["epsilon"])
+
+
+def _linear(out: Model, node: Node) -> str:
+    (x,), weight, bias = node.inputs, node["weight"], node["bias"]
+    if x.rank == 2:
+        return out.add("Gemm", x, weight, bias, transB=1)
+    product = out.add("MatMul", x, weight.T)
+    return out.add("Add", product, out.weight(bias, "bias")) if bias.any() else product
+
+
+def resized(out: Model, node: Node, **attributes: Any) -> str:
+    """To the node's sizes."""
+    (x,), factors = node.inputs, make.whole_factors(node)
+    nothing: Input = "" if out.opset >= 13 else torch.empty(0)
+    if node["mode"].startswith("nearest"):
+        attributes |= {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    else:
+        how = "align_corners" if node["align_corners"] else "half_pixel"
+        attributes |= {"mode": node["mode"].split()[-1], "coordinate_transformation_mode": how}
+    if not factors and not any(node["scales"]):
+        return out.add("Resize", x, nothing, nothing, node.shape, **attributes)
+    # Torch samples by the scales, as ONNX does, but finds the new size in float64. No row may be missing.
+    exact = np.array([1, 1, *(factors or node["scales"])], np.float64)
+    near = exact.astype(np.float32)
+    above = np.where(near < exact, np.nextafter(near, np.float32(np.inf)), near)
+    result = out.add("Resize", x, nothing, torch.from_numpy(above), **attributes)
+    return result if factors else out.add("Slice", result, [0] * (node.rank - 2), node.shape[2:], range(2, node.rank))
+
+
+def _resize(out: Model, node: Node) -> str | Node:
+    """onnxruntime divides by a factor where torch multiplies by its inverse, so now and then it takes another row."""
+    mode, factors = node["mode"], make.whole_factors(node)
+    if "nearest" in mode:
+        is_exact = factors and all(factor.bit_count() == 1 for factor in factors) and node.dtype == torch.float32
+        return resized(out, node) if is_exact else resampling.by_places(node)
+    _require_float32(node)
+    if any(node["scales"]) and not all(node["scales"]):
+        raise Limit("a factor for only some axes", node.shape)
+    if "antialiased" not in mode:
+        return resized(out, node)
+    if not is_free(node.shape[2:], node.inputs[0].shape[2:]):
+        raise Limit("antialiasing")
+    out.needs(18)
+    require("ge", node.shape[-1], 2)  # torch's kernel skips an image that is one wide
+    return resized(out, node, antialias=1, exclude_outside=1, cubic_coeff_a=-0.5)
+
+
+def recurred(out: Model, node: Node) -> str:
+    (kind, order), size = _CELLS[node["cell"]], node.shape[2]
+    weight, own_weight, *biases = (x.unflatten(0, (-1, size))[order].flatten(0, 1)[None] for x in node["parameters"])
+    settings = {"gru": {"linear_before_reset": 1}, "rnn_relu": {"activations": ["Relu"]}}.get(node["cell"], {})
+    x, *state = node.inputs
+    outputs, _, *cells = out.several(
+        kind, 1 + len(state), x, weight, own_weight, torch.cat(biases, 1), "", *state, hidden_size=size, **settings
+    )
+    outputs = out.add("Squeeze", outputs, [1]) if out.opset >= 13 else out.add("Squeeze", outputs, axes=[1])
+    return out.add("Concat", outputs, *cells, axis=0) if cells else outputs
+
+
+ROWS: dict[str, Row] = {
+    "linear": _linear,
+    "matmul": lambda out, node: plain("MatMul", out, node),
+    "normalize": _normalize,
+    "normalize rows": _normalize_rows,
+    **dict.fromkeys(("conv", "conv_transpose"), partial(_in_float32, convolved)),
+    "max_pool": _max_pool,
+    "avg_pool": partial(_in_float32, _avg_pool),
+    "resize": _resize,
+    "recurrent": partial(_in_float32, recurred),
+}

@@ -1,0 +1,50 @@
+"""From the IR to a graph that writers read.
+
+`walk.py` runs the program on the first example. That inlines its modules, follows its branches and loops, and works
+out all that depends only on weights. What happens to the inputs is written down on a `Tape`, without the writes to
+memory (`memory.py`), and with each free size as a value (`numbers.py`). Each tensor op is either taken apart into the
+small op set (`recorder.py`), or kept whole (`whole.py`).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from unjit.passes.analysis.effects import Effects
+from unjit.passes.analysis.interpreter import Interpreter
+from unjit.passes.ir import Program
+from unjit.passes.lower.recorder import Recorder
+from unjit.passes.lower.tape import Tape
+from unjit.passes.lower.walk import Walk
+from unjit.passes.lower.whole import Keeper, Whole, observed
+from unjit.passes.small.graph import Graph
+from unjit.passes.small.pairs import without_complex
+from unjit.passes.small.simplify import settled
+
+# Makes the call that takes these tensors, and returns its results.
+Run: TypeAlias = Callable[[Interpreter, Sequence[Tensor]], Any]
+# The name of each free axis, by the number of its input and its own. Axes of one name have one size.
+Axes: TypeAlias = Mapping[tuple[int, int], str]
+
+
+def lower(program: Program, run: Run, examples: Sequence[Sequence[Tensor]], free: Axes) -> Graph:
+    """In the small op set. `run` returns a list of tensors and numbers. Raises a `Refusal` where it cannot go on."""
+    tape = Tape(len(examples))
+    # In inference mode, ops such as `linear` and `lstm` arrive whole.
+    with torch.inference_mode(), torch.random.fork_rng(devices=[]):
+        inputs = tape.inputs(examples, free)
+        results = run(Walk(Effects(program), tape, Recorder(tape)), inputs)
+        return settled(without_complex(tape.graph(list(map(tape.node_of, results)))))
+
+
+def lower_whole(program: Program, run: Run, examples: Sequence[Sequence[Tensor]], free: Axes, keeper: Keeper) -> Graph:
+    """With each op as it is. The graph has one output, whose `args` are what `run` returned."""
+    tape, effects = Tape(len(examples)), Effects(program)
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        whole = Whole(tape, effects, [observed(effects, run, inputs) for inputs in examples[1:]], keeper)
+        inputs = tape.inputs(examples, free)
+        return tape.graph([whole.gathered(run(Walk(effects, tape, whole), inputs))])

@@ -1,0 +1,95 @@
+"""What a lowering has written down so far."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from unjit.passes.ir.guards import Guards, require
+from unjit.passes.ir.sizes import (
+    Dim,
+    Size,
+    Term,
+    example,
+    value_of,
+)
+from unjit.passes.lower.memory import Memory
+from unjit.passes.small import make
+from unjit.passes.small.graph import Graph, Node, Origin, Shape, stamp
+
+
+class Tape:
+    def __init__(self, examples: int) -> None:
+        self.memory, self.guards = Memory(), Guards(examples)
+        self.readings: dict[Term, Node] = {}
+        self.origin = self._last = Origin("forward")
+        self._inputs: list[Node] = []
+        self._turns: Counter[tuple[str, str]] = Counter()
+
+    def inputs(self, examples: Sequence[Sequence[Tensor]], free: Mapping[tuple[int, int], str]) -> list[Tensor]:
+        """The tensors to run the model on."""
+        named: dict[str, Dim] = {}
+        tensors = [x.clone() for x in examples[0]]
+        for number, tensor in enumerate(tensors):
+            node = Node("input", (), tuple(tensor.shape), tensor.dtype, origin=Origin(f"input {number + 1}"))
+            for axis in (axis for axis in range(node.rank) if (number, axis) in free):
+                size = self.length(node, axis, [each[number].size(axis) for each in examples], free[number, axis])
+                require("eq", size, named.setdefault(free[number, axis], size))
+            self._inputs.append(node)
+            self.memory.bind(tensor, node)
+        return tensors
+
+    def length(self, node: Node, axis: int, values: Sequence[int], name: str = "", *, from_data: bool = False) -> Size:
+        """Make an axis of a new node a leaf of the sizes."""
+        leaf = self.guards.leaf(name, values, from_data=from_data)
+        node.shape, self.readings[leaf] = make.with_size(node.shape, axis, value_of(leaf)), make.dimension(node, axis)
+        return value_of(leaf)
+
+    def value(self, node: Node, values: Sequence[Any], *, from_data: bool = True) -> Any:
+        """The one element of a node, as a leaf of the sizes."""
+        leaf = self.guards.leaf("", values, is_length=False, from_data=from_data)
+        self.readings[leaf] = stamp(node, self.origin)
+        return value_of(leaf)
+
+    def begin(self, op: str, module: str, *, on_tensors: bool) -> None:
+        """What follows comes from this op of the IR."""
+        self.origin = self.guards.origin = Origin(op, module, self._turns[op, module], self._last)
+        if on_tensors:
+            self._last = self.origin._replace(after=None)
+            self._turns[op, module] += 1
+
+    def shape_of(self, tensor: Tensor) -> Shape:
+        return (
+            self.memory.read(tensor).shape if self.readings and self.memory.is_traced(tensor) else tuple(tensor.shape)
+        )
+
+    def node_of(self, result: Any) -> Node:
+        if isinstance(result, Tensor):
+            return self.memory.read(result)
+        return stamp(make.cast(result, torch.full((), example(result)).dtype), self.origin)
+
+    def graph(self, outputs: list[Node]) -> Graph:
+        return Graph(self._inputs, outputs, self.guards, self.readings)
+
+
+def changed(change: Callable[[Any], Any], value: Any) -> Any:
+    """The value with `change` applied to all that is no list, tuple or dict."""
+    if isinstance(value, dict):
+        return {key: changed(change, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(changed(change, item) for item in value)
+    return change(value)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, list | tuple | dict):
+        return [x for item in (value.values() if isinstance(value, dict) else value) for x in tensors_in(item)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def shares_memory(first: Tensor, second: Tensor) -> bool:
+    return first.layout == second.layout == torch.strided and first.untyped_storage() is second.untyped_storage()

@@ -1,0 +1,67 @@
+"""Views in the small op set: those that no rule describes, and the way back from any view to its parent."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from unjit.passes.ir.limit import Limit
+from unjit.passes.ir.sizes import (
+    product_of,
+)
+from unjit.passes.lower.memory import Derive
+from unjit.passes.small import make
+from unjit.passes.small.evaluate import evaluate
+from unjit.passes.small.graph import Node, in_order
+
+
+def by_strides(view: Tensor, parent: Tensor) -> Derive:
+    """Any view of fixed sizes picks elements from fixed places, which the strides of the two tell."""
+    theirs, ours = ((x.shape, x.stride(), x.storage_offset()) for x in (parent, view))
+    length, is_plain = (
+        parent.untyped_storage().nbytes() // parent.element_size(),
+        view.dtype == parent.dtype and not view.is_neg(),
+    )
+
+    def derive(x: Node) -> Node:
+        numbers = torch.arange(int(product_of(x.shape))).view(theirs[0])
+        memory = torch.full((length,), -1).index_put_((torch.arange(length).as_strided(*theirs),), numbers)
+        if not is_plain or ((places := memory.as_strided(*ours)) < 0).any():
+            raise Limit("a look at the memory behind a tensor")
+        return make.take(make.reshape(x, [-1]), 0, make.constant(places))
+
+    return derive
+
+
+def put_back(derive: Derive, new: Node, whole: Node) -> Node:
+    """The whole, with `new` in place of a view of it."""
+    parent = Node("input", (), whole.shape, whole.dtype)
+    view = derive(parent)
+    if 0 in view.shape:
+        return whole
+    if view.op == "reshape":
+        new, view = make.reshape(new, view.inputs[0].shape), view.inputs[0]
+    if view is parent:
+        return new
+    if view.op == "transpose" and view.inputs[0] is parent:
+        return make.transpose(new, [view["order"].index(axis) for axis in range(view.rank)])
+    if view.op == "slice" and view.inputs[0] is parent:
+        return _into_slice(new, view, whole)
+    if any(node.op in ("expand", "part") for node in in_order([view])):
+        raise Limit("a write through this view")
+    numbers = torch.arange(int(product_of(whole.shape))).view(make.fixed(whole.shape))
+    places = make.constant(evaluate([view], {parent: numbers})[0].flatten())
+    return make.reshape(make.scatter(make.reshape(whole, [-1]), 0, places, make.reshape(new, [-1])), whole.shape)
+
+
+def _into_slice(new: Node, view: Node, whole: Node) -> Node:
+    axis = next(axis for axis, size in enumerate(view.shape) if size != whole.shape[axis])
+    span = view["spans"][axis]
+    if span.step > 1:
+        apart = make.reshape(new, make.with_size(new.shape, axis, span.length, 1))
+        spread = make.expand(apart, make.with_size(new.shape, axis, span.length, span.step))
+        spread = make.reshape(spread, make.with_size(new.shape, axis, span.length * span.step))
+        old = make.part(whole, axis, span.start, span.stop - span.start)
+        is_kept = make.binary("eq", make.binary("remainder", make.places_along(old, axis), span.step), 0)
+        new = make.where(is_kept, make.part(spread, axis, 0, old.shape[axis]), old)
+    return make.concat([make.narrow(whole, axis, 0, span.start), new, make.narrow(whole, axis, span.stop, None)], axis)

@@ -1,0 +1,143 @@
+"""Run the IR on an example, and hand each op that depends on the inputs to a recorder."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from unjit.passes.analysis.effects import SMALL, SMALL_LIMIT, Effects
+from unjit.passes.analysis.interpreter import CannotRunError, Interpreter
+from unjit.passes.ir import Arg, Attribute, Method, Module, Op, Value, builtins, traits
+from unjit.passes.ir.guards import pinned, require
+from unjit.passes.ir.limit import READS_VALUES, Limit
+from unjit.passes.ir.sizes import (
+    Symbolic,
+    Term,
+    apply,
+    is_free,
+    leaves_in,
+    mapped,
+)
+from unjit.passes.lower import numbers
+from unjit.passes.lower.tape import Tape
+from unjit.passes.small.graph import Obstacle, Refusal
+
+_ONLY_MOVE = ("prim::GetAttr", "prim::GetField", "prim::CreateObject", "prim::Uninitialized", "prim::IsInstance")
+_ONLY_MOVE += ("prim::ListConstruct", "prim::TupleConstruct", "prim::DictConstruct")
+_KEYS = ("key", "keys", "idx", "i", "n", "start", "end", "step")  # the arguments that say where an item is
+_MOST_OPS = 1_000_000
+
+
+class Recording(Protocol):
+    def tensor_op(self, op: Op, args: dict[str, Any], run: Callable[[dict[str, Any]], Any]) -> Any:
+        """What the op gives on the example. `run` computes that from plain arguments."""
+
+    def numbers_in(self, op: Op, tensor: Tensor) -> Any:
+        """The elements of a tensor that depends on the inputs, nested as `tolist` has them."""
+
+    def module(self, op: Op, args: dict[str, Any]) -> Sequence[Any] | None:
+        """The results of a call that is kept whole. None if it is to be followed."""
+
+
+class Walk(Interpreter):
+    def __init__(self, effects: Effects, tape: Tape, recording: Recording) -> None:
+        super().__init__(effects)
+        self._tape, self._recording = tape, recording
+        self._module, self._count = "", itertools.count()
+
+    def call(self, method: Method, args: Mapping[str, Any]) -> list[Any]:
+        outer, self._module = self._module, method.owner.path if isinstance(method.owner, Module) else self._module
+        results = super().call(method, args)
+        self._module = outer
+        return results
+
+    def read(self, arg: Arg, values: dict[Value, Any]) -> Any:
+        is_new = isinstance(arg, Attribute) and arg not in self.state
+        value = super().read(arg, values)
+        if is_new and isinstance(value, Tensor) and value is arg.value:
+            self._tape.memory.store(value, arg.path)
+        return value
+
+    def plain(self, number: Any) -> Any:
+        if isinstance(number, Symbolic):
+            self._tape.begin("a loop", self._module, on_tensors=False)
+        return number.guards.decide(number) if isinstance(number, Term) else pinned(number)
+
+    def run_op(self, op: Op, args: dict[str, Any], values: dict[Value, Any]) -> Sequence[Any]:
+        name = op.callee.__name__ if op.kind == "prim::CallPython" else traits.base_of(op.kind)
+        is_on_tensors = traits.is_dispatched(op.kind) and not traits.is_size_query(op.kind)
+        self._tape.begin(
+            "a branch" if op.kind == "prim::If" else name,
+            op.layer.path if op.layer else self._module,
+            on_tensors=is_on_tensors,
+        )
+        try:
+            if next(self._count) > _MOST_OPS:
+                raise Limit(f"more than {_MOST_OPS:,} ops in one call")
+            if op.kind == "prim::If":
+                args = {"condition": self._branch(op, args["condition"])}
+            if op.kind == "prim::Call" and (results := self._recording.module(op, args)) is not None:
+                return results
+            return super().run_op(op, args, values)
+        except Limit as limit:
+            free = frozenset(leaf for leaf in leaves_in(limit.free) if not leaf.from_data)
+            raise Refusal(
+                Obstacle(self._tape.origin, str(limit), free if str(limit) != READS_VALUES else frozenset())
+            ) from None
+        except CannotRunError:
+            raise Refusal(Obstacle(self._tape.origin, "")) from None
+
+    def _branch(self, op: Op, condition: Any) -> bool:
+        """A branch that only raises is a check, which may also look at values."""
+        if not isinstance(condition, Symbolic):
+            return condition
+        taken, *_ = condition.values
+        other = op.blocks[int(taken)]
+        if any(inner.kind == "prim::RaiseException" for inner in other.ops):
+            condition.guards.require(condition if taken else apply("not", condition))
+            return taken
+        return condition.guards.decide(condition)
+
+    def compute(self, op: Op, args: dict[str, Any]) -> Any:
+        name, (subject, *others) = traits.base_of(op.kind).partition("::")[2], [*args.values(), None]
+        if op.kind == SMALL:
+            require("le", subject, SMALL_LIMIT)
+            require("ge", subject, -SMALL_LIMIT)
+            return subject
+        if op.kind in _ONLY_MOVE or builtins.only_moves_items(op.kind):
+            if op.kind in ("aten::__getitem__.t", "prim::TupleIndex") and getattr(others[0], "from_data", False):
+                return self._recording.tensor_op(op, args, functools.partial(super().compute, op))
+            return super().compute(op, args | {key: _pinned(args[key]) for key in _KEYS if key in args})
+        if isinstance(subject, Tensor) and self._tape.memory.is_traced(subject):
+            if name in numbers.SIZE_QUERIES:
+                return numbers.SIZE_QUERIES[name](self._tape.shape_of(subject), *_pinned(others[:-1]))
+            if name in numbers.READS or op.kind == "prim::ToList":
+                found = self._recording.numbers_in(op, subject)
+                while op.kind != "prim::ToList" and isinstance(found, list):
+                    (found,) = found
+                return apply(numbers.READS[name], found) if numbers.READS.get(name) else found
+        if builtins.is_builtin(op.kind) and not any("Tensor" in str(result.type) for result in op.results):
+            return self._builtin(op, name, args)
+        return self._recording.tensor_op(op, args, functools.partial(super().compute, op))
+
+    def _builtin(self, op: Op, name: str, args: dict[str, Any]) -> Any:
+        if any(isinstance(leaf, Tensor) and self._tape.memory.is_traced(leaf) for leaf in pytree.tree_leaves(args)):
+            if not isinstance(next(iter(args.values())), dict):  # whose keys go by their identity
+                raise Limit(READS_VALUES)
+        elif is_free(args) and name in numbers.BUILTINS:
+            result = numbers.BUILTINS[name](*args.values())
+            if result is not NotImplemented:
+                return result
+        for items in (args[written] for written in traits.written_arguments(op.kind)):
+            if isinstance(items, list):
+                items[:] = _pinned(items)
+        return super().compute(op, {key: _pinned(arg) if is_free(arg) else arg for key, arg in args.items()})
+
+
+def _pinned(value: Any) -> Any:
+    return mapped(pinned, value)

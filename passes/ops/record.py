@@ -1,0 +1,116 @@
+"""All that the passes know of one op, beyond what its schema says."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+from unjit.passes.analysis import shape_rules
+from unjit.passes.analysis.forms.site import Rule
+from unjit.passes.ir import Arg
+from unjit.passes.ir.sizes import Size
+
+Settings: TypeAlias = dict[str, Any]
+Args: TypeAlias = Mapping[str, Arg]
+Reader: TypeAlias = Callable[[Args], Settings | None]
+
+
+class Trait(enum.Flag):
+    # Aliasing. A composite op may return its input whatever its schema says, as `dropout` and `einsum` do.
+    FRESH = enum.auto()  # it never does
+    UNDECLARED_VIEW = enum.auto()
+    FORGETS_ITS_RESULT = enum.auto()  # its gradient does not need it, so it may be overwritten
+    # Strides
+    ORDER_BLIND = enum.auto()  # each element is copied or correctly rounded, so it is the same in any order of work
+    ROUNDS_ONCE = enum.auto()  # the same, in its plain cases
+    CONTIGUOUS = enum.auto()
+    KEEPS_CONTIGUOUS = enum.auto()
+    DENSE = enum.auto()  # its result fills its memory, in some order of the axes
+    # Sizes
+    UNEVEN = enum.auto()  # those of its result depend on values, although it is not tagged so
+    TAKES_INTEGERS_AS_DATA = enum.auto()  # and not as sizes, counts or a mask
+    READS_ONLY_SIZES = enum.auto()
+    GIVES_PIECES = enum.auto()  # a list of tensors that have one rank and dtype
+
+
+class Layer(NamedTuple):
+    """An `nn` layer that runs this one op, and how to read its settings from the op's arguments."""
+
+    name: str
+    copied: str = ""  # the arguments that are settings, as `name` or `setting=name`
+    computed: Reader = lambda _: {}  # further settings, or None if the layer cannot run this op
+    endings: tuple[str, ...] = ("",)  # of the op's kind: an overload such as `.int`, or `_` for in place
+    guess: Reader | None = None  # for a layer that never runs: settings that give it the tensors it has
+
+
+IN_PLACE_TOO = ("", "_")
+
+
+class Result(NamedTuple):
+    """What a tensor that an op gave on the first example looks like."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    unknown: Callable[[int], Size]  # a new size for an axis whose length depends on values
+
+
+@dataclass(frozen=True)
+class Record:
+    """Every field may be left out. The analyses then assume nothing, and torch's own decomposition is lowered.
+
+    `lower` gets the op's `Result`, or a list of them, and then its arguments in the order of the schema, with a node
+    for each tensor. It returns nodes of the small op set, which are cast to the result's dtype.
+
+    `decompose` gets the arguments as tensors, and computes the result with other torch ops. It is tried first.
+    Both may return `NotImplemented`, and both get free sizes where there are any.
+    """
+
+    rank: Rule | None = None
+    dtype: Rule | None = None
+    sizes: shape_rules.Rule | None = None
+    traits: Trait = Trait(0)  # noqa: RUF009
+    layers: tuple[Layer, ...] = ()
+    lower: Callable[..., Any] | None = None
+    decompose: Callable[..., Any] | None = None
+
+    def __call__(self, *more: Layer | Trait, **fields: Any) -> Record:
+        """A record like this one, with further layers and traits, and other fields."""
+        traits = functools.reduce(operator.or_, (each for each in more if isinstance(each, Trait)), self.traits)
+        layers = (*self.layers, *(each for each in more if isinstance(each, Layer)))
+        return replace(self, traits=traits, layers=layers, **fields)
+
+
+OP = Record()
+
+
+def each(names: str, record: Record) -> dict[str, Record]:
+    """For ops of which the same is known."""
+    return dict.fromkeys(names.split(), record)
+
+
+def weight_shape(weight: Arg) -> tuple[int, ...]:
+    return tuple(weight.value.shape)
+
+
+def when(**required: Any) -> Reader:
+    return lambda a: {} if all(a.get(name, value) == value for name, value in required.items()) else None
+
+
+def with_settings(base: Reader, **more: Any) -> Reader:
+    return lambda a: None if (settings := base(a)) is None else settings | more
+
+
+def axis_of(x: Any, dim: int) -> int:
+    return int(dim) % max(len(x.shape), 1)
+
+
+def per_axis(setting: Any, axes: int) -> tuple[Any, ...]:
+    """One number stands for the same on every axis."""
+    values = tuple(setting) if isinstance(setting, list | tuple) else (setting,)
+    return values * (axes // len(values))

@@ -1,0 +1,125 @@
+"""Ops along axes: sums, extremes, spreads, softmax."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from unjit.passes.analysis import shape_rules
+from unjit.passes.analysis.forms import dtypes, ranks
+from unjit.passes.ops.record import (
+    OP,
+    Layer,
+    Result,
+    Trait,
+    axis_of,
+    when,
+)
+from unjit.passes.small import make
+from unjit.passes.small.graph import Node
+
+
+def _axes(x: Any, dims: Any) -> list[int]:
+    """No dims mean all. An overload without them has its dtype in their place."""
+    dims = [dims] if isinstance(dims, int) else dims if isinstance(dims, list | tuple) else None
+    return [axis_of(x, dim) for dim in dims or range(len(x.shape)) if len(x.shape)]
+
+
+def _without(x: Node, axes: Sequence[int], keeps: Any) -> Node:
+    return x if keeps is True else make.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
+
+
+def _reduce(op: str, out: Result, x: Node, dims: Any = None, keeps: Any = False, *_: Any) -> Node:
+    axes = _axes(x, dims)
+    return _without(
+        make.reduce(op, make.cast(x, torch.int32 if out.dtype == torch.bool else out.dtype), axes), axes, keeps
+    )
+
+
+def _truth(op: str, out: Result, x: Node, dims: Any = None, keeps: bool = False) -> Node:
+    x = make.cast(x, torch.bool)
+    return x if dims == [] else _reduce(op, out, make.cast(x, torch.int32), dims, keeps)
+
+
+def _argmax(out: Result, x: Node, dim: int | None, keeps: bool) -> Node:
+    if dim is None or not x.rank:
+        return make.reshape(make.argmax(make.reshape(x, [-1]), 0), out.shape)
+    return _without(make.argmax(x, axis_of(x, dim)), [axis_of(x, dim)], keeps)
+
+
+def reversed_order(x: Node) -> Node:
+    """Values whose greatest are the node's least."""
+    return make.unary("neg", x if x.dtype.is_floating_point else make.cast(x, torch.int64))
+
+
+def _along(op: str, out: Result, x: Node, dim: int, *_: Any) -> Node:
+    return make.along(op, make.with_rank(make.cast(x, out.dtype), max(x.rank, 1)), axis_of(x, dim))
+
+
+def _extreme(name: str, x: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
+    if isinstance(dim, Tensor):
+        return getattr(torch, f"{name}imum")(x, dim)
+    if dim is None:
+        return getattr(x, f"a{name}")()
+    numbers = x.int() if x.dtype == torch.bool else x
+    return getattr(x, f"a{name}")(dim, keepdim), getattr(numbers, f"arg{name}")(dim, keepdim)
+
+
+def _spread(x: Tensor, *settings: Any, root: bool, with_mean: bool) -> Any:
+    if len(settings) != 3 or isinstance(settings[1], bool):
+        return NotImplemented  # an older overload, which torch leads here
+    dims, correction, keepdim = settings
+    centered = x - x.mean(dims, keepdim=True)
+    squares = centered.abs().square() if x.is_complex() else centered * centered
+    count = math.prod(x.size(axis) for axis in _axes(x, dims))
+    result = squares.sum(dims, keepdim=keepdim) / torch.sym_max(count - (1 if correction is None else correction), 0)
+    result = result.sqrt() if root else result
+    return (result, x.mean(dims, keepdim=keepdim)) if with_mean else result
+
+
+def _vector_norm(x: Tensor, order: float, dims: Any, keepdim: bool, dtype: torch.dtype | None) -> Any:
+    if order not in (1, 2) or dtype or x.is_complex():
+        return NotImplemented
+    return x.abs().sum(dims, keepdim) if order == 1 else (x * x).sum(dims, keepdim).sqrt()
+
+
+def _log_softmax(x: Tensor, dim: int, *_: Any) -> Tensor:
+    shifted = x - x.amax(dim, keepdim=True)
+    return shifted - shifted.exp().sum(dim, keepdim=True).clamp_min(1).log()  # it is 1 or more already
+
+
+_REDUCTION = OP(rank=ranks.reduce)
+_KEPT = _REDUCTION(dtype=dtypes.kept, sizes=shape_rules.reduced)
+_WIDENED = _REDUCTION(dtype=partial(dtypes.for_whole, torch.int64))
+_PLACES = _REDUCTION(dtype=partial(dtypes.always, torch.int64))
+_REAL = _REDUCTION(dtype=dtypes.real_part)
+_SOFTMAX = OP(Trait.FRESH | Trait.CONTIGUOUS, rank=ranks.same, dtype=dtypes.kept, sizes=shape_rules.same)
+
+RECORDS = {
+    "sum": _WIDENED(Trait.TAKES_INTEGERS_AS_DATA, sizes=shape_rules.reduced, lower=partial(_reduce, "sum")),
+    "prod": _WIDENED(lower=partial(_reduce, "prod")),
+    **{op: _KEPT(lower=partial(_reduce, op)) for op in ("mean", "amax", "amin")},
+    **{op: _REDUCTION(dtype=dtypes.kept_with_indices, decompose=partial(_extreme, op)) for op in ("max", "min")},
+    "any": _REDUCTION(lower=partial(_truth, "amax")),
+    "all": _REDUCTION(lower=partial(_truth, "amin")),
+    "argmax": _PLACES(lower=_argmax),
+    "argmin": _PLACES(lower=lambda out, x, *rest: _argmax(out, reversed_order(x), *rest)),
+    **{op: _REAL(Trait.FRESH, decompose=partial(_spread, root=op == "std", with_mean=False)) for op in ("var", "std")},
+    **{f"{op}_mean": OP(decompose=partial(_spread, root=op == "std", with_mean=True)) for op in ("var", "std")},
+    "linalg_vector_norm": _REAL(decompose=_vector_norm),
+    "logsumexp": _REDUCTION,
+    "softmax": _SOFTMAX(
+        Layer("Softmax", "dim", when(dtype=None), (".int",)),
+        Layer("Softmax2d", "", when(dim=-3, dtype=None), (".int",)),
+    ),
+    "log_softmax": _SOFTMAX(Layer("LogSoftmax", "dim", when(dtype=None), (".int",))),
+    "_softmax": OP(lower=partial(_along, "softmax")),
+    "_log_softmax": OP(decompose=_log_softmax),
+    "cumsum": _WIDENED(Trait.TAKES_INTEGERS_AS_DATA, rank=ranks.same, lower=partial(_along, "cumsum")),
+    "cumprod": OP(rank=ranks.same),
+}

@@ -1,0 +1,127 @@
+"""A model as a graph of pure ops on tensors. `make.py` lists the ops."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+from unjit.passes.ir.guards import Guards
+from unjit.passes.ir.sizes import Dim, Term
+
+Shape: TypeAlias = tuple[Dim, ...]
+
+
+class Origin(NamedTuple):
+    """The op of the IR that a node came from."""
+
+    op: str
+    module: str = ""
+    turn: int = 0  # how many tensor ops of that name ran in that module before
+    after: Origin | None = None  # the last tensor op before it
+
+
+REFUSED = "refused"  # a node that stands for what an op without a lowering gave. It has an `obstacle`.
+
+
+class Obstacle(NamedTuple):
+    origin: Origin
+    case: str
+    free: frozenset[Term] = frozenset()  # the leaves without which the op could be expressed
+
+
+class Refusal(Exception):
+    def __init__(self, *obstacles: Obstacle) -> None:
+        self.obstacles = obstacles
+
+
+class Span(NamedTuple):
+    """What a slice keeps of an axis."""
+
+    start: Dim
+    length: Dim
+    step: int = 1
+
+    @property
+    def stop(self) -> Dim:
+        """Just behind the last index."""
+        return self.start + (self.length - 1) * self.step + 1
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    op: str
+    inputs: tuple[Node, ...]
+    shape: Shape
+    dtype: torch.dtype
+    attrs: dict[str, Any] = field(default_factory=dict)
+    origin: Origin | None = None
+
+    def __getitem__(self, name: str) -> Any:
+        return self.attrs[name]
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def data(self) -> torch.Tensor | None:
+        """Its value, if it is a constant."""
+        return self.attrs.get("data")
+
+
+@dataclass
+class Graph:
+    inputs: list[Node]
+    outputs: list[Node]
+    guards: Guards
+    readings: dict[Term, Node]  # for each leaf of the sizes, the node of one element that has its value
+
+    def nodes(self) -> list[Node]:
+        return in_order([*self.outputs, *(node for leaf, node in self.readings.items() if leaf.from_data)])
+
+    def uses(self) -> Counter[Node]:
+        return Counter([*self.outputs, *(source for node in self.nodes() for source in node.inputs)])
+
+    def rewritten(self, change: Callable[[Node, Node], Node]) -> Graph:
+        """`change` gets each node with its new inputs, and as it was."""
+        new: dict[Node, Node] = {}
+        for old in in_order([*self.inputs, *self.outputs, *self.readings.values()]):
+            new[old] = change(replace(old, inputs=tuple(new[source] for source in old.inputs)), old)
+            stamp(new[old], old.origin)
+        inputs, outputs = ([new[node] for node in nodes] for nodes in (self.inputs, self.outputs))
+        return replace(self, inputs=inputs, outputs=outputs, readings={k: new[x] for k, x in self.readings.items()})
+
+
+def stamp(node: Node, origin: Origin | None) -> Node:
+    """Give the origin to the node, and to all before it that have none."""
+    for new in in_order([node], skip=lambda other: other.origin is not None) if origin else ():
+        new.origin = origin
+    return node
+
+
+def in_order(
+    outputs: Iterable[Node],
+    skip: Callable[[Node], bool] = lambda node: False,
+    sources: Callable[[Node], tuple[Node, ...]] = lambda node: node.inputs,
+) -> list[Node]:
+    """What the outputs depend on, each node after its inputs, without going past one that is to be skipped."""
+    order, seen = [], set()
+    stack = [(node, False) for node in reversed(list(outputs))]
+    while stack:
+        node, is_ready = stack.pop()
+        if is_ready:
+            order.append(node)
+        elif node not in seen and not skip(node):
+            seen.add(node)
+            stack += [(node, True), *((source, False) for source in reversed(sources(node)))]
+    return order
+
+
+def refused_in(graph: Graph) -> list[Obstacle]:
+    """Behind a refused op the free sizes are made up, so only the first obstacle that is about those counts."""
+    found: list[Obstacle] = [node["obstacle"] for node in graph.nodes() if node.op == REFUSED]
+    return [obstacle for obstacle in found if not obstacle.free] or found[:1]

@@ -1,0 +1,146 @@
+"""Layout ops in terms of other layout ops. All of them are exact."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+
+import torch
+
+from unjit.passes.ir.limit import Limit
+from unjit.passes.ir.sizes import (
+    is_free,
+    product_of,
+)
+from unjit.passes.small import make
+from unjit.passes.small.graph import Node
+from unjit.passes.small.make import mul, sub
+
+# These only put elements in other places, so they keep any value, and any range.
+MOVES = frozenset({*make.LAYOUT, "expand", "flip", "take", "pixel_shuffle"})
+
+_MOST_PIECES = 256  # that a fixed choice of indices is cut into
+
+
+def padded_axes(node: Node) -> list[int]:
+    return [axis for axis, pair in enumerate(node["amounts"]) if any(pair)]
+
+
+def pad_in_turn(node: Node) -> Node:
+    """One pad for each axis."""
+    x = node.inputs[0]
+    for axis in padded_axes(node):
+        x = make.pad_axis(x, axis, node["amounts"][axis], node["mode"], node["value"])
+    return x
+
+
+def _pad(node: Node, x: Node) -> Node:
+    """A free amount may be 0, and no runtime joins an empty piece. So such a border gets one element more."""
+    axis, *others = padded_axes(node)
+    if others:
+        return pad_in_turn(node)
+    size, spare = x.shape[axis], [int(is_free(amount)) for amount in node["amounts"][axis]]
+    before, after = (amount + more for amount, more in zip(node["amounts"][axis], spare, strict=True))
+    if node["mode"] == "reflect":  # that element is the edge, which the middle then goes without
+        front = make.flip(make.part(x, axis, 1 - spare[0], before), axis)
+        back = make.flip(make.part(x, axis, size - 1 + spare[1] - after, after), axis)
+        return make.concat([front, make.part(x, axis, spare[0], size - sum(spare)), back], axis)
+    if node["mode"] == "circular":
+        front, back = make.part(x, axis, size - before, before), make.part(x, axis, 0, after)
+    else:
+        fill = make.cast(node["value"], x.dtype)
+        edges = [fill if node["mode"] == "constant" else make.part(x, axis, at, 1) for at in (0, size - 1)]
+        front, back = map(make.expand, edges, (make.with_size(x.shape, axis, amount) for amount in (before, after)))
+    return make.part(make.concat([front, x, back], axis), axis, spare[0], node.shape[axis])
+
+
+def around(x: Node, axis: int) -> Node:
+    """As three axes: all before this one, this one, and all behind it."""
+    return make.reshape(x, (product_of(x.shape[:axis]), x.shape[axis], product_of(x.shape[axis + 1 :])))
+
+
+def _slice(node: Node, x: Node) -> Node:
+    """Each axis on its own, as the middle one of three. A step becomes the first of each row of that length."""
+    for axis, span in enumerate(node["spans"]):
+        shape, kept = (
+            make.with_size(x.shape, axis, span.length),
+            make.part(around(x, axis), 1, span.start, span.stop - span.start),
+        )
+        if span.step > 1:
+            rows = (kept.shape[0] * span.length, span.step, kept.shape[2])
+            kept = make.part(make.reshape(make.pad_axis(kept, 1, (0, span.step - 1)), rows), 1, 0, 1)
+        x = x if shape == x.shape else make.reshape(kept, shape)
+    return x
+
+
+def _transpose(node: Node, x: Node) -> Node:
+    """With the axes that stay together merged, or else by moving one axis at a time."""
+    order = [axis for axis in node["order"] if x.shape[axis] != 1]
+    kept = sorted(order)
+    starts = [axis for at, axis in enumerate(order) if not at or kept.index(order[at - 1]) + 1 != kept.index(axis)]
+    if len(starts) < x.rank:
+        bounds = itertools.pairwise([*sorted(starts), x.rank])
+        merged = make.reshape(x, [product_of(x.shape[start:stop]) for start, stop in bounds])
+        return make.reshape(make.transpose(merged, [sorted(starts).index(axis) for axis in starts]), node.shape)
+    if x.rank <= 4:
+        raise Limit("this transposition")
+    now, sizes = list(range(x.rank)), x.shape
+    for place, axis in enumerate(order):
+        at = now.index(axis)
+        blocks = (now[:place], now[place:at], [axis], now[at + 1 :])
+        if at > place:
+            x = make.swap(make.reshape(x, [product_of(sizes[axis] for axis in block) for block in blocks]), 1, 2)
+            now.insert(place, now.pop(at))
+    return make.reshape(x, node.shape)
+
+
+def _concat(node: Node, *parts: Node) -> Node:
+    if node.rank <= 3:
+        raise Limit("this concatenation")
+    return make.reshape(make.concat([around(x, node["axis"]) for x in parts], 1), node.shape)
+
+
+def _expand(node: Node, x: Node) -> Node:
+    """Doubling keeps the number of operands small. A free size is that of a row of ones, by which it is multiplied."""
+    for axis, size in enumerate(node.shape):
+        if x.shape[axis] == 1 and is_free(size):
+            ones = make.reshape(Node("ones", (), (size,), torch.float32), make.with_size([1] * x.rank, axis, size))
+            x = mul(make.cast(x, torch.float32), ones)
+        while x.shape[axis] != size and not is_free(size):
+            x = make.concat([x, make.narrow(x, axis, 0, size - x.shape[axis])], axis)
+    return x
+
+
+def _flip(node: Node, x: Node) -> Node:
+    size = x.shape[node["axis"]]
+    return make.take(x, node["axis"], sub(size - 1, make.arange(size)))
+
+
+def _take(node: Node, x: Node, indices: Node) -> Node:
+    if indices.data is None:
+        raise Limit("indices that are computed from the input")
+    places = indices.data.tolist()
+    starts = [at for at, place in enumerate(places) if not at or place != places[at - 1] + 1]
+    if len(starts) > _MOST_PIECES:
+        raise Limit(f"indices in more than {_MOST_PIECES} runs")
+    runs = [(places[start], stop - start) for start, stop in itertools.pairwise([*starts, len(places)])]
+    pieces = {run: make.part(x, node["axis"], *run) for run in runs}
+    return make.concat([pieces[run] for run in runs], node["axis"])
+
+
+def _pixel_shuffle(node: Node, x: Node) -> Node:
+    (count, channels), factor = node.shape[:2], node["factor"]
+    blocks = make.reshape(x, (count * channels, factor, factor, *x.shape[2:]))
+    return make.reshape(make.transpose(blocks, (0, 3, 1, 4, 2)), node.shape)
+
+
+EXPANSIONS: dict[str, Callable[..., Node]] = {
+    "pad": _pad,
+    "slice": _slice,
+    "transpose": _transpose,
+    "concat": _concat,
+    "expand": _expand,
+    "flip": _flip,
+    "take": _take,
+    "pixel_shuffle": _pixel_shuffle,
+}

@@ -1,0 +1,68 @@
+"""Tidy a graph. Nothing here changes a value."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from unjit.passes.ir.sizes import mapped
+from unjit.passes.small import make
+from unjit.passes.small.graph import Graph, Node, Span
+
+
+def settled(graph: Graph) -> Graph:
+    """With each size as simple as the guards make it, and neighbouring layout ops merged."""
+    uses, current = graph.uses(), graph.guards.current
+
+    def change(node: Node, old: Node) -> Node:
+        if graph.readings:
+            node = replace(node, shape=mapped(current, node.shape), attrs=mapped(current, node.attrs))
+        if node.op not in _REMADE:
+            return node
+        (source,) = node.inputs
+        return _REMADE[node.op](node, source, source.op == node.op and uses[old.inputs[0]] == 1)
+
+    return graph.rewritten(change)
+
+
+def _transpose(node: Node, source: Node, merges: bool) -> Node:
+    return make.transpose(source.inputs[0], [source["order"][axis] for axis in node["order"]]) if merges else node
+
+
+def _slice(node: Node, source: Node, merges: bool) -> Node:
+    if not merges:
+        return make.crop(source, node["spans"])
+    pairs = zip(source["spans"], node["spans"], strict=True)
+    spans = [Span(first.start + then.start * first.step, then.length, first.step * then.step) for first, then in pairs]
+    return make.crop(source.inputs[0], spans)
+
+
+_REMADE: dict[str, Callable[[Node, Node, bool], Node]] = {
+    "reshape": lambda node, source, merges: make.reshape(source.inputs[0] if merges else source, node.shape),
+    "transpose": _transpose,
+    "slice": _slice,
+    "expand": lambda node, source, _: make.expand(source, node.shape),
+    "pad": lambda node, source, _: node if any(map(any, node["amounts"])) else source,
+}
+
+
+class Weights:
+    """Finds the tensors that are equal, as the weights of a layer are in each turn of an unrolled loop."""
+
+    def __init__(self) -> None:
+        self._alike: defaultdict[Any, list[Tensor]] = defaultdict(list)
+
+    def first_like(self, data: Tensor) -> Tensor:
+        """The same object for equal tensors."""
+        bits = data.resolve_neg().contiguous().view(-1).view(torch.uint8)
+        alike = self._alike[data.shape, data.dtype, bits[:: max(len(bits) // 61, 1)].numpy().tobytes()]
+        for other in alike:
+            if other.view(-1).view(torch.uint8).equal(bits):
+                return other
+        alike.append(bits.view(data.dtype).view(data.shape))
+        return alike[-1]
