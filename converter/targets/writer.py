@@ -10,7 +10,7 @@ import torch
 from unjit.converter.values import dtype_name
 from unjit.passes.ir.guards import is_certain, require
 from unjit.passes.ir.limit import Limit
-from unjit.passes.ir.sizes import Dim, Size, Symbolic, example, is_free, leaves_in, mapped, symbolic_in
+from unjit.passes.ir.sizes import ROUNDINGS, Dim, Size, Symbolic, example, is_free, leaves_in, mapped, symbolic_in
 from unjit.passes.small import make, numbers
 from unjit.passes.small.expansions import EXPANSIONS
 from unjit.passes.small.graph import Graph, Node, Obstacle, Origin, Refusal, in_order
@@ -19,6 +19,7 @@ from unjit.passes.small.simplify import Weights
 T = TypeVar("T")
 U = TypeVar("U")
 
+IN_FLOATS = "a size that is computed in floats"  # which takes float64
 OPEN_END = 2**31 - 1  # of a slice
 _DEEPEST = 40  # expansions within expansions; any more go round in a circle
 
@@ -85,6 +86,8 @@ class Writer(Generic[T]):
         if size not in self._numbers:
             if not isinstance(size, Symbolic):
                 return make.constant(torch.tensor([size]))
+            if not self.takes_float64 and isinstance(size, Size) and size.term and size.term.op in ROUNDINGS:
+                raise Limit(IN_FLOATS, size)
             if self.largest_size and isinstance(size, Size) and not size.from_data:
                 require("le", size, self.largest_size)
                 require("ge", size, -self.largest_size)
@@ -102,16 +105,13 @@ class Writer(Generic[T]):
     def _write(self, node: Node) -> T:
         self._check(node)
         if node.op == "number":
-            try:
-                return self[make.reshape(make.cast(self.number(node["value"]), node.dtype), ())]
-            except Limit as limit:
-                raise Limit("this arithmetic on sizes", node["value"]) from limit
+            return self[make.reshape(make.cast(self.number(node["value"]), node.dtype), ())]
         try:
             if node.op not in self._table:
                 raise Limit(f"it has no {node.op}")
             result = self._table[node.op](self, node)
-        except Limit:
-            if node.op not in EXPANSIONS or self._depth > _DEEPEST:
+        except Limit as limit:
+            if node.op not in EXPANSIONS or self._depth > _DEEPEST or str(limit) == IN_FLOATS:
                 raise
             result = EXPANSIONS[node.op](node, *node.inputs)
         if not isinstance(result, Node):
@@ -131,7 +131,7 @@ class Writer(Generic[T]):
                 if not size.from_data:
                     require("ge", size, 1)
         if node.dtype.is_complex or (node.dtype == torch.float64 and not self.takes_float64):
-            raise Limit(dtype_name(node.dtype), node.shape if self._depth else ())
+            raise Limit(dtype_name(node.dtype))
         if node.dtype in (torch.quint8, torch.qint8, torch.qint32) and "quantize" not in self._table:
             raise Limit("a quantized tensor")
 

@@ -21,6 +21,7 @@ from unjit.passes.fitting.flags import Flag, Flags, folded, moved
 from unjit.passes.fitting.kernels import Kernels
 from unjit.passes.fitting.ranges import ANY, FINITE, LARGEST, SMALLEST, Range
 from unjit.passes.small import division, make, windows
+from unjit.passes.small.evaluate import FUNCTIONS
 from unjit.passes.small.graph import Node
 from unjit.passes.small.moves import MOVES
 
@@ -235,7 +236,8 @@ class Floats:
             y if y.data is not None else make.expand(make.cast(self._ranges[y].low, y.dtype), [1] * y.rank)
             for y in x.inputs
         )
-        return bool((folded(replace(x, inputs=tuple(lowest)))["data"].amax(axis) > -math.inf).all())
+        least = FUNCTIONS[x.op](x, *(y["data"] for y in lowest))
+        return bool((least.amax(axis) > -math.inf).all())
 
     def _max_pool(self, node: Node, x: Node) -> Node:
         lowest = self._ranges[x].low

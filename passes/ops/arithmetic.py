@@ -89,6 +89,14 @@ def _compare(op: str, out: Result, *operands: Any) -> Node:
     return make.binary(op, *(make.cast(x, torch.int32 if dtype == torch.bool else dtype) for x in operands))
 
 
+def _is_close(first: Tensor, second: Tensor, rtol: float, atol: float, equal_nan: bool) -> Any:
+    if not first.is_floating_point():
+        return NotImplemented
+    distance = (first - second).abs()
+    is_close = (first == second) | ((distance <= atol + (second * rtol).abs()) & (distance < torch.inf))
+    return is_close | (first.isnan() & second.isnan()) if equal_nan else is_close
+
+
 def _logical(op: str, out: Result, *operands: Any) -> Node:
     """Truth values are computed as the numbers 0 and 1."""
     return make.cast(make.binary(op, *(make.cast(make.cast(x, torch.bool), torch.int32) for x in operands)), torch.bool)
@@ -167,6 +175,7 @@ RECORDS = {
     **each("bitwise_right_shift __rshift__", OP(lower=partial(_shift, "floor_divide"))),
     "isnan": _TRUTH(decompose=lambda x: x != x),
     **each("isinf isfinite", _TRUTH),
+    "isclose": OP(decompose=_is_close),
     **each("clamp clamp_min", OP(dtype=dtypes.clamp, lower=_clamp)),
     "clamp_max": OP(dtype=dtypes.clamp, lower=lambda out, x, high: _clamp(out, x, None, high)),
     **each("where.self where.ScalarSelf where.ScalarOther", _CHOICE),

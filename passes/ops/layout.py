@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -115,29 +114,27 @@ def _triangle(test: str, out: Result, x: Node, offset: Dim) -> Node:
     return make.where(make.binary(test, columns, make.add(rows, offset)), x, make.cast(0, x.dtype))
 
 
-def _unit_kernels(kernel: Sequence[int], channels: int, like: Tensor) -> Tensor:
-    taps = math.prod(kernel)
-    return torch.eye(taps, dtype=like.dtype).view(taps, 1, *kernel).repeat(channels, 1, 1, 1)
-
-
 def _unfold(x: Tensor, kernel: Sequence[int], dilation: Any, padding: Any, stride: Any) -> Tensor:
-    """A convolution of each channel with one unit kernel for each tap."""
-    channels = int(x.size(-3))
-    return F.conv2d(x, _unit_kernels(kernel, channels, x), None, stride, padding, dilation, channels).flatten(-2)
+    """Along each axis in turn, what every window has at one tap becomes further channels."""
+    x = F.pad(x, [amount for amount in reversed(padding) for _ in range(2)])
+    for axis, taps, gap, step in zip((-2, -1), kernel, dilation, stride, strict=True):
+        span = x.size(axis) - gap * (taps - 1)
+        rows = [torch.ops.aten.slice(x.narrow(axis, tap * gap, span), axis, 0, None, step) for tap in range(taps)]
+        x = torch.stack(rows, -3).flatten(-4, -3)
+    return x.flatten(-2)
 
 
 def _fold(x: Tensor, size: Any, kernel: Sequence[int], dilation: Any, padding: Any, stride: Any) -> Tensor:
-    """The transpose of that convolution."""
-    reach, channels = make.reach_of(kernel, dilation), int(x.size(-2)) // math.prod(kernel)
-    counts = [
-        (own + 2 * edge - span) // step + 1 for own, edge, span, step in zip(size, padding, reach, stride, strict=True)
-    ]
-    spread = F.conv_transpose2d(
-        x.unflatten(-1, counts), _unit_kernels(kernel, channels, x), None, stride, 0, 0, channels, dilation
-    )
-    return F.pad(
-        spread, [amount for at in (-1, -2) for amount in (-padding[at], size[at] + padding[at] - spread.size(at))]
-    )
+    """The way back, on which what overlaps is added up."""
+    geometry = list(zip(size, padding, make.reach_of(kernel, dilation), stride, strict=True))
+    x = x.unflatten(-1, [(own + 2 * edge - reach) // step + 1 for own, edge, reach, step in geometry])
+    for axis in (1, 0):  # each is made the last one
+        own, edge, _, step = geometry[axis]
+        spread = (F.pad(x[..., None], (0, step - 1)).flatten(-2) if step > 1 else x).unflatten(-3, (-1, kernel[axis]))
+        starts = [tap * dilation[axis] - edge for tap in range(kernel[axis])]
+        taps = (F.pad(spread.select(-3, at), (start, own - start - spread.size(-1))) for at, start in enumerate(starts))
+        x = functools.reduce(torch.add, taps).transpose(-1, -2)
+    return x
 
 
 _SAME = OP(rank=ranks.same, dtype=dtypes.kept)

@@ -1,6 +1,9 @@
-"""Losses and distances. Torch's own decompositions lower them."""
+"""Losses and distances. Torch's own decompositions lower nearly all."""
 
 from __future__ import annotations
+
+import torch
+from torch import Tensor
 
 from unjit.passes.ops.record import (
     OP,
@@ -19,12 +22,19 @@ def _settings(a: Args) -> Settings | None:
     return None if a.get("weight") or a.get("pos_weight") else {"reduction": REDUCTIONS[a["reduction"]]}
 
 
+def _cosine(first: Tensor, second: Tensor, dim: int, epsilon: float) -> Tensor:
+    first, second = (
+        x / x.norm(dim=dim, keepdim=True).clamp_min(epsilon) for x in torch.broadcast_tensors(first, second)
+    )
+    return (first * second).sum(dim)
+
+
 def _loss(name: str, copied: str = "") -> Record:
     return OP(Layer(name, copied, _settings))
 
 
 RECORDS = {
-    "cosine_similarity": OP(Layer("CosineSimilarity", "dim eps")),
+    "cosine_similarity": OP(Layer("CosineSimilarity", "dim eps"), decompose=_cosine),
     "pairwise_distance": OP(Layer("PairwiseDistance", "p eps keepdim")),
     "l1_loss": _loss("L1Loss")(Layer("SmoothL1Loss", "", with_settings(_settings, beta=0.0))),
     "mse_loss": _loss("MSELoss"),

@@ -138,7 +138,7 @@ def _adaptive_pool(op: str, axes: int, out: Any, given: Node, counts: Any) -> An
     x, counts, reduction = _batched(given, axes), per_axis(counts, axes), "amax" if op == "max_pool" else "mean"
     for size in x.shape[2:]:
         require("ge", size, 1)
-    places = [_like(given, _adaptive_places(x, make.fixed(counts)))] if op == "max_pool" else []
+    places = [_like(given, _adaptive_places(x, counts))] if op == "max_pool" else []
     if set(counts) == {1}:
         x = make.reduce(reduction, x, range(2, x.rank))
     elif not is_free(x.shape[2:], counts) and not any(
@@ -169,12 +169,12 @@ def _pooled_along(x: Node, axis: int, count: Dim, reduction: str) -> Node:
     return make.swap(make.matmul(make.swap(x, axis, x.rank - 1), shares), axis, x.rank - 1)
 
 
-def _adaptive_places(x: Node, counts: Steps) -> Node:
+def _adaptive_places(x: Node, counts: Sequence[Dim]) -> Node:
     places = _numbered(x)
-    for axis, count in reversed(list(enumerate(counts, 2))):
+    for axis, count in reversed([(axis, own) for axis, own in enumerate(counts, 2) if own != x.shape[axis]]):
         bins = [
             _at_maxima(make.part(x, axis, *each), make.part(places, axis, *each), axis)
-            for each in _bins(x.shape[axis], count)
+            for each in _bins(x.shape[axis], int(count))
         ]
         x, places = (make.concat(parts, axis) for parts in zip(*bins, strict=True))
     return places

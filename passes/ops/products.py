@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from functools import partial
 from typing import Any
 
@@ -58,6 +59,14 @@ def _bilinear(first: Tensor, second: Tensor, weight: Tensor, bias: Tensor | None
     return F.linear((first[..., None] * second[..., None, :]).flatten(-2), weight.flatten(1), bias)
 
 
+def _kronecker(first: Tensor, second: Tensor) -> Tensor:
+    rank = max(first.dim(), second.dim())
+    pairs = list(zip(*([1] * (rank - x.dim()) + list(x.shape) for x in (first, second)), strict=True))
+    first = first.reshape([size for own, _ in pairs for size in (own, 1)])
+    second = second.reshape([size for _, own in pairs for size in (1, own)])
+    return (first * second).reshape([outer * inner for outer, inner in pairs])
+
+
 def _linear_settings(a: Args) -> Settings:
     outputs, inputs = weight_shape(a["weight"])
     return {"in_features": inputs, "out_features": outputs, "bias": a["bias"] is not None}
@@ -98,6 +107,8 @@ RECORDS = {
         decompose=lambda offset, first, second, *factors: _with_offset(offset, (first @ second).sum(0), *factors)
     ),
     "outer": OP(Trait.FRESH, rank=partial(ranks.exactly, 2), decompose=lambda first, second: first[:, None] * second),
+    "kron": OP(decompose=_kronecker),
+    "linalg_multi_dot": OP(decompose=lambda factors: functools.reduce(torch.matmul, factors)),
     "einsum": OP(rank=ranks.einsum, dtype=dtypes.einsum),
     "bilinear": OP(Trait.FRESH, Layer("Bilinear", "", _bilinear_settings), decompose=_bilinear),
     "linalg_det": OP(lower=lambda out, x: make.like("determinant", x, x.shape[:-2])),

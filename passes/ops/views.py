@@ -34,7 +34,9 @@ def _unchanged(out: Result, x: Node, *_: Any) -> Node:
 
 def _reshape(out: Result, x: Node, shape: Any, *_: Any) -> Any:
     if isinstance(shape, torch.dtype):
-        return x if shape == x.dtype else NotImplemented
+        if shape != x.dtype:
+            raise Limit("a look at the memory behind a tensor")
+        return x
     result = make.reshape(x, shape.shape if isinstance(shape, Node) else shape)
     for size in result.shape:
         require("ge", size, 0)
@@ -65,9 +67,7 @@ def _unsqueeze(out: Result, x: Node, dim: int) -> Node:
     return make.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
 
 
-def _narrow(out: Result, x: Node, dim: int, start: Any, length: Dim) -> Any:
-    if isinstance(start, Node):
-        return NotImplemented
+def _narrow(out: Result, x: Node, dim: int, start: Dim, length: Dim) -> Node:
     axis = axis_of(x, dim)
     start = make.from_end(start, x.shape[axis])
     for size in (start, length, x.shape[axis] - start - length):
@@ -92,9 +92,9 @@ def _expand(out: Result, x: Node, sizes: Any, *_: Any) -> Node:
     return make.expand(make.reshape(x, kept), wanted)
 
 
-def _unfold(out: Result, x: Node, dim: int, size: Dim, step: Dim) -> Any:
+def _unfold(out: Result, x: Node, dim: int, size: Dim, step: Dim) -> Node:
     if not x.rank:
-        return NotImplemented
+        return make.part(make.with_rank(x, 1), 0, 0, size)
     axis = axis_of(x, dim)
     require("ge", x.shape[axis], size)
     starts = make.mul(make.arange((x.shape[axis] - size) // step + 1), step)
@@ -184,6 +184,7 @@ RECORDS = {
         lower=lambda out, x, dim, start, stop, step: make.narrow(x, axis_of(x, dim), start, stop, pinned(step)),
     ),
     "narrow": _VIEW(rank=ranks.along, lower=_narrow),
+    "narrow.Tensor": _VIEW(rank=ranks.along, decompose=lambda x, dim, start, count: x.narrow(dim, start.item(), count)),
     "select": _VIEW(rank=ranks.without_axis, sizes=shape_rules.selected, lower=_select),
     "expand": _KEPT(rank=ranks.sized, sizes=shape_rules.given, lower=_expand),
     "expand_as": _LIKE_OTHER(lower=_expand),

@@ -47,3 +47,17 @@ def as_gru(node: Node) -> Node:
     return make.recurrent(
         "gru", node.inputs[0], node.inputs[1:], [*matrices, *(torch.cat([held, each]) for each in (bias, own_bias))]
     )
+
+
+def last_cell(node: Node, outputs: Node) -> Node:
+    """An LSTM's last cell state, from its outputs: what each step admitted, times the share that later ones kept."""
+    (x, first, cell), (weight, own_weight, bias, own_bias), size = node.inputs, node["parameters"], node.shape[2]
+    before = make.part(make.concat([first, outputs], 0), 0, 0, x.shape[0])
+    gates = add(make.linear(x, weight, bias), make.linear(before, own_weight, own_bias))
+    admit, keep, news = (make.part(gates, 2, size * at, size) for at in range(3))
+    logarithms = sub(
+        make.binary("minimum", keep, 0), unary("log", add(unary("exp", unary("neg", unary("abs", keep))), 1))
+    )
+    kept = unary("exp", make.along("cumsum", make.pad_axis(make.flip(logarithms, 0), 0, (1, 0)), 0))
+    admitted = make.concat([cell, mul(unary("sigmoid", admit), unary("tanh", news))], 0)
+    return make.reduce("sum", mul(make.flip(admitted, 0), kept), [0])

@@ -51,6 +51,10 @@ _REMADE: dict[str, Callable[[Node, Node, bool], Node]] = {
 }
 
 
+def bytes_of(data: Tensor) -> Tensor:
+    return data.resolve_neg().contiguous().as_strided((data.numel(),), (1,)).view(torch.uint8)
+
+
 class Weights:
     """Finds the tensors that are equal, as the weights of a layer are in each turn of an unrolled loop."""
 
@@ -59,10 +63,10 @@ class Weights:
 
     def first_like(self, data: Tensor) -> Tensor:
         """The same object for equal tensors."""
-        bits = data.resolve_neg().contiguous().view(-1).view(torch.uint8)
+        bits = bytes_of(data)
         alike = self._alike[data.shape, data.dtype, bits[:: max(len(bits) // 61, 1)].numpy().tobytes()]
         for other in alike:
-            if other.view(-1).view(torch.uint8).equal(bits):
+            if bytes_of(other).equal(bits):
                 return other
         alike.append(bits.view(data.dtype).view(data.shape))
         return alike[-1]

@@ -196,6 +196,12 @@ def _clip(model: Model, node: Node) -> Held:
     return _anyhow(model, node, kind)
 
 
+def _sigmoid(model: Model, node: Node) -> Held:
+    """With AVX-512 the kernel gives NaN from 1e27 on. The result is 0 or 1 long before."""
+    x, order = model[make.clip(node.inputs[0], -128, 128)]
+    return Held(model.add("LOGISTIC", [x], x.shape), order)
+
+
 def _quantize(model: Model, node: Node) -> Held:
     held = _anyhow(model, node, "QUANTIZE")
     held.operand.quantizer = node["scale"], node["zero_point"]
@@ -365,7 +371,7 @@ def _update(model: Model, node: Node) -> Held:
 
 
 _SAME_NAME = ("neg", "floor", "ceil", "round", "sqrt", "exp", "log", "sin", "cos", "tanh", "maximum", "minimum")
-_RENAMED = {"sigmoid": "LOGISTIC", "hardswish": "HARD_SWISH"}
+_RENAMED = {"hardswish": "HARD_SWISH"}
 _RENAMED |= {"eq": "EQUAL", "ne": "NOT_EQUAL", "lt": "LESS", "le": "LESS_EQUAL", "gt": "GREATER", "ge": "GREATER_EQUAL"}
 _REDUCTIONS = {"sum": "SUM", "mean": "MEAN", "prod": "REDUCE_PROD", "amax": "REDUCE_MAX", "amin": "REDUCE_MIN"}
 
@@ -389,6 +395,7 @@ TABLE: dict[str, Callable[[Model, Node], Held | Node]] = {
     **{op: partial(_elementwise, kind, None) for op, kind in _RENAMED.items()},
     **{op: partial(_elementwise, op.upper(), (op.capitalize(), {})) for op in ("add", "sub", "div")},
     "mul": lambda model, node: masks.guarded_product(node) or _elementwise("MUL", ("Mul", {}), model, node),
+    "sigmoid": _sigmoid,
     "where": _where,
     "exact_div": partial(_elementwise, "DIV", ("Div", {})),
     "pow": _pow,

@@ -7,7 +7,7 @@ from unjit.converter.errors import UnsupportedError
 from unjit.converter.targets.interface import RuntimeFailure, Target, Written
 from unjit.converter.targets.job import Job
 from unjit.converter.targets.lowered import Lowered
-from unjit.converter.targets.mnn.table import KERNELS, OPSET, TABLE, Dialect, held_dtype
+from unjit.converter.targets.mnn.table import KERNELS, OPSET, TABLE, Dialect, declared, held_dtype, input_shape
 from unjit.converter.targets.onnx import file
 from unjit.converter.targets.running.runtime import ChildRuntime, last_words
 
@@ -24,11 +24,12 @@ def write(job: Job, folder: Path) -> Written:
         for x, name in zip(model.write(), lowered.output_names, strict=True)
     ]
     written = lowered.written(
-        *([(node.shape or [1], held_dtype(node.dtype)) for node in side] for side in (graph.inputs, graph.outputs))
+        [(input_shape(node), held_dtype(node.dtype)) for node in graph.inputs],
+        [(node.shape or [1], held_dtype(node.dtype)) for node in graph.outputs],
     )
     if sum(data.nbytes for data in model.constants.values()) > file.EMBEDDED_BYTES:
         raise UnsupportedError("the weights take more than the 2 GB of a flatbuffer")
-    file.save(model, results, written.inputs, written.outputs, source)
+    file.save(model, results, list(map(declared, written.inputs)), written.outputs, source)
     options = ["--modelFile", source, "--MNNModel", result, *["--fp16"] * half]
     printed = RUNTIME.call(Path(__file__).with_name("convert.py"), *options)
     if not result.exists():  # the converter reports success regardless

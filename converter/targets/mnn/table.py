@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -10,12 +11,13 @@ from torch import Tensor
 from unjit.converter.targets.onnx import layers, layout
 from unjit.converter.targets.onnx.arithmetic import plain, reduced
 from unjit.converter.targets.onnx.model import Model, Row
+from unjit.converter.targets.results import Port
 from unjit.converter.targets.writer import as_int32, with_kept_sizes, with_one_open
 from unjit.passes.fitting.kernels import Kernels
 from unjit.passes.ir.limit import Limit
 from unjit.passes.ir.sizes import is_free, product_of
 from unjit.passes.small import division, expansions, make, moves, resampling
-from unjit.passes.small.graph import Node
+from unjit.passes.small.graph import Node, Shape
 
 OPSET = 17
 _MOST_AXES = 6
@@ -45,6 +47,32 @@ class Dialect(Model):
         is_half = self.half and data.is_floating_point() and data.dim() > 1 and data.numel() > 1
         data = data.half() if is_half and data.half().isfinite().all() else data
         return self.stored(data.float() if data.is_floating_point() else as_int32(data), name)
+
+
+def input_shape(node: Node) -> Shape:
+    """A free length is never the only axis. See `declared`."""
+    return (1, *node.shape) if node.rank == 1 and is_free(node.shape) else node.shape or (1,)
+
+
+def declared(port: Port) -> Port:
+    """If only the first size of an input is free, the converter takes it for 1 and folds that in. So two are."""
+    first, *others = port.runtime_shape or port.shape
+    is_alone = isinstance(first, str) and all(isinstance(size, int) for size in others)
+    return replace(port, runtime_shape=[first, *others[:-1], "any"]) if is_alone else port
+
+
+def _input(out: Model, node: Node) -> str:
+    """The converter's rules for recurrent layers would still read that 1, so a Reshape hides it."""
+    name = out.entries.get(node, "refused")
+    if not is_free(node.shape[:1]):
+        return name
+    return out.add("Reshape", name, [-1] if node.rank == 1 else out.add("Shape", name))
+
+
+def _dimension(out: Model, node: Node) -> str:
+    (x,) = node.inputs
+    shift = len(input_shape(x)) - x.rank if x in out.entries else 0
+    return layout.dimension(out, replace(node, attrs={"axis": node["axis"] + shift}))
 
 
 def _reshape(out: Model, node: Node) -> str:
@@ -164,7 +192,9 @@ _SAME_NAME += ["sigmoid", "tanh", "add", "sub", "mul", "div", "pow"]
 _COMPARISONS = {"le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
 
 TABLE: dict[str, Row] = {
-    **{op: layout.ROWS[op] for op in ("input", "dimension", "arange", "slice", "concat")},
+    **{op: layout.ROWS[op] for op in ("arange", "slice", "concat")},
+    "input": _input,
+    "dimension": _dimension,
     "constant": lambda out, node: out.constant(node["data"].reshape(node.shape or [1])),
     "reshape": _reshape,
     "transpose": _transpose,

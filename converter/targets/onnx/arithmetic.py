@@ -42,6 +42,14 @@ def _sigmoid(out: Model, node: Node) -> Node:
     return div(1, add(unary("exp", unary("neg", node.inputs[0])), 1))
 
 
+def _gelu(out: Model, node: Node) -> str | Node:
+    """Before opset 20, in the form that runtimes fuse."""
+    (x,) = node.inputs
+    if out.opset >= 20:
+        return _of_floats("Gelu", out, node)
+    return make.mul(make.mul(x, add(unary("erf", div(x, math.sqrt(2))), 1)), 0.5)
+
+
 def _extreme_of_two(kind: str, test: str, out: Model, node: Node) -> str | Node:
     if node.dtype.is_floating_point or out.opset >= 12:
         return plain(kind, out, node)
@@ -167,7 +175,7 @@ ROWS: dict[str, Row] = {
     "hardsigmoid": partial(_of_floats, "HardSigmoid", alpha=1 / 6, beta=0.5),
     "hardswish": partial(_of_floats, "HardSwish", since=14),
     "elu": lambda out, node: _of_floats("Elu", out, node, alpha=float(node["alpha"])),
-    "gelu": partial(_of_floats, "Gelu", since=20),
+    "gelu": _gelu,
     "gelu_tanh": partial(_of_floats, "Gelu", since=20, approximate="tanh"),
     "mish": lambda out, node: out.add("Mul", *node.inputs, out.add("Tanh", _of_floats("Softplus", out, node))),
     "silu": lambda out, node: out.add("Mul", *node.inputs, plain("Sigmoid", out, node)),

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from unjit.converter.targets.onnx.model import TYPES, Model, Op
 from unjit.converter.targets.results import Port
+from unjit.passes.small.simplify import bytes_of
 
 EMBEDDED_BYTES = 1_900_000_000  # a protobuf holds 2 GB, so weights beyond this go into a file of their own
 _PAGE = 4096  # a runtime maps a weight that starts at a multiple of this
@@ -71,7 +72,7 @@ def _add_weights(graph: onnx.GraphProto, weights: Mapping[str, Tensor], path: Pa
     is_large, beside = sum(data.nbytes for data in weights.values()) > EMBEDDED_BYTES, Path(f"{path}.data")
     for name, data in weights.items():
         tensor = graph.initializer.add(name=name, data_type=TYPES[data.dtype], dims=data.shape)
-        raw = data.contiguous().view(-1).view(torch.uint8).numpy().tobytes() if data.numel() else b""
+        raw = bytes_of(data).numpy().tobytes()
         if not is_large or len(raw) < min(_PAGE, EMBEDDED_BYTES):
             tensor.raw_data = raw
             continue

@@ -27,11 +27,11 @@ def _constant(out: Model, node: Node) -> str:
 
 def dimension(out: Model, node: Node) -> str:
     (x,) = node.inputs
-    return out.add("Gather", out.add("Shape", out.input_names.get(x, x)), [node["axis"]])
+    return out.add("Slice", out.add("Shape", out.input_names.get(x, x)), [node["axis"]], [node["axis"] + 1], [0])
 
 
 def arange(out: Model, node: Node) -> str:
-    return out.add("Range", torch.tensor(0), out.add("Reshape", out.number(node.shape[0]), []), torch.tensor(1))
+    return out.add("Range", torch.tensor(0), out.add("Squeeze", out.number(node.shape[0])), torch.tensor(1))
 
 
 def _reshape(out: Model, node: Node) -> str:

@@ -48,25 +48,13 @@ class Program(Writer[str]):
         slots: Sequence[str] = ("Out",),
         dtype: int = FLOAT32,
     ) -> str:
-        """Returns the first of the op's outputs."""
-        return self.several(kind, inputs, shape, attributes or {}, slots, dtype)[0]
-
-    def several(
-        self,
-        kind: str,
-        inputs: Mapping[str, Input],
-        shape: Sequence[Dim],
-        attributes: Mapping[str, Any],
-        slots: Sequence[str],
-        dtype: int = FLOAT32,
-    ) -> list[str]:
-        """An output for each slot, which may be named more than once."""
+        """Returns the first of the op's outputs. It has one for each slot, which may be named more than once."""
         given = {slot: self._names(value) for slot, value in inputs.items()}
         results = [self._declare(f"{kind}#{len(self._variables)}", shape, dtype) for _ in slots]
         outputs = {slot: [x for x, own in zip(results, slots, strict=True) if own == slot] for slot in slots}
         self.kinds.add(kind)
-        self._ops.append(_op(kind, given, outputs, attributes))
-        return results
+        self._ops.append(_op(kind, given, outputs, attributes or {}))
+        return results[0]
 
     def converted(self, x: str | Node, shape: Sequence[Dim], source: int, target: int) -> str:
         return self.add("cast", {"X": x}, shape, {"in_dtype": source, "out_dtype": target}, dtype=target)
@@ -82,10 +70,15 @@ class Program(Writer[str]):
         self._ops.append(_op("feed", {"X": ["feed"]}, {"Out": [name]}, {"col": len(self._ops)}))
         return name
 
+    def _rounded(self, data: Tensor) -> Tensor:
+        is_half = self._half and data.is_floating_point() and data.dim() > 1 and data.half().isfinite().all()
+        return self.weights.first_like((data.half() if is_half else data).float())
+
+    def holds(self, data: Tensor) -> bool:
+        return id(self._rounded(data)) in self._known
+
     def constant(self, data: Tensor) -> str:
-        if self._half and data.is_floating_point() and data.dim() > 1 and data.half().isfinite().all():
-            data = data.half()
-        data = self.weights.first_like(data.float())
+        data = self._rounded(data)
         if id(data) not in self._known:
             name = self._known[id(data)] = self._declare(
                 f"weight#{len(self._variables)}", data.shape, FLOAT32, is_weight=True

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 from unjit.converter.targets.paddle_lite.program import BOOL, FLOAT32, INT32, Program
 from unjit.converter.targets.writer import cuts_of, with_kept_sizes, with_one_open
 from unjit.passes.fitting.kernels import Kernels
-from unjit.passes.ir.guards import decide
+from unjit.passes.ir.guards import decide, is_certain
 from unjit.passes.ir.limit import Limit
 from unjit.passes.ir.sizes import is_free
 from unjit.passes.small import division, expansions, loops, make, moves, resampling
@@ -53,9 +54,12 @@ def _ones(program: Program, node: Node) -> str:
 
 
 def _reshape(program: Program, node: Node) -> str:
-    shape, inputs = with_one_open(with_kept_sizes(node)), {"X": program[node.inputs[0]]}
+    """It keeps its last result's shape while its inputs keep theirs. So each free size comes in a tensor that long."""
+    shape, inputs = with_one_open(with_kept_sizes(node)), {"X": [program[node.inputs[0]]]}
     if is_free(shape):
-        inputs["Shape"], shape = program.integers(node.shape), []
+        lengths = [size if is_free(size) else 1 for size in node.shape]
+        rows = (make.expand(program.number(size), [length]) for size, length in zip(node.shape, lengths, strict=True))
+        inputs["ShapeTensor"], shape = [program.converted(x, x.shape, FLOAT32, INT32) for x in rows], []
     return program.add("reshape2", inputs, node.shape, {"shape": shape or [1]}, slots=("Out", "XShape"))
 
 
@@ -188,13 +192,15 @@ def _linear(program: Program, node: Node) -> str | Node:
     (x,), weight, bias = node.inputs, node["weight"], node["bias"]
     if x.rank != 2:
         return make.reshape(make.linear(make.reshape(x, (-1, x.shape[-1])), weight, bias), node.shape)
+    if program.holds(weight):  # for a recurrent layer
+        return make.add(replace(node, op="matmul", inputs=(x, make.constant(weight)), attrs={"transposes": True}), bias)
     return program.add("fc", {"Input": x, "W": weight.T, "Bias": bias}, node.shape, {"in_num_col_dims": 1})
 
 
 def _matmul(program: Program, node: Node) -> str | Node:
-    if node.rank != 3:
+    if node.rank != 3 and not node.attrs:
         return make.reshape(make.matmul(*(make.reshape(x, (-1, *x.shape[-2:])) for x in node.inputs)), node.shape)
-    attributes = {"transpose_X": False, "transpose_Y": False, "alpha": 1.0}
+    attributes = {"transpose_X": False, "transpose_Y": node.attrs.get("transposes", False), "alpha": 1.0}
     product = program.add("matmul", {"X": node.inputs[0], "Y": node.inputs[1]}, node.shape, attributes)
     # The reshape keeps the optimizer from taking this and an addition behind it for a linear layer.
     return program.add("reshape2", {"X": product}, node.shape, {"shape": [0] * node.rank}, slots=("Out", "XShape"))
@@ -244,18 +250,28 @@ def _resize(program: Program, node: Node) -> str:
     return program.add(f"{mode}_interp", inputs, node.shape, attributes)
 
 
-def _recurrent(program: Program, node: Node) -> str | Node:
-    (x, *state), cell, (weight, own_weight, *biases) = node.inputs, node["cell"], node["parameters"]
+def _recurrent(program: Program, node: Node) -> Node:
+    """On x86 the kernel does not give its last states."""
+    (x, *state), cell = node.inputs, node["cell"]
     if cell == "rnn_relu" or x.shape[0] == 1:
         raise Limit("this cell")
     if cell == "rnn_tanh":
         return loops.as_gru(node)
+    outputs = replace(node, op="recurrent outputs", shape=(x.shape[0], *node.shape[1:]))
+    if cell == "gru":
+        return outputs
+    readers = (other for other in program.graph.nodes() if node in other.inputs)
+    is_unread = all(each.op == "slice" and is_certain("le", each["spans"][0].stop, x.shape[0]) for each in readers)
+    return make.concat([outputs, state[1] if is_unread else loops.last_cell(node, outputs)], 0)
+
+
+def _recurrent_outputs(program: Program, node: Node) -> str:
+    (x, *state), cell, (weight, own_weight, *biases) = node.inputs, node["cell"], node["parameters"]
     inputs: dict[str, Any] = {"Input": x, "PreState": state, "WeightList": [weight, own_weight, *biases]}
     attributes = {"mode": cell.upper(), "input_size": weight.size(1), "hidden_size": own_weight.size(1)}
     attributes |= {"num_layers": 1, "is_bidirec": False, "dropout_prob": 0.0, "seed": 0, "is_test": True}
     slots = ("Out", "DropoutState", "Reserve", *["State"] * len(state))
-    output, *_, last = program.several("rnn", inputs, (x.shape[0], *node.shape[1:]), attributes, slots)
-    return program.add("concat", {"X": [output, last]}, node.shape, {"axis": 0}) if cell == "lstm" else output
+    return program.add("rnn", inputs, node.shape, attributes, slots=slots)
 
 
 # Not abs, which the optimizer fuses into kernels that lack it.
@@ -292,4 +308,5 @@ TABLE: dict[str, Callable[[Program, Node], str | Node]] = {
     "avg_pool": partial(_pool, "avg"),
     "resize": _resize,
     "recurrent": _recurrent,
+    "recurrent outputs": _recurrent_outputs,
 }

@@ -19,7 +19,7 @@ from unjit.converter.targets.pnnx.builder import Builder
 from unjit.converter.targets.pnnx.keeping import Keeper
 from unjit.converter.targets.pnnx.running import Runner
 from unjit.converter.targets.results import Port
-from unjit.converter.values import dtype_name, error_line, tensors
+from unjit.converter.values import dtype_name, error_line, plain, tensors
 from unjit.passes.analysis.interpreter import Interpreter
 from unjit.passes.lower import lower_whole
 from unjit.passes.pipeline import LEVELS, optimize
@@ -93,4 +93,10 @@ def _port(name: str, examples: Sequence[Tensor]) -> Port:
 def _flat(value: Any) -> list[Tensor]:
     if isinstance(value, tuple | list | dict):
         return [leaf for item in (value.values() if isinstance(value, dict) else value) for leaf in _flat(item)]
-    return [value] if isinstance(value, Tensor) else [torch.full((), value)] if isinstance(value, int | float) else []
+    return (
+        [plain(value)]
+        if isinstance(value, Tensor)
+        else [torch.full((), value)]
+        if isinstance(value, int | float)
+        else []
+    )
