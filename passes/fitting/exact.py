@@ -20,6 +20,7 @@ from unjit.passes.ir.limit import Limit
 from unjit.passes.ir.sizes import is_free, leaves_in
 from unjit.passes.small import make
 from unjit.passes.small.evaluate import evaluate
+from unjit.passes.small.expansions import spread
 from unjit.passes.small.graph import Graph, Node, Obstacle, Origin, Refusal, stamp
 
 _FLOAT_RANGES = {
@@ -39,6 +40,7 @@ class Exact:
 
 def made_exact(graph: Graph, kernels: Kernels, examples: Sequence[Sequence[Tensor]]) -> Exact:
     """The inputs take at least what the examples hold. If an example would be rejected, the model is refused."""
+    graph = graph.rewritten(lambda node, _: spread(node, *node.inputs) if node.op == "spread" else node)
     graph = with_usable_sizes(graph, kernels)
     demands = Demands(graph, kernels)
     columns = dict(zip(graph.inputs, zip(*examples, strict=True), strict=True))

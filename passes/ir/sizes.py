@@ -344,7 +344,7 @@ def mapped(change: Callable[[Symbolic], Any], value: Any) -> Any:
         return change(value)
     if isinstance(value, dict):
         return {key: mapped(change, item) for key, item in value.items()}
-    if isinstance(value, tuple | list) and any(symbolic_in(value)):
+    if isinstance(value, tuple | list) and is_free(value):
         items = [mapped(change, item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     return value
@@ -363,7 +363,7 @@ def leaves_in(value: Any) -> frozenset[Term]:
 
 
 def is_free(*values: Any) -> bool:
-    return any(symbolic_in(values))
+    return next(symbolic_in(values), None) is not None
 
 
 def example(value: Any) -> Any:

@@ -85,10 +85,10 @@ class Walk(Interpreter):
                 return results
             return super().run_op(op, args, values)
         except Limit as limit:
-            free = frozenset(leaf for leaf in leaves_in(limit.free) if not leaf.from_data)
-            raise Refusal(
-                Obstacle(self._tape.origin, str(limit), free if str(limit) != READS_VALUES else frozenset())
-            ) from None
+            free = leaves_in(limit.free)
+            if any(leaf.from_data for leaf in free):
+                raise Refusal(Obstacle(self._tape.origin, str(limit) or READS_VALUES)) from None
+            raise Refusal(Obstacle(self._tape.origin, str(limit), free)) from None
         except CannotRunError:
             raise Refusal(Obstacle(self._tape.origin, "")) from None
 

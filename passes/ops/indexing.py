@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -146,6 +146,14 @@ def _without_own_values(x: Tensor, dim: int, index: Tensor, values: Tensor, redu
     return start.scatter_reduce(dim, index, values, reduce)
 
 
+def _by_rows(scatter: Callable[..., Tensor], x: Tensor, dim: int, index: Tensor, values: Tensor, alpha: Any = 1) -> Any:
+    """Torch's own decomposition would count a negative index from the end."""
+    if not x.dim() or values.dim() != x.dim():
+        return NotImplemented
+    places = index.long().reshape([-1 if axis == dim % x.dim() else 1 for axis in range(x.dim())]).expand_as(values)
+    return scatter(x, dim, places, values if alpha == 1 else values * alpha)
+
+
 def _masked_scatter(x: Tensor, mask: Tensor, values: Tensor) -> Tensor:
     x, mask = torch.broadcast_tensors(x, mask)
     places = (mask.flatten().cumsum(0) - 1).clamp_min(0)
@@ -225,6 +233,8 @@ RECORDS = {
     "scatter": _BY_IDS(lower=partial(_scatter, "none")),
     "scatter_add": OP(lower=partial(_scatter, "add")),
     "scatter_reduce": OP(decompose=_without_own_values, lower=lambda *args: _scatter("none", *args[:-1])),
+    "index_add": OP(decompose=partial(_by_rows, torch.scatter_add)),
+    "index_copy": OP(decompose=partial(_by_rows, torch.scatter)),
     "masked_scatter": OP(decompose=_masked_scatter),
     "masked_select": _KEPT(rank=partial(ranks.exactly, 1), decompose=_masked_select),
     "nonzero": _PLACES(rank=partial(ranks.exactly, 2), lower=_nonzero),

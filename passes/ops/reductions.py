@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from unjit.passes.analysis import shape_rules
 from unjit.passes.analysis.forms import dtypes, ranks
+from unjit.passes.ir.sizes import apply, product_of
 from unjit.passes.ops.record import (
     OP,
     Layer,
@@ -70,16 +70,17 @@ def _extreme(name: str, x: Tensor, dim: Any = None, keepdim: bool = False) -> An
     return getattr(x, f"a{name}")(dim, keepdim), getattr(numbers, f"arg{name}")(dim, keepdim)
 
 
-def _spread(x: Tensor, *settings: Any, root: bool, with_mean: bool) -> Any:
-    if len(settings) != 3 or isinstance(settings[1], bool):
+def _spread(is_root: bool, out: Any, x: Node, *settings: Any) -> Any:
+    """A variance or a standard deviation, and perhaps the mean."""
+    if len(settings) != 3 or isinstance(settings[1], bool) or x.dtype.is_complex:
         return NotImplemented  # an older overload, which torch leads here
-    dims, correction, keepdim = settings
-    centered = x - x.mean(dims, keepdim=True)
-    squares = centered.abs().square() if x.is_complex() else centered * centered
-    count = math.prod(x.size(axis) for axis in _axes(x, dims))
-    result = squares.sum(dims, keepdim=keepdim) / torch.sym_max(count - (1 if correction is None else correction), 0)
-    result = result.sqrt() if root else result
-    return (result, x.mean(dims, keepdim=keepdim)) if with_mean else result
+    dims, correction, keeps = settings
+    axes = _axes(x, dims)
+    count = apply("sub", product_of(x.shape[axis] for axis in axes), 1 if correction is None else correction)
+    mean = make.reduce("mean", x, axes)
+    spread = make.like("spread", x, mean.shape, axes=tuple(axes), divisor=apply("max", count, 0), is_root=is_root)
+    results = [_without(each, axes, keeps) for each in (spread, mean)]
+    return results[0] if isinstance(out, Result) else results
 
 
 def _vector_norm(x: Tensor, order: float, dims: Any, keepdim: bool, dtype: torch.dtype | None) -> Any:
@@ -109,8 +110,8 @@ RECORDS = {
     "all": _REDUCTION(lower=partial(_truth, "amin")),
     "argmax": _PLACES(lower=_argmax),
     "argmin": _PLACES(lower=lambda out, x, *rest: _argmax(out, reversed_order(x), *rest)),
-    **{op: _REAL(Trait.FRESH, decompose=partial(_spread, root=op == "std", with_mean=False)) for op in ("var", "std")},
-    **{f"{op}_mean": OP(decompose=partial(_spread, root=op == "std", with_mean=True)) for op in ("var", "std")},
+    **{op: _REAL(Trait.FRESH, lower=partial(_spread, op == "std")) for op in ("var", "std")},
+    **{f"{op}_mean": OP(lower=partial(_spread, op == "std")) for op in ("var", "std")},
     "linalg_vector_norm": _REAL(decompose=_vector_norm),
     "logsumexp": _REDUCTION,
     "softmax": _SOFTMAX(

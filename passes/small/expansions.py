@@ -137,6 +137,13 @@ def _cumsum(node: Node, x: Node) -> Node:
     return x
 
 
+def spread(node: Node, x: Node) -> Node:
+    """A variance, or its root, in the dtype of the operand."""
+    centered = sub(x, make.reduce("mean", x, node["axes"]))
+    variance = div(make.reduce("sum", mul(centered, centered), node["axes"]), node["divisor"])
+    return unary("sqrt", variance) if node["is_root"] else variance
+
+
 def _normalize(node: Node, x: Node) -> Node:
     centered = sub(x, make.reduce("mean", x, [x.rank - 1]))
     variance = make.reduce("mean", mul(centered, centered), [x.rank - 1])

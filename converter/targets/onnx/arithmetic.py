@@ -121,6 +121,11 @@ def _sum(kind: str, out: Model, node: Node) -> str:
     return out.add("Where", is_empty, make.cast(math.nan, x.dtype), result)
 
 
+def _spread(out: Model, node: Node) -> Node:
+    """In float64, as torch has it. In float32 the variance of a flat image is the square of the error in its mean."""
+    return make.cast(expansions.spread(node, make.cast(node.inputs[0], torch.float64)), node.dtype)
+
+
 def _prod(out: Model, node: Node) -> str | Node:
     """onnxruntime multiplies integers in float64."""
     if node.dtype.is_floating_point:
@@ -194,6 +199,7 @@ ROWS: dict[str, Row] = {
     "le": partial(_or_equal, "Less"),
     "ge": partial(_or_equal, "Greater"),
     **{op: partial(_sum, f"Reduce{op.capitalize()}") for op in ("sum", "mean")},
+    "spread": _spread,
     "prod": _prod,
     "amax": partial(_extreme, "ReduceMax"),
     "amin": partial(_extreme, "ReduceMin"),

@@ -15,7 +15,7 @@ import torch
 from unjit.converter.targets.onnx.file import needed_ops
 from unjit.converter.targets.onnx.model import Model
 from unjit.converter.targets.ports import Ports, is_trivial
-from unjit.passes.ir.sizes import apply, is_free
+from unjit.passes.ir.sizes import Term, is_free
 from unjit.passes.small import make
 from unjit.passes.small.graph import Node, Origin
 
@@ -49,13 +49,13 @@ def with_guards(out: Model, ports: Ports, results: Sequence[str]) -> list[str]:
     """Test the sizes before any layer reads an input, and the guards on values before any result is given."""
     guards = zip(ports.guards, ports.texts, strict=True)
     tests = [(guard.condition, text) for guard, text in guards if guard.is_choice or not is_trivial(text)]
-    early = [_zeros(out, make.cast(apply("not", condition), torch.bool), text) for condition, text in tests]
+    early = [_zeros(out, _fails(out, condition), text) for condition, text in tests]
     early += [
         _zeros(out, out.add("Not", out.add("Equal", reading, out.number(size))), text)
         for reading, size, text in ports.equalities
     ]
     late = [
-        _zeros(out, make.cast(apply("not", guard.condition), torch.bool), f"{_place(guard.origin)} gets what it takes")
+        _zeros(out, _fails(out, guard.condition), f"{_place(guard.origin)} gets what it takes")
         for guard in out.graph.guards.listed()
         if guard.condition.from_data
     ]
@@ -70,6 +70,11 @@ def with_guards(out: Model, ports: Ports, results: Sequence[str]) -> list[str]:
         return late if is_behind else early + late
 
     return [_gated(out, result, zeros) if (zeros := waits_for(result)) else result for result in results]
+
+
+def _fails(out: Model, condition: Term) -> str:
+    """Negated as a size, it would be found never to hold."""
+    return out.add("Not", make.cast(condition, torch.bool))
 
 
 def _gated(out: Model, x: str, zeros: Sequence[str]) -> str:

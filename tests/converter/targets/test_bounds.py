@@ -58,12 +58,12 @@ def test_integers_that_only_become_floats_may_use_32_bits(exported):
 @pytest.mark.parametrize(
     ("function", "example", "reason"),
     [
-        (lambda x: x * 92821, IDS + 25000, "aten::mul in the model itself: an integer beyond"),
+        (lambda x: x * 92821, IDS + 25000, "aten::mul in Model.forward, line 9 of model.py: an integer beyond"),
         (lambda x: x + 1, IDS + 2**40, "an example outside the integers that it can take"),
         (
             lambda x: F.conv1d(x.log(), torch.ones(1, 1, 2)),
             torch.zeros(1, 1, 3),
-            "aten::conv1d in the model itself: an infinity",
+            "aten::conv1d in Model.forward, line 10 of model.py: an infinity",
         ),
     ],
 )

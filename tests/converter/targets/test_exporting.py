@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import runpy
 import subprocess
 import sys
@@ -150,9 +151,10 @@ class Sorter(nn.Module):
 def test_missing_ops_are_named_with_their_module(saved, cli, tmp_path):
     run = cli("convert", saved(nn.Sequential(nn.ReLU(), nn.Sequential(Sorter())), IMAGE), "--to", "mnn")
     assert run.status == 3
-    assert "aten::sort in 1.0" in run.out
-    assert "aten::lgamma in 1.0" in run.out
-    assert (tmp_path / "model/model.py").exists()
+    lines = (tmp_path / "model/model.py").read_text().splitlines()
+    for op in "sort", "lgamma":
+        line = re.search(rf"aten::{op} in 1.0 \(Sorter.forward, line (\d+) of model.py\)", run.out)[1]
+        assert op in lines[int(line) - 1]
 
 
 @pytest.mark.parametrize(
@@ -234,18 +236,12 @@ def test_a_write_to_an_argument_becomes_an_output(exported):
 @pytest.mark.parametrize("static", [False, True])
 @pytest.mark.parametrize(("offset", "status"), [(8192.0, "verified"), (131072.0, "failed")])
 def test_a_little_of_the_sources_own_rounding_is_not_held_against_a_target(exported, offset, status, static):
-    class Shifted(nn.Module):
-        """The source rounds its sum, where a target folds both numbers into the bias."""
-
-        def __init__(self):
-            super().__init__()
-            self.linear = nn.Linear(6, 1, bias=False)
-            nn.init.constant_(self.linear.weight, 0.4)
-
-        def forward(self, x):
-            return self.linear(x) + offset + -offset
-
-    result = exported("ncnn", Shifted(), IMAGE, static=static)
+    """The source rounds its sum, where a target folds the norm into the bias."""
+    layer, norm = nn.Conv2d(3, 1, 1), nn.BatchNorm2d(1, eps=1e-30)
+    nn.init.constant_(layer.weight, 0.8)
+    nn.init.constant_(layer.bias, offset)
+    norm.running_mean.fill_(offset)
+    result = exported("ncnn", nn.Sequential(layer, norm).eval(), IMAGE, static=static)
     assert result.status == status
     assert (result.error < result.tolerance) == any("float64" in note for note in result.notes) == bool(result)
 

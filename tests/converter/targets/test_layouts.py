@@ -137,4 +137,4 @@ def test_litert_keeps_the_scale_and_the_zero_point(exported, folder):
 
 def test_a_runtime_without_quantized_tensors_refuses_them(exported):
     result = exported("ncnn", pad_quantized, numbered(1, 1, 2, 3))
-    assert "aten::quantize_per_tensor in the model itself: a quantized tensor" in result.problems
+    assert "aten::quantize_per_tensor in Model.forward, line 10 of model.py: a quantized tensor" in result.problems

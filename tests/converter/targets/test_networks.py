@@ -74,7 +74,7 @@ def test_a_network_is_right_with_no_option_set(exported, delivered, edge_target,
 def test_a_converted_unet(converted, target):
     (result,) = converted(UNet(4), torch.rand(1, 3, 36, 44), to=[target]).targets
     assert result.error < 1e-4
-    assert len(set(result.checked)) == (2 if target == "onnx" else 1)
+    assert len(set(result.checked)) == (3 if target == "onnx" else 1)
 
 
 def test_ncnn_gets_one_layer_for_a_convolution_with_its_pad_norm_and_activation(exported, folder):

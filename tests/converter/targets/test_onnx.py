@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import unjit
-from unjit.converter.targets.onnx import writer
+from unjit.converter.targets.onnx import file
 
 
 class PadToEven(nn.Module):
@@ -36,7 +36,7 @@ def test_names_and_free_sizes_are_kept(converted):
 
 
 def test_static_fixes_the_sizes_and_large_weights_get_a_file(converted, monkeypatch):
-    monkeypatch.setattr(writer, "EMBEDDED_BYTES", 1000)
+    monkeypatch.setattr(file, "EMBEDDED_BYTES", 1000)
     (result,) = converted(PadToEven(), torch.rand(1, 3, 6, 8), to=["onnx"], static=True).targets
     assert (result.status, result.inputs[0].shape) == ("verified", [1, 3, 6, 8])
     assert result.files == ["model.onnx", "model.onnx.data", "run_onnx.py"]
@@ -48,7 +48,7 @@ class Special(nn.Module):
 
 
 def test_a_missing_op_is_named_with_its_module(converted):
-    with pytest.raises(unjit.TargetError, match=r"in 1: .*bessel_j0") as caught:
+    with pytest.raises(unjit.TargetError, match=r"bessel_j0 in 1 \(Special.forward, line \d+ of model.py\)") as caught:
         converted(nn.Sequential(nn.ReLU(), Special()), torch.rand(3), to=["onnx"], static=True)
     assert caught.value.exit_status == 3
 
@@ -74,7 +74,7 @@ class HalvedUnlessLong(nn.Module):
 
 def test_a_branch_on_a_size_is_reported_and_sizes_divide_as_in_python(converted):
     (result,) = converted(torch.jit.script(HalvedUnlessLong()), torch.rand(5), to=["onnx"]).targets
-    assert (result.checked, result.notes) == (["5", "5", "6"], ["it takes only sizes where: x_0 <= 100"])
+    assert (result.checked, result.notes) == (["5", "5", "6", "4"], ["it takes only sizes where: x_0 <= 100"])
 
 
 class SameConv(nn.Conv2d):
@@ -105,7 +105,9 @@ class Positive(nn.Module):
 
 
 def test_a_branch_on_values_is_named_with_its_module(converted):
-    with pytest.raises(unjit.TargetError, match="in 1: __bool__: Python code depends on the values") as caught:
+    with pytest.raises(
+        unjit.TargetError, match=r"a branch in 1 \(Positive.forward, line \d+ .* depends on the values"
+    ) as caught:
         converted(torch.jit.script(nn.Sequential(nn.ReLU(), Positive())), torch.rand(3), to=["onnx"])
     assert caught.value.exit_status == 3
 

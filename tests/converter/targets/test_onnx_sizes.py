@@ -91,7 +91,11 @@ def arithmetic_on_sizes(x):
     return [x[:, :, :, : math.ceil(x.size(3) * 1.1) - x.size(3)], torch.arange(0, x.size(3) * 0.1, 0.1)]
 
 
-@pytest.mark.parametrize("function", [pools, resizes, layouts, arithmetic_on_sizes])
+def scaled(x):
+    return [F.scaled_dot_product_attention(x, x, x, scale=1 / x.size(2))]
+
+
+@pytest.mark.parametrize("function", [pools, resizes, layouts, arithmetic_on_sizes, scaled])
 def test_it_is_right_at_every_size(rejected, function):
     assert rejected(torch.jit.script(function)) == []
 
@@ -159,11 +163,7 @@ def pieces(x):
     return [torch.stack([piece.sum() for piece in x.split(5, 3)])]
 
 
-def scaled(x):
-    return [F.scaled_dot_product_attention(x, x, x, scale=1 / x.size(2))]
-
-
-@pytest.mark.parametrize("function", [kernel, pieces, scaled])
+@pytest.mark.parametrize("function", [kernel, pieces])
 def test_a_size_that_becomes_a_setting_or_a_count_is_fixed(rejected, function):
     assert len(rejected(torch.jit.script(function))) > len(unseen_sizes()) // 2
 

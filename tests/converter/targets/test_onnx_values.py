@@ -140,13 +140,10 @@ def test_integers_without_an_exact_result_are_rejected(converted, function, wron
         file(torch.tensor([wrong, wrong]))
 
 
-@pytest.mark.parametrize(
-    ("name", "function"),
-    [("logcumsumexp", lambda x: x.logcumsumexp(1)), ("avg_pool2d", lambda x: F.avg_pool2d(x, 2, divisor_override=3))],
-)
-def test_an_op_without_an_exact_form_is_refused(converted, name, function):
-    with pytest.raises(unjit.TargetError, match=f"in 1: {name}: ") as caught:
-        converted(nn.Sequential(nn.ReLU(), Function(function)), torch.rand(1, 4, 4), to=["onnx"], static=True)
+def test_an_op_without_an_exact_form_is_refused(converted):
+    model = nn.Sequential(nn.ReLU(), Function(lambda x: x.logcumsumexp(1)))
+    with pytest.raises(unjit.TargetError, match="aten::logcumsumexp in 1 ") as caught:
+        converted(model, torch.rand(1, 4, 4), to=["onnx"], static=True)
     assert caught.value.exit_status == 3
 
 

@@ -13,7 +13,10 @@ import torch
 from tests.converter.targets.devices import DEVICE
 from tests.converter.targets.families import FAMILIES, LACKING, rand
 from tests.converter.targets.together import Together
+from unjit.converter.targets.writer import Writer
 from unjit.converter.verify.comparison import Comparison, Tolerance
+from unjit.passes.small.evaluate import FUNCTIONS
+from unjit.passes.small.expansions import EXPANSIONS
 
 ELEMENTWISE = ("functions", "pairs", "integers")
 FLOATS = {
@@ -120,17 +123,12 @@ def test_the_family_gives_torchs_results_or_rejects_the_call(exported, delivered
     assert not wrong, "\n".join(wrong)
 
 
-def test_the_families_reach_every_rule(exported, monkeypatch):
-    unreached = set()
-    for table in (RULES, VIEWS, DECOMPOSITIONS):
-        for name, rule in table.items():
-            unreached.add(name)
-            monkeypatch.setitem(table, name, lambda *args, name=name, rule=rule: unreached.discard(name) or rule(*args))
+def test_the_families_reach_every_op_of_the_small_set(exported, monkeypatch):
+    reached, write = set(), Writer._write
+    monkeypatch.setattr(Writer, "_write", lambda writer, node: reached.add(node.op) or write(writer, node))
     for family in FAMILIES:
         model, examples = built(family)
         assert exported("ncnn", model, model.flat(examples), verify=False)
-    # These share the code of another rule, or are for quantized tensors, which test_layouts.py has.
-    twins = (
-        r"_convolution|_reshape_alias|_unsafe_index|alias|lift_fresh|.*_with_indices|re.*_pad.d|.*quantize.*|int_repr"
-    )
-    assert [name for name in sorted(unreached) if not re.fullmatch(twins, name)] == []
+    # test_free_sizes.py has the first, and test_layouts.py the second.
+    elsewhere = {"number", "arange", "ones", "dimension", "exact_div"} | {"quantize", "dequantize", "int_repr"}
+    assert {*FUNCTIONS, *EXPANSIONS} - reached == elsewhere

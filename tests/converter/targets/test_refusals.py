@@ -38,7 +38,7 @@ def padded(x):
     ("function", "reason"),
     [
         *((scripted, VALUES) for scripted in (branch, item, ordered_item, unequal_item, copied)),
-        (padded, "whose result is not just returned"),
+        (padded, VALUES),
         (lambda x: x[x > -1], VALUES),
         (lambda x: x + torch.rand_like(x) * 0, "random numbers"),
         (lambda x: x + torch.randn(3) * 0, "random numbers"),

@@ -2,6 +2,7 @@
 
 import enum
 import math
+import re
 from typing import Any, Dict, List, NamedTuple, Optional
 
 import pytest
@@ -128,4 +129,4 @@ def test_refuses_what_depends_on_the_inputs(module, op, cli, saved):
     run = cli("convert", saved(torch.jit.script(nn.Sequential(module()))), "--input", "3x4", "--to", "pnnx")
     assert run.status == 3
     assert f"{op} " in run.out
-    assert "on the inputs in 0" in " ".join(run.out.split())
+    assert re.search(r"in 0 \(\w+.forward, line \d+ of model.py\): .* depends on the values", " ".join(run.out.split()))

@@ -208,10 +208,10 @@ class Noisy(nn.Module):
 @pytest.mark.parametrize(
     ("module", "reason"),
     [
-        (Branching, "a branch or a loop that depends on the inputs in 0"),
+        (Branching, "a branch in 0 (Branching.forward, line 9 of model.py)"),
         (Counting, "cannot keep state"),
         (WritingToADiagonal, "a write through a view that aten::diagonal made"),
-        (Noisy, "aten::rand_like, whose random values cannot be verified, in 0"),
+        (Noisy, "aten::rand_like in 0 (Noisy.forward, line 9 of model.py): random numbers"),
     ],
 )
 def test_refuses_what_a_graph_cannot_hold(module, reason, cli, saved, tmp_path):
