@@ -56,7 +56,7 @@ class Writer(Generic[T]):
                 if node.op != "constant" or node in self.graph.outputs:
                     self[node]
             except Limit as limit:
-                obstacles.append(Obstacle(origin, str(limit), leaves_in(limit.free)))
+                obstacles.append(node.attrs.get("obstacle") or Obstacle(origin, str(limit), leaves_in(limit.free)))
                 shape = tuple(size if example(size) else 1 for size in node.shape)
                 self._written[node] = self._table["input"](self, Node("input", (), shape, torch.float32))  # type: ignore[assignment]
         self.current = None

@@ -11,7 +11,7 @@ from unjit.passes.ir.sizes import (
     leaves_in,
     symbolic_in,
 )
-from unjit.passes.small.graph import Graph, Node, Obstacle, Origin, Refusal, in_order, refused_in
+from unjit.passes.small.graph import Graph, Node, Obstacle, Origin, Refusal, in_order, require_known_sizes
 from unjit.passes.small.simplify import settled
 
 _LARGEST_NUMBER = 2**22  # that a size may be as a value in a tensor, which leaves room to compute with it in float32
@@ -19,8 +19,9 @@ _LARGEST_NUMBER = 2**22  # that a size may be as a value in a tensor, which leav
 
 def with_usable_sizes(graph: Graph, kernels: Kernels) -> Graph:
     """No tensor may be empty. Nor can a guard be checked that depends on values, since that happens before a call."""
-    obstacles = refused_in(graph)
-    for node in [] if obstacles else in_order([*graph.inputs, *graph.nodes()]):
+    require_known_sizes(graph)
+    obstacles = []
+    for node in in_order([*graph.inputs, *graph.nodes()]):
         graph.guards.origin = origin = node.origin or Origin("forward")
         try:
             if not any(leaf.from_data for leaf in leaves_in((node.shape, node.attrs))):

@@ -121,7 +121,11 @@ def in_order(
     return order
 
 
-def refused_in(graph: Graph) -> list[Obstacle]:
-    """Behind a refused op the free sizes are made up, so only the first obstacle that is about those counts."""
+def require_known_sizes(graph: Graph) -> None:
+    """Behind a refused op the free sizes are made up, so only the first obstacle that is about those counts.
+
+    With fixed sizes a writer can go on, and add what it lacks itself.
+    """
     found: list[Obstacle] = [node["obstacle"] for node in graph.nodes() if node.op == REFUSED]
-    return [obstacle for obstacle in found if not obstacle.free] or found[:1]
+    if found and graph.readings:
+        raise Refusal(*[obstacle for obstacle in found if not obstacle.free] or found[:1])

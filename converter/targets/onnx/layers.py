@@ -10,12 +10,13 @@ import torch
 
 from unjit.converter.targets.onnx.arithmetic import SHORT, plain, reduced
 from unjit.converter.targets.onnx.model import Input, Model, Row
-from unjit.passes.fitting.demands import feeding
+from unjit.passes.fitting.demands import ELEMENTWISE, feeding
 from unjit.passes.ir.guards import require
 from unjit.passes.ir.limit import Limit
 from unjit.passes.ir.sizes import is_free, product_of
 from unjit.passes.small import make, resampling, windows
 from unjit.passes.small.graph import Graph, Node, in_order
+from unjit.passes.small.moves import MOVES
 
 WEIGHTS = ("weight", "bias", "parameters")  # the attributes that hold tensors
 
@@ -26,7 +27,9 @@ _CELLS = {"lstm": ("LSTM", [0, 3, 1, 2]), "gru": ("GRU", [1, 0, 2]), "rnn_tanh":
 
 def needing_finite(graph: Graph) -> set[Node]:
     """The nodes that reach a kernel which parts from torch's at an infinity or a NaN."""
-    return feeding(graph, lambda node: node.op in ("max_pool", "resize", "recurrent"))
+    found = feeding(graph, lambda node: node.op in ("max_pool", "resize", "recurrent"))
+    # Torch's own GELU of an infinity is NaN with some processors.
+    return found | feeding(graph, lambda node: node.op == "gelu", ELEMENTWISE | MOVES)
 
 
 def _may_not_be_finite(node: Node) -> bool:

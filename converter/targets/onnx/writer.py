@@ -16,13 +16,13 @@ from unjit.converter.targets.onnx.checks import with_guards
 from unjit.converter.targets.onnx.layers import needing_finite
 from unjit.converter.targets.onnx.model import Model
 from unjit.converter.targets.onnx.table import TABLE
-from unjit.converter.targets.ports import Ports
+from unjit.converter.targets.ports import Ports, is_trivial
 from unjit.converter.values import error_line
 from unjit.converter.wording import listed
 from unjit.passes.fitting.demands import values_in
 from unjit.passes.ir.guards import pinned
 from unjit.passes.ir.sizes import value_of
-from unjit.passes.small.graph import Graph, Refusal, refused_in
+from unjit.passes.small.graph import Graph, Refusal, require_known_sizes
 from unjit.passes.small.simplify import settled
 
 
@@ -68,8 +68,7 @@ def _axes(job: Job) -> tuple[Axes, Axes]:
 def _attempt(job: Job, path: Path, free: Axes, doubtful: Axes) -> Written | None:
     """None if the source does not bear out that the doubtful axes are free."""
     graph, samples = job.lowered(job.samples, free)
-    if obstacles := refused_in(graph):
-        raise Refusal(*obstacles)
+    require_known_sizes(graph)
     names = set(map(job.name_of, doubtful))
     guessed = {leaf for leaf in free_leaves(graph) if leaf.args[0] in names}
     sizes = further_sizes(graph, guessed)
@@ -100,6 +99,8 @@ def _written(job: Job, graph: Graph, samples: list[Sample], path: Path, opset: i
     written = Written(inputs, list(map(ports.of, job.output_names, graph.outputs)))
     written.conditions, written.formulas = ports.conditions, ports.wording.formulas
     file.save(model, results, written.inputs, written.outputs, path)
-    if choices := [text for guard, text in zip(ports.guards, ports.texts, strict=True) if guard.is_choice]:
+    if choices := [
+        text for guard, text in zip(ports.guards, ports.texts, strict=True) if guard.is_choice and not is_trivial(text)
+    ]:
         written.notes.append(f"it takes only sizes where: {listed(choices)}")
     return written

@@ -242,7 +242,7 @@ def test_a_little_of_the_sources_own_rounding_is_not_held_against_a_target(expor
     nn.init.constant_(layer.bias, offset)
     norm.running_mean.fill_(offset)
     result = exported("ncnn", nn.Sequential(layer, norm).eval(), IMAGE, static=static)
-    assert result.status == status
+    assert result.status == status, result.error
     assert (result.error < result.tolerance) == any("float64" in note for note in result.notes) == bool(result)
 
 
