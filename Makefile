@@ -40,9 +40,11 @@ lint: .venv/.installed-dev
 # Reproduce every figure in docs/benchmarks.md, and draw the README's chart.
 benchmarks: .venv/.installed-dev
 	$(BIN)/python -W ignore benchmarks/conversion.py --chart docs/conversion.svg
+	$(BIN)/python -W ignore benchmarks/onnx_time.py
 	$(BIN)/python -W ignore benchmarks/pad_chain.py
 	$(BIN)/python -W ignore benchmarks/fast_models.py
 	$(BIN)/python -W ignore benchmarks/targets.py
+	$(BIN)/python -W ignore benchmarks/free_sizes.py
 
 # Convert all of ONNX's node test cases, which takes minutes.
 onnx-cases: .venv/.installed-dev
@@ -55,6 +57,7 @@ op-coverage: .venv/.installed-dev
 # Run the networks at full size in every target, and print the figures of docs/targets.md.
 target-matrix: .venv/.installed-dev
 	$(BIN)/python -W ignore benchmarks/targets.py
+	$(BIN)/python -W ignore benchmarks/free_sizes.py
 
 # Paddle-Lite has no wheel for a later Python, and reads garbage with numpy 2.
 paddle: .venv-paddle/.installed

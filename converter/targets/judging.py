@@ -114,6 +114,10 @@ def compare(job: Calls, got: Sequence[Results], expected: Sequence[Results], tol
 class _Widening(TorchDispatchMode):
     """Computes in float64 a model that takes float32, and may insist on it. Views and writes stay as they are."""
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # which would import it, for seconds
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not (op.is_view or op._schema.is_mutable):
             args, kwargs = pytree.tree_map_only(
@@ -125,7 +129,7 @@ class _Widening(TorchDispatchMode):
 def _in_float64(job: Calls, samples: Sequence[Sample], got: Sequence[Results]) -> Comparison | None:
     """Where a deep model is sensitive to its input, the recorded results can be further off than a target's."""
     try:
-        with torch.no_grad(), _Widening():
+        with torch.inference_mode(), _Widening():  # in which a convolution arrives before it has checked its dtypes
             wide = [job.module(*inputs) for inputs, _ in samples]
     except RuntimeError:  # an op has no such kernel, or writes into float32
         return None

@@ -6,8 +6,9 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from unjit.passes.ir.guards import Guard
-from unjit.passes.ir.sizes import LEAF, Dim, Size, Term, apply, parts_of, substituted, summed, value_of
+from unjit.passes.ir.guards import Guard, Guards
+from unjit.passes.ir.limit import Limit
+from unjit.passes.ir.sizes import LEAF, Dim, Size, Term, apply, parts_of, substituted, value_of
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**"}
 _OPERATORS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "and": "and", "or": "or"}
@@ -95,16 +96,23 @@ def summarised(guards: Sequence[Guard]) -> list[Guard]:
         longest = math.lcm(*(step for each in own for step in _divisors(each.condition)))
         for period in (each for each in range(2, min(longest, _LONGEST_PERIOD) + 1) if not longest % each):
             rest = leaf.values[0] % period
-            instead = summed(
-                [((leaf.guards.leaf("", [value // period for value in leaf.values]),), period), ((), rest)]
-            )
-            if all(substituted(each.condition, lambda _, x=instead: x, {}) is True for each in own):  # type: ignore[misc]
+            if _all_hold_for(own, leaf, period, rest):
                 condition = apply("eq", value_of(leaf) % period, rest)
                 if isinstance(condition, Term) and all(condition.values):
                     result = [each for each in result if each not in own]
                     result.append(Guard(condition, any(each.is_choice for each in own), own[0].origin))
                 break
     return result
+
+
+def _all_hold_for(guards: Sequence[Guard], leaf: Term, period: int, rest: int) -> bool:
+    """For every multiple of the period, plus the rest. What this assumes on the way stays out of the graph's guards."""
+    scratch = Guards(leaf.guards.examples)
+    instead = value_of(scratch.leaf("", [value // period for value in leaf.values])) * period + rest
+    try:
+        return all(substituted(each.condition, lambda _: instead, {}) is True for each in guards)
+    except Limit:
+        return False
 
 
 def _divisors(number: Term) -> Iterator[int]:

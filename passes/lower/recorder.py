@@ -276,7 +276,10 @@ class Recorder(TorchDispatchMode):
             x.origin = x.origin or origin
             return stamp(_like(rule(x), shape, dtype), origin)
 
-        self._memory.bind_view(view, parent, derive, partial(views.put_back, derive), is_free=is_free)
+        def put_back(new: Node, whole: Node) -> Node:
+            return stamp(views.put_back(derive, new, whole), self._tape.origin)
+
+        self._memory.bind_view(view, parent, derive, put_back, is_free=is_free)
         if self._memory.is_traced(view):
             self._memory.read(view)  # what it assumes of the sizes holds even if nothing reads it
 

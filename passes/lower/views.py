@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 from torch import Tensor
 
 from unjit.passes.ir.limit import Limit
 from unjit.passes.ir.sizes import (
     product_of,
+    symbolic_in,
 )
 from unjit.passes.lower.memory import Derive
 from unjit.passes.small import make
@@ -55,13 +58,20 @@ def put_back(derive: Derive, new: Node, whole: Node) -> Node:
 
 
 def _into_slice(new: Node, view: Node, whole: Node) -> Node:
+    """Where a piece beside the slice would be empty at some sizes, a mask chooses instead."""
     axis = next(axis for axis, size in enumerate(view.shape) if size != whole.shape[axis])
-    span = view["spans"][axis]
-    if span.step > 1:
-        apart = make.reshape(new, make.with_size(new.shape, axis, span.length, 1))
-        spread = make.expand(apart, make.with_size(new.shape, axis, span.length, span.step))
-        spread = make.reshape(spread, make.with_size(new.shape, axis, span.length * span.step))
-        old = make.part(whole, axis, span.start, span.stop - span.start)
-        is_kept = make.binary("eq", make.binary("remainder", make.places_along(old, axis), span.step), 0)
-        new = make.where(is_kept, make.part(spread, axis, 0, old.shape[axis]), old)
-    return make.concat([make.narrow(whole, axis, 0, span.start), new, make.narrow(whole, axis, span.stop, None)], axis)
+    span, size = view["spans"][axis], whole.shape[axis]
+    before, after = make.narrow(whole, axis, 0, span.start), make.narrow(whole, axis, span.stop, None)
+    if span.step == 1 and not any(
+        0 in length.values for length in symbolic_in((before.shape[axis], after.shape[axis]))
+    ):
+        return make.concat([before, new, after], axis)
+    apart = make.reshape(new, make.with_size(new.shape, axis, span.length, 1))
+    spread = make.expand(apart, make.with_size(new.shape, axis, span.length, span.step))
+    spread = make.reshape(spread, make.with_size(new.shape, axis, span.length * span.step))
+    placed = make.pad_axis(spread, axis, (span.start, size - span.start - spread.shape[axis]))
+    places = make.sub(make.places_along(whole, axis), span.start)
+    tests = [make.binary("ge", places, 0), make.binary("lt", places, span.length * span.step)]
+    tests += [make.binary("eq", make.binary("remainder", places, span.step), 0)] * (span.step > 1)
+    is_inside = functools.reduce(make.mul, (make.cast(test, torch.int32) for test in tests))
+    return make.where(make.cast(is_inside, torch.bool), placed, whole)

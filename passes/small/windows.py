@@ -30,8 +30,9 @@ def as_image(node: Node) -> Node:
 
 def batch_as_channels(node: Node) -> Node:
     """An op that treats each channel alike, on a batch of 1."""
-    (x,), shape = node.inputs, (1, node.shape[0] * node.shape[1], *node.shape[2:])
-    return make.reshape(replace(node, inputs=(make.reshape(x, (*shape[:2], *x.shape[2:])),), shape=shape), node.shape)
+    (x,) = node.inputs
+    given, result = ((1, shape[0] * shape[1], *shape[2:]) for shape in (x.shape, node.shape))
+    return make.reshape(replace(node, inputs=(make.reshape(x, given),), shape=result), node.shape)
 
 
 def batch_as_height(node: Node) -> Node:

@@ -55,6 +55,9 @@ def write(job: Job, folder: Path) -> Written:
     notes.append("model.nb is for x86. For ARM, run Paddle-Lite's opt on model.pdmodel; that build is not verified")
     if job.precision == "fp16":
         notes.append("the weights are rounded to float16 but stored as float32: Paddle-Lite has float16 only on ARM")
+    if "conv2d" in program.kinds and any(port.example for port in written.inputs):
+        written.duties.append("make a new predictor whenever a size changes, if it runs on x86")
+        written.settings["renews"] = True
     if extra := sorted(program.kinds - BASIC_OPS):
         written.duties.append(f"link a library built with --with_extra=ON, for {', '.join(extra)}")
     return written

@@ -38,7 +38,8 @@ def test_pad_chains_as_a_script_would_run_it(tmp_path):
 def test_the_python_is_the_model_and_the_graph_verifies(name, pnnx, traced, loaded):
     model, shapes = FAMILIES[name].build(), FAMILIES[name].shapes
     run = pnnx(traced(model, shapes), f"inputshape={shapes}")
-    assert (run.status, run.err) == (0, "")
+    assert run.status == 0
+    assert not [line for line in run.err.splitlines() if "nearly zero in every call" not in line]
     assert "pnnx         verified" in run.out
     with torch.no_grad():  # as in test_inference: with gradients, recurrent layers take other kernels
         expected = model(*drawn(shapes))

@@ -234,15 +234,17 @@ def test_a_write_to_an_argument_becomes_an_output(exported):
 
 
 @pytest.mark.parametrize("static", [False, True])
-@pytest.mark.parametrize(("offset", "status"), [(8192.0, "verified"), (131072.0, "failed")])
+@pytest.mark.parametrize(("offset", "status"), [(2048.0, "verified"), (131072.0, "failed")])
 def test_a_little_of_the_sources_own_rounding_is_not_held_against_a_target(exported, offset, status, static):
     """The source rounds its sum, where a target folds the norm into the bias."""
-    layer, norm = nn.Conv2d(3, 1, 1), nn.BatchNorm2d(1, eps=1e-30)
+    layer, norm, last = nn.Conv2d(3, 1, 1), nn.BatchNorm2d(1, eps=1e-30), nn.Conv2d(1, 1, 1)
+    last.weight.data.fill_(1)
+    last.bias.data.zero_()
     nn.init.constant_(layer.weight, 0.8)
     nn.init.constant_(layer.bias, offset)
     norm.running_mean.fill_(offset)
-    result = exported("ncnn", nn.Sequential(layer, norm).eval(), IMAGE, static=static)
-    assert result.status == status, result.error
+    result = exported("ncnn", nn.Sequential(layer, norm, last).eval(), IMAGE, static=static)
+    assert result.status == status
     assert (result.error < result.tolerance) == any("float64" in note for note in result.notes) == bool(result)
 
 
