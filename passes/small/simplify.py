@@ -63,10 +63,10 @@ class Weights:
 
     def first_like(self, data: Tensor) -> Tensor:
         """The same object for equal tensors."""
-        bits = bytes_of(data)
-        alike = self._alike[data.shape, data.dtype, bits[:: max(len(bits) // 61, 1)].numpy().tobytes()]
+        some = data[tuple(slice(None, None, max(size // 4, 1)) for size in data.shape)]
+        alike = self._alike[data.shape, data.dtype, bytes_of(some).numpy().tobytes()]
         for other in alike:
-            if bytes_of(other).equal(bits):
+            if other is data or bytes_of(other).equal(bytes_of(data)):
                 return other
-        alike.append(bits.view(data.dtype).view(data.shape))
-        return alike[-1]
+        alike.append(data)
+        return data

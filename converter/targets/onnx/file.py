@@ -11,15 +11,19 @@ from onnx import helper
 from torch import Tensor
 
 from unjit.converter.targets.onnx.model import TYPES, Model, Op
+from unjit.converter.targets.protobuf import heading, message
 from unjit.converter.targets.results import Port
 from unjit.passes.small.simplify import bytes_of
 
 EMBEDDED_BYTES = 1_900_000_000  # a protobuf holds 2 GB, so weights beyond this go into a file of their own
+_GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # the numbers of these fields in onnx.proto
 _PAGE = 4096  # a runtime maps a weight that starts at a multiple of this
 
 
-def save(model: Model, results: Sequence[str], inputs: Sequence[Port], outputs: Sequence[Port], path: Path) -> None:
-    """The ports have the shapes and dtypes that the file declares."""
+def save(
+    model: Model, results: Sequence[str], inputs: Sequence[Port], outputs: Sequence[Port], path: Path
+) -> onnx.ModelProto:
+    """The ports have the shapes and dtypes that the file declares. Returns its outline, whose weights are inputs."""
     names = dict(model.aliases)
     for result, port in zip(results, outputs, strict=True):
         if result in names or result not in model.producers:  # an output needs a node of its own
@@ -37,16 +41,19 @@ def save(model: Model, results: Sequence[str], inputs: Sequence[Port], outputs: 
     checked = [
         _declared(port, entry) for port, entry in zip(inputs, model.entries.values(), strict=True) if entry not in names
     ]
+    read = {name for op in ops for name in op.inputs}
+    weights = {name: data for name, data in model.constants.items() if name in read}
     body = helper.make_graph(
-        nodes, "model", *(list(map(_declared, own)) for own in (inputs, outputs)), None, None, checked
+        nodes, "model", *(list(map(_declared, own)) for own in (inputs, outputs)), value_info=checked
     )
     opsets = [helper.make_opsetid("", model.opset)]
-    proto = helper.make_model(
-        body, opset_imports=opsets, ir_version=helper.find_min_ir_version_for(opsets), producer_name="unjit"
+    settings = {"opset_imports": opsets, "ir_version": helper.find_min_ir_version_for(opsets), "producer_name": "unjit"}
+    proto = helper.make_model(body, **settings)
+    _write(proto, weights, path)
+    proto.graph.input.extend(
+        helper.make_tensor_value_info(name, TYPES[x.dtype], x.shape) for name, x in weights.items()
     )
-    read = {name for op in ops for name in op.inputs}
-    _add_weights(proto.graph, {name: data for name, data in model.constants.items() if name in read}, path)
-    path.write_bytes(proto.SerializeToString())
+    return proto
 
 
 def needed_ops(model: Model, results: Iterable[str]) -> list[Op]:
@@ -68,17 +75,31 @@ def _declared(port: Port, name: str = "") -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name or port.name, dtype, port.runtime_shape or port.shape)
 
 
-def _add_weights(graph: onnx.GraphProto, weights: Mapping[str, Tensor], path: Path) -> None:
-    is_large, beside = sum(data.nbytes for data in weights.values()) > EMBEDDED_BYTES, Path(f"{path}.data")
+def _write(proto: onnx.ModelProto, weights: Mapping[str, Tensor], path: Path) -> None:
+    """Each weight goes straight into the file. In a message, all of them would be copied three times."""
+    is_large = sum(data.nbytes for data in weights.values()) > EMBEDDED_BYTES
+    parts: list[bytes | Tensor] = [proto.graph.SerializeToString()]
     for name, data in weights.items():
-        tensor = graph.initializer.add(name=name, data_type=TYPES[data.dtype], dims=data.shape)
-        raw = bytes_of(data).numpy().tobytes()
-        if not is_large or len(raw) < min(_PAGE, EMBEDDED_BYTES):
-            tensor.raw_data = raw
-            continue
-        with beside.open("ab") as file:
-            file.write(bytes(-file.tell() % _PAGE))
-            place = {"location": beside.name, "offset": file.tell(), "length": file.write(raw)}
-        tensor.data_location = onnx.TensorProto.EXTERNAL
-        for key, value in place.items():
-            tensor.external_data.add(key=key, value=str(value))
+        tensor = onnx.TensorProto(name=name, data_type=TYPES[data.dtype], dims=data.shape)
+        if is_large and data.nbytes >= min(_PAGE, EMBEDDED_BYTES):
+            _put_beside(tensor, data, Path(f"{path}.data"))
+            parts.append(message((_INITIALIZER, tensor.SerializeToString())))
+        else:
+            start = tensor.SerializeToString() + heading(_RAW_DATA, data.nbytes)
+            parts += [heading(_INITIALIZER, len(start) + data.nbytes), start, data]
+    rest = onnx.ModelProto(
+        ir_version=proto.ir_version, producer_name=proto.producer_name, opset_import=proto.opset_import
+    )
+    length = sum(len(part) if isinstance(part, bytes) else part.nbytes for part in parts)
+    with path.open("wb") as file:
+        file.write(rest.SerializeToString() + heading(_GRAPH, length))
+        file.writelines(part if isinstance(part, bytes) else bytes_of(part).numpy().data for part in parts)
+
+
+def _put_beside(tensor: onnx.TensorProto, data: Tensor, path: Path) -> None:
+    with path.open("ab") as file:
+        file.write(bytes(-file.tell() % _PAGE))
+        place = {"location": path.name, "offset": file.tell(), "length": file.write(bytes_of(data).numpy().data)}
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    for key, value in place.items():
+        tensor.external_data.add(key=key, value=str(value))

@@ -42,10 +42,6 @@ def write(job: Job, folder: Path) -> Written:
             free -= stuck & doubtful or {axis for axis in stuck if axis[1]} or stuck or free
     if fixed := frozenset(axis for axis in wanted if isinstance(written.inputs[axis[0]].shape[axis[1]], int)):
         written.notes.insert(0, f"these sizes could not be left free: {job.words_for(fixed)}")
-    try:
-        onnx.checker.check_model(folder / "model.onnx")
-    except onnx.checker.ValidationError as error:
-        raise RuntimeFailure(f"onnx's checker rejects the file: {error_line(error)}") from error
     return written
 
 
@@ -98,7 +94,10 @@ def _written(job: Job, graph: Graph, samples: list[Sample], path: Path, opset: i
             inputs[number].values = values_in([sample.inputs[number] for sample in samples]).wording
     written = Written(inputs, list(map(ports.of, job.output_names, graph.outputs)))
     written.conditions, written.formulas = ports.conditions, ports.wording.formulas
-    file.save(model, results, written.inputs, written.outputs, path)
+    try:
+        onnx.checker.check_model(file.save(model, results, written.inputs, written.outputs, path))
+    except onnx.checker.ValidationError as error:
+        raise RuntimeFailure(f"onnx's checker rejects the file: {error_line(error)}") from error
     if choices := [
         text for guard, text in zip(ports.guards, ports.texts, strict=True) if guard.is_choice and not is_trivial(text)
     ]:

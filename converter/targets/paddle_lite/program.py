@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
+from unjit.converter.targets.protobuf import message
 from unjit.converter.targets.writer import Writer
 from unjit.passes.ir.sizes import Dim, is_free
 from unjit.passes.small.graph import Graph, Node
@@ -30,8 +31,8 @@ class Program(Writer[str]):
         self._known: dict[Any, str] = {}
         self._half = half
         self._variables = [
-            _variable("feed", _message((1, _FEED)), True),
-            _variable("fetch", _message((1, _FETCH)), True),
+            _variable("feed", message((1, _FEED)), True),
+            _variable("fetch", message((1, _FETCH)), True),
         ]
         self._ops: list[bytes] = []
         self._weights: dict[str, bytes] = {}
@@ -96,8 +97,8 @@ class Program(Writer[str]):
                 _op("concat", {"X": [result]}, {"Out": [self._declare(name, node.shape, FLOAT32)]}, {"axis": 0})
             )
             self._ops.append(_op("fetch", {"X": [name]}, {"Out": ["fetch"]}, {"col": column}))
-        block = _message((1, 0), (2, -1), (3, self._variables), (4, self._ops))
-        program.write_bytes(_message((1, block)))
+        block = message((1, 0), (2, -1), (3, self._variables), (4, self._ops))
+        program.write_bytes(message((1, block)))
         with weights.open("wb") as file:
             file.writelines(self._weights[name] for name in sorted(self._weights))
 
@@ -107,46 +108,25 @@ class Program(Writer[str]):
 
     def _declare(self, name: str, shape: Sequence[Dim], dtype: int, *, is_weight: bool = False) -> str:
         self._variables.append(
-            _variable(name, _message((1, _TENSOR), (3, _message((1, _tensor(shape, dtype))))), is_weight)
+            _variable(name, message((1, _TENSOR), (3, message((1, _tensor(shape, dtype))))), is_weight)
         )
         return name
 
 
 def _tensor(shape: Sequence[Dim], dtype: int) -> bytes:
-    return _message((1, dtype), (2, [-1 if is_free(size) else size for size in shape] or [1]))
+    return message((1, dtype), (2, [-1 if is_free(size) else size for size in shape] or [1]))
 
 
 def _variable(name: str, kind: bytes, persists: bool) -> bytes:
-    return _message((1, name), (2, kind), (3, persists))
+    return message((1, name), (2, kind), (3, persists))
 
 
 def _op(kind: str, inputs: dict[str, list[str]], outputs: dict[str, list[str]], attributes: Mapping[str, Any]) -> bytes:
-    given, made = ([_message((1, slot), (2, names)) for slot, names in slots.items()] for slots in (inputs, outputs))
-    return _message((1, given), (2, made), (3, kind), (4, [_attribute(*item) for item in attributes.items()]))
+    given, made = ([message((1, slot), (2, names)) for slot, names in slots.items()] for slots in (inputs, outputs))
+    return message((1, given), (2, made), (3, kind), (4, [_attribute(*item) for item in attributes.items()]))
 
 
 def _attribute(name: str, value: Any) -> bytes:
     value = list(value) if isinstance(value, tuple | range) else value
     kind, field = _ATTRIBUTES[type(value)]
-    return _message((1, name), (2, kind), (field, value))
-
-
-def _message(*fields: tuple[int, Any]) -> bytes:
-    """Protobuf's wire format. A list is a repeated field."""
-    parts = []
-    for number, values in fields:
-        for value in values if isinstance(values, list) else [values]:
-            if isinstance(value, int):
-                parts += [_varint(number << 3), _varint(value)]
-            elif isinstance(value, float):
-                parts += [_varint(number << 3 | 5), struct.pack("<f", value)]
-            else:
-                data = value.encode() if isinstance(value, str) else value
-                parts += [_varint(number << 3 | 2), _varint(len(data)), data]
-    return b"".join(parts)
-
-
-def _varint(number: int) -> bytes:
-    number %= 1 << 64
-    digits = [number >> shift & 0x7F for shift in range(0, max(number.bit_length(), 1), 7)]
-    return bytes([digit | 0x80 for digit in digits[:-1]] + digits[-1:])
+    return message((1, name), (2, kind), (field, value))
