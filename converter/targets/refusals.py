@@ -37,15 +37,16 @@ def refusal(job: Job, target: str, obstacles: Sequence[Obstacle]) -> Unsupported
     kinds: dict[tuple[str, str], list[Obstacle]] = {}
     for obstacle in obstacles:
         kinds.setdefault((obstacle.origin.op, obstacle.case), []).append(obstacle)
-    steps, lines, advice = _Watcher(job).steps(), [], []
+    steps, lines = _Watcher(job).steps(), []
     for (op, case), (first, *others) in kinds.items():
         more = len({each.origin.module for each in others} - {first.origin.module})
         axes = job.axes_named([leaf.args[0] for leaf in first.free])
         reasons = [*[case] * bool(case), *[f"{job.words_for(axes)} would have to be fixed"] * bool(axes)]
         place = op if op.startswith("input ") else f"{op} in {_place(first.origin, steps)}"
         lines.append(place + f" and {more} more" * bool(more) + f": {'; '.join(reasons)}" * bool(reasons))
-        advice = advice or ["An axis is fixed if it is the same in all the calls that you give."] * bool(axes)
-    return UnsupportedError(f"the model uses what unjit cannot write for {target}", *lines, *advice)
+    if any(line.endswith("would have to be fixed") for line in lines):
+        lines.append("An axis is fixed if it is the same in all the calls that you give.")
+    return UnsupportedError(f"the model uses what unjit cannot write for {target}", *lines)
 
 
 def _place(origin: Origin, steps: Sequence[_Step]) -> str:

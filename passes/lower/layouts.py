@@ -15,9 +15,9 @@ from unjit.passes.small.graph import Node
 def lowered(layout: Layout, x: Node) -> Node:
     crops, stages = in_stages(layout.steps)
     x = _permuted(x, layout.before)
-    for stage in (*([crop] for crop in crops), *stages, *([crop] for crop in layout.window)):
-        first = stage[0]
-        if isinstance(first, Crop):
+    groups: list[Sequence[Crop | Pad]] = [*([crop] for crop in crops), *stages, *([crop] for crop in layout.window)]
+    for stage in groups:
+        if isinstance(first := stage[0], Crop):
             x = make.narrow(x, first.axis % x.rank, first.start, first.stop, first.step)
         else:
             x = _padded(x, [step for step in stage if isinstance(step, Pad)])

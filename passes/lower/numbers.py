@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,8 +17,14 @@ from unjit.passes.ir.sizes import (
 
 READS = {"Int": "int", "IntImplicit": "int", "Float": "float", "FloatImplicit": "float", "Bool": "bool"}
 READS |= {"is_nonzero": "bool", "item": "", "ScalarImplicit": "", "_local_scalar_dense": ""}  # the number in a tensor
+
+
+def _size(shape: Sequence[Any], dim: int | None = None) -> Any:
+    return list(shape) if dim is None else shape[dim]
+
+
 SIZE_QUERIES: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("size", "shape", "sym_size"), lambda shape, dim=None: list(shape) if dim is None else shape[dim]),
+    **dict.fromkeys(("size", "shape", "sym_size"), _size),
     "len": lambda shape: shape[0],
     "numel": product_of,
 }

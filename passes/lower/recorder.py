@@ -62,7 +62,7 @@ class Recorder(TorchDispatchMode):
         """Every call is followed."""
 
     def tensor_op(self, op: Op, args: dict[str, Any], run: Callable[[dict[str, Any]], Any]) -> Any:
-        subject = next(iter(args.values()), None)
+        subject: Any = next(iter(args.values()), None)
         if op.kind == LAYOUT and args["layout"].copies and self._memory.is_traced(subject):
             return self._bound(run(args), layouts.lowered(args["layout"], self._memory.read(subject)))
         if traits.base_of(op.kind) in _FROM_NUMBERS and is_free(subject):

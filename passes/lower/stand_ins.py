@@ -28,7 +28,7 @@ from unjit.passes.small.graph import Shape
 _METHODS = {op: op for op in FUNCTIONS} | {f"sym_{op}": op for op in FUNCTIONS}
 _METHODS |= {"int_truediv": "truediv", "float_truediv": "truediv", "int_floordiv": "floordiv"}
 _METHODS |= {"float_pow": "pow", "pow_by_natural": "pow", "and_": "and", "or_": "or"}
-_CLASSES = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}
+_CLASSES: dict[type, Any] = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}
 
 
 class _Node:
@@ -121,7 +121,7 @@ class StandIn(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         raise Limit("a read of its memory")
 
 
@@ -142,4 +142,4 @@ def from_torch(value: Any) -> Any:
     """The example's tensor for a stand-in, and our own number for torch's."""
     if isinstance(value, StandIn):
         return value.example
-    return value.node.value if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) else value
+    return value.node.value if type(value) in _CLASSES.values() else value

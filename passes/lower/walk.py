@@ -27,8 +27,8 @@ from unjit.passes.lower import numbers
 from unjit.passes.lower.tape import Tape
 from unjit.passes.small.graph import Obstacle, Refusal
 
-_ONLY_MOVE = ("prim::GetAttr", "prim::GetField", "prim::CreateObject", "prim::Uninitialized", "prim::IsInstance")
-_ONLY_MOVE += ("prim::ListConstruct", "prim::TupleConstruct", "prim::DictConstruct")
+_ONLY_MOVE = {"prim::GetAttr", "prim::GetField", "prim::CreateObject", "prim::Uninitialized", "prim::IsInstance"}
+_ONLY_MOVE |= {"prim::ListConstruct", "prim::TupleConstruct", "prim::DictConstruct"}
 _KEYS = ("key", "keys", "idx", "i", "n", "start", "end", "step")  # the arguments that say where an item is
 _MOST_OPS = 1_000_000
 

@@ -207,8 +207,8 @@ class Whole:
             call, result = self._call(twin, args, op=op), run(example(args))
             self._bind(call, result, self._next(op))
             return result
-        old, source = self._memory.read(target), args.get("src") if twin == "aten::copy" else None
-        is_whole = source is not None and (self._tape.shape_of(source), source.dtype) == (old.shape, old.dtype)
+        old, source = self._memory.read(target), args.get("src", target)
+        is_whole = twin == "aten::copy" and (self._tape.shape_of(source), source.dtype) == (old.shape, old.dtype)
         self._memory.write(target, self._memory.read(source) if is_whole else self._like(old, twin, args, op=op))
         return run(example(args))
 

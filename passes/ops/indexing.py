@@ -187,13 +187,14 @@ def _repeat_interleave(repeats: Tensor, *rest: Any) -> Any:
 
 
 def _bincount(x: Tensor, weights: Tensor | None, fewest: int) -> Tensor:
-    count = torch.sym_max(F.pad(x + 1, (0, 1)).max().item(), fewest)
+    count: Any = torch.sym_max(F.pad(x + 1, (0, 1)).max().item(), fewest)
     weights = torch.ones_like(x, dtype=torch.int64) if weights is None else weights
     return weights.new_zeros(count).scatter_add(0, x.long(), weights)
 
 
 def _embedding_bag(table: Tensor, ids: Tensor, offsets: Tensor, *settings: Any) -> list[Tensor]:
-    _, mode, _, weights, has_end, padding = [*settings, None][:6]
+    _, mode, _, weights, has_end = settings[:5]
+    padding = settings[5] if len(settings) > 5 else None
     rows, bags = F.embedding(ids, table), _owners(ids.size(0), offsets) - 1
     rows = rows if weights is None else rows * weights[:, None]
     if padding is not None:  # such rows go into one more bag, as do those behind the last

@@ -108,7 +108,8 @@ def _at_maxima(values: Node, places: Node, axis: int) -> tuple[Node, Node]:
 def _avg_pool(axes: int, out: Result, given: Node, *settings: Any) -> Node:
     if not given.dtype.is_floating_point:
         raise Limit("integers")
-    x, (rounds_up, counts_padding, divisor) = _batched(given, axes), [*settings[3:], None][:3]
+    x, (rounds_up, counts_padding) = _batched(given, axes), settings[3:5]
+    divisor = settings[5] if axes > 1 else None
     kernel, stride, padding = _geometry(axes, *settings[:3])
     if _is_one_window(x, kernel, padding) and divisor is None:
         return _like(given, make.reduce("mean", x, range(2, x.rank)))

@@ -29,7 +29,7 @@ from unjit.passes.small.graph import Node
 def _linear(out: Result, x: Node, weight: Node, bias: Node | None) -> Node:
     is_plain = bias is None or (bias.data is not None and bias.shape == weight.shape[:1])
     if is_plain and weight.data is not None and weight.rank == 2 and x.dtype.is_floating_point:
-        return make.linear(x, weight.data, bias and bias.data)
+        return make.linear(x, weight.data, bias.data if bias else None)
     product = _matmul(out, x, make.transpose(weight, range(weight.rank)[::-1]))
     return make.add(product, bias) if bias else product
 

@@ -49,7 +49,7 @@ def _recurrent(cell: str, out: Any, x: Node, state: Any, parameters: Any, *setti
 def _cell(cell: str, out: Any, x: Node, state: Any, weight: Node, own_weight: Node, *biases: Node | None) -> Any:
     if any(parameter.data is None for parameter in (weight, own_weight, *biases) if parameter):
         return NotImplemented
-    bias, own_bias = (each and each.data for each in biases)
+    bias, own_bias = (each.data if each else None for each in biases)
     states = state if cell == "lstm" else [state]
     states = next_state(cell, make.linear(x, weight["data"], bias), states, own_weight["data"], own_bias)
     return states if cell == "lstm" else states[0]

@@ -35,7 +35,8 @@ def evaluate(
     instead: Mapping[Node, Node] | None = None,
 ) -> list[Tensor]:
     """`given` has the inputs, which fix the free sizes. `instead` has other ways to compute some nodes."""
-    others, known = instead or {}, {}
+    others = instead or {}
+    known: dict[Any, Any] = {}
     lengths = {
         size.term: length
         for node, tensor in given.items()
@@ -60,7 +61,7 @@ def evaluate(
     for node in nodes:
         operands = [values[source] for source in sources(node)]
         if node in others:
-            values[node] = operands[0].to(node.dtype).reshape(at_these_sizes(node).shape)
+            values[node] = operands[0].to(node.dtype).reshape(make.fixed(at_these_sizes(node).shape))
         elif node.op in FUNCTIONS:
             values[node] = compute(node, at_these_sizes(node), operands)
         elif node.op in EXPANSIONS:
@@ -82,7 +83,7 @@ def _plain(function: Callable[..., Tensor], *attributes: str) -> Callable[..., T
 
 
 def _from_last(amounts: make.Amounts) -> list[int]:
-    return [amount for pair in reversed(amounts) for amount in pair]
+    return [int(amount) for pair in reversed(amounts) for amount in pair]
 
 
 def _pad(node: Node, x: Tensor) -> Tensor:

@@ -87,7 +87,7 @@ def _number(x: Symbolic, floats: torch.dtype) -> Node:
         return cast(cast(operands[0], torch.float32 if x.op == "float32" else floats), floats)
     if x.op in ("and", "or", "not"):
         return binary("eq", operands[0], 0) if x.op == "not" else binary("gt", add(*operands), int(x.op == "and"))
-    return (binary if len(operands) == 2 else unary)(_NODE_OPS.get(x.op, x.op), *operands)  # type: ignore[operator]
+    return (binary if len(operands) == 2 else unary)(_NODE_OPS.get(x.op, x.op), *operands)
 
 
 # Layout

@@ -43,9 +43,8 @@ def is_plain(node: Node) -> bool:
 def _along_one_axis(node: Node, rows: Tensor, axis: int) -> Tensor:
     """Resize each row. The other axes have two elements, since antialiasing skips an image that is one wide."""
     axes, at, (count, size) = node.rank - 2, axis - 2, rows.shape
-    image = rows.view(1, count, *make.with_size([1] * axes, at, size)).expand(
-        1, count, *make.with_size([2] * axes, at, size)
-    )
+    thin, wide = (make.fixed(make.with_size([other] * axes, at, size)) for other in (1, 2))
+    image = rows.view(1, count, *thin).expand(1, count, *wide)
     scales = [scale if other == at else None for other, scale in enumerate(node["scales"])]
     scaled = resized(node, image, make.fixed(make.with_size([2] * axes, at, node.shape[axis])), scales)
     return scaled.movedim(axis, 2).reshape(count, int(node.shape[axis]), -1)[..., 0]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from unjit.passes.ir.limit import Limit
 from unjit.passes.ir.sizes import (
@@ -21,7 +22,9 @@ def as_image(node: Node) -> Node:
     if x.rank != 3:
         raise Limit(f"{x.rank - 2} spatial axes")
     firsts = {"kernel": 1, "stride": 1, "dilation": 1, "padding": (0, 0), "scales": None}
-    attrs = {name: (firsts[name], *value) if name in firsts else value for name, value in node.attrs.items()}
+    attrs: dict[str, Any] = {
+        name: (firsts[name], *value) if name in firsts else value for name, value in node.attrs.items()
+    }
     if "weight" in attrs:
         attrs["weight"] = attrs["weight"].unsqueeze(2)
     image, shape = (make.with_size(own, 1, own[1], 1) for own in (x.shape, node.shape))

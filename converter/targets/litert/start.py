@@ -17,6 +17,8 @@ from ai_edge_litert.interpreter import Interpreter
 def start(
     folder: Path, inputs: list[Any], outputs: list[Any], threads: int, gpu: bool = False, enforce_f32: bool = False
 ) -> Callable[..., Any]:
+    if gpu and any("example" in port for port in inputs):
+        raise RuntimeError("LiteRT's GPU accelerator takes only a model whose sizes are fixed")
     if gpu:
         return start_on_gpu(folder / "model.tflite", outputs, enforce_f32)
     interpreter = Interpreter(model_path=str(folder / "model.tflite"), num_threads=threads)

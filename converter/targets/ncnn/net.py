@@ -115,9 +115,17 @@ class Net(Writer[Blob]):
         return blob if shape == blob.shape else self._once((blob, shape), lambda: self.reshape(blob, shape, {}))
 
     def reshape(self, blob: Blob, shape: Shape, settings: dict[int, Any]) -> Blob:
-        if is_free(opened := with_one_open(shape)):
+        """A width or a height of 0 stays as it is. With rulers, a Reshape is a hundred times as slow if the first axis
+        of either Mat can be packed. So it goes between two whose first axis is 1.
+        """
+        kept = dict(zip((-2, -1), blob.shape[-2:], strict=True)) if len(blob.shape) > 2 and not settings else {}
+        pattern = [0 if is_free(size) and kept.get(at) == size else size for at, size in enumerate(shape, -len(shape))]
+        if not is_free(opened := with_one_open(pattern)):
+            return self.add("Reshape", [blob], shape, sizes(opened) | settings)
+        if settings or sum(map(is_free, shape[:-2])) > 1:
             return self.add_by_sizes("Reshape", blob, shape, {6: shape[::-1]}, settings)
-        return self.add("Reshape", [blob], shape, sizes(opened) | settings)
+        row, stack = self.reshaped(blob, (1, product_of(shape))), (1, product_of(shape[:-2]), *shape[-2:])
+        return self.reshaped(self.add_by_sizes("Reshape", row, stack, {6: stack[::-1]}, {}), shape)
 
     def _once(self, key: Any, make: Callable[[], Blob]) -> Blob:
         if key not in self._forms:

@@ -18,6 +18,7 @@ from unjit.passes.small.graph import Node
 from unjit.passes.small.make import add, binary, div, sub, unary, where
 
 SHORT = 16384  # terms that onnxruntime can add up in float32. It adds them in a row, where torch adds pairs.
+_TILE = 64
 
 
 def plain(kind: str, out: Model, node: Node, **attributes: Any) -> str:
@@ -100,7 +101,7 @@ def reduced(kind: str, out: Model, x: Input, axes: tuple[int, ...]) -> str:
     return out.add(kind, x, axes=axes, keepdims=1)
 
 
-def _sum(kind: str, out: Model, node: Node) -> str:
+def _sum(kind: str, out: Model, node: Node) -> str | Node:
     (x,), axes = node.inputs, node["axes"]
     count = product_of(x.shape[axis] for axis in axes)
     if x.dtype == torch.int64:  # the kernel adds float64, which has room for each half
@@ -111,14 +112,28 @@ def _sum(kind: str, out: Model, node: Node) -> str:
     if x.dtype != torch.float32 or is_certain("le", count, SHORT):
         is_pool = is_image and node.op == "mean" and is_certain("ge", count, 1)
         result = plain("GlobalAveragePool", out, node) if is_pool else reduced(kind, out, x, axes)
-    elif is_image:  # whose sides are short
-        result = reduced(kind, out, reduced(kind, out, x, (2,)), (3,))
+    elif is_image and is_certain("ge", count, 1):
+        return _by_tiles(node, x)
     else:
         result = out.cast(reduced(kind, out, make.cast(x, torch.float64), axes), x.dtype)
     if node.op == "sum" or is_certain("ge", count, 1):
         return result
     is_empty = binary("eq", make.cast(count, torch.int64), 0)
     return out.add("Where", is_empty, make.cast(math.nan, x.dtype), result)
+
+
+def _by_tiles(node: Node, x: Node) -> Node:
+    """The sum or the mean of a large image, by two pools. Unlike a reduction, those keep a runtime's own layout."""
+    tiles = make.like("tile means", x, (*x.shape[:2], *((size + _TILE - 1) // _TILE for size in x.shape[2:])))
+    share = make.cast(product_of(tiles.shape[2:]) * _TILE**2, x.dtype)
+    return make.mul(
+        make.like("image mean", tiles, node.shape), share if node.op == "sum" else div(share, product_of(x.shape[2:]))
+    )
+
+
+def _tile_means(out: Model, node: Node) -> str:
+    tile = {"kernel_shape": [_TILE] * 2, "strides": [_TILE] * 2, "pads": [0, 0, _TILE - 1, _TILE - 1]}
+    return plain("AveragePool", out, node, count_include_pad=1, **tile)
 
 
 def _spread(out: Model, node: Node) -> Node:
@@ -170,8 +185,8 @@ def _cumsum(out: Model, node: Node) -> str | Node:
     return out.add("CumSum", node.inputs[0], torch.tensor(node["axis"]))
 
 
-_SAME_NAME = ("abs", "neg", "floor", "ceil", "round", "sqrt", "exp", "log", "sin", "cos", "tanh")
-_SAME_NAME += ("add", "sub", "mul", "div", "pow", "where")  # type: ignore[assignment]
+_SAME_NAME = ["abs", "neg", "floor", "ceil", "round", "sqrt", "exp", "log", "sin", "cos", "tanh"]
+_SAME_NAME += ["add", "sub", "mul", "div", "pow", "where"]
 
 ROWS: dict[str, Row] = {
     **{op: partial(plain, op.capitalize()) for op in _SAME_NAME},
@@ -199,6 +214,8 @@ ROWS: dict[str, Row] = {
     "le": partial(_or_equal, "Less"),
     "ge": partial(_or_equal, "Greater"),
     **{op: partial(_sum, f"Reduce{op.capitalize()}") for op in ("sum", "mean")},
+    "tile means": _tile_means,
+    "image mean": partial(plain, "GlobalAveragePool"),
     "spread": _spread,
     "prod": _prod,
     "amax": partial(_extreme, "ReduceMax"),

@@ -32,7 +32,7 @@ def _place(origin: Origin | None) -> str:
 
 def checked(out: Model, x: Node, fails: Node | str, demand: str) -> str:
     """The same integers, unless a truth value says that one of them fails the demand."""
-    zeros = _zeros(out, fails, f"{_place(out.current and out.current.origin)} gets {demand}")
+    zeros = _zeros(out, fails, f"{_place(out.current.origin if out.current else None)} gets {demand}")
     return out.add("Add", x, zeros if x.dtype == torch.int64 else out.cast(zeros, x.dtype))
 
 

@@ -31,21 +31,19 @@ def save(
         names[result] = port.name
     outermost = set(model.output_names)
     ops = needed_ops(model, [result for result, name in names.items() if name in outermost])
-    nodes = [
-        helper.make_node(
-            op.kind, *([names.get(x, x) for x in own] for own in (op.inputs, op.outputs)), op.name, **op.attributes
-        )
-        for op in ops
-    ]
+
+    def renamed(own: Sequence[str]) -> list[str]:
+        return [names.get(name, name) for name in own]
+
+    nodes = [helper.make_node(op.kind, renamed(op.inputs), renamed(op.outputs), op.name, **op.attributes) for op in ops]
     # A runtime could not work out the shape of an input that has passed its checks.
     checked = [
         _declared(port, entry) for port, entry in zip(inputs, model.entries.values(), strict=True) if entry not in names
     ]
     read = {name for op in ops for name in op.inputs}
     weights = {name: data for name, data in model.constants.items() if name in read}
-    body = helper.make_graph(
-        nodes, "model", *(list(map(_declared, own)) for own in (inputs, outputs)), value_info=checked
-    )
+    body = helper.make_graph(nodes, "model", list(map(_declared, inputs)), list(map(_declared, outputs)))
+    body.value_info.extend(checked)
     opsets = [helper.make_opsetid("", model.opset)]
     settings = {"opset_imports": opsets, "ir_version": helper.find_min_ir_version_for(opsets), "producer_name": "unjit"}
     proto = helper.make_model(body, **settings)

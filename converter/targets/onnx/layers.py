@@ -23,6 +23,7 @@ WEIGHTS = ("weight", "bias", "parameters")  # the attributes that hold tensors
 _MAKE_NANS = ("log", "sqrt", "rsqrt", "pow", "asin", "acos")
 # For each of ONNX's gates, which of torch's it is.
 _CELLS = {"lstm": ("LSTM", [0, 3, 1, 2]), "gru": ("GRU", [1, 0, 2]), "rnn_tanh": ("RNN", [0]), "rnn_relu": ("RNN", [0])}
+_CELL_SETTINGS: dict[str, dict[str, Any]] = {"gru": {"linear_before_reset": 1}, "rnn_relu": {"activations": ["Relu"]}}
 
 
 def needing_finite(graph: Graph) -> set[Node]:
@@ -91,8 +92,8 @@ def _normalize(out: Model, node: Node) -> str | Node:
         result = out.add("Div", centered, out.add("Sqrt", out.add("Add", variance, torch.tensor(epsilon))))
         return out.add("Add", out.add("Mul", result, weight), out.weight(node["bias"], "bias"))
     rows = make.reshape(x, (product_of(x.shape[:-1]), 1, x.shape[-1]))
-    result = make.reshape(make.like("normalize rows", rows, rows.shape, epsilon=epsilon), x.shape)
-    return result if weight is None else make.add(make.mul(result, weight), node["bias"])
+    rows = make.reshape(make.like("normalize rows", rows, rows.shape, epsilon=epsilon), x.shape)
+    return rows if weight is None else make.add(make.mul(rows, weight), node["bias"])
 
 
 def _normalize_rows(out: Model, node: Node) -> str:
@@ -148,7 +149,7 @@ def _resize(out: Model, node: Node) -> str | Node:
 def recurred(out: Model, node: Node) -> str:
     (kind, order), size = _CELLS[node["cell"]], node.shape[2]
     weight, own_weight, *biases = (x.unflatten(0, (-1, size))[order].flatten(0, 1)[None] for x in node["parameters"])
-    settings = {"gru": {"linear_before_reset": 1}, "rnn_relu": {"activations": ["Relu"]}}.get(node["cell"], {})
+    settings = _CELL_SETTINGS.get(node["cell"], {})
     x, *state = node.inputs
     outputs, _, *cells = out.several(
         kind, 1 + len(state), x, weight, own_weight, torch.cat(biases, 1), "", *state, hidden_size=size, **settings

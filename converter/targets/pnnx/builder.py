@@ -86,10 +86,10 @@ class Builder:
             return Form(
                 "Tensor.slice_copy", {"self": copy, "src": args["src"], "start": 0, "end": 0, "step": 0} | place
             )
-        if qualified == "prim::CallPython":
+        if op and qualified == "prim::CallPython":
             prefix = "F" if op.callee.__module__ == "torch.nn.functional" else "torch"
             return Form(f"{prefix}.{op.callee.__name__}", args)
-        if qualified == "prim::CallLayer":
+        if op and qualified == "prim::CallLayer":
             cls, settings = op.layer.recipe
             masks = {key: arg for key, arg in args.items() if key.endswith("mask") and arg is not None}
             inputs = list(operands_in([arg for key, arg in args.items() if key not in masks]))

@@ -106,14 +106,16 @@ class Side(nn.Module):
 @pytest.mark.parametrize("batch", [1, 2], ids=["one sample", "free batch"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_family_is_right_at_sizes_that_it_never_saw(exported, delivered, target, family, batch):
+    if target == "litert" and "gpu" in DEVICE.options:
+        pytest.skip("LiteRT's GPU accelerator takes only fixed sizes")
     model, examples = Side(FAMILIES[family]()).eval(), [(rand(1, 4, 9, 14),), (rand(batch, 4, 12, 11),)]
     result = exported(target, model, *examples[0], examples=examples)
     assert result.status == "verified", "\n".join(result.problems)
     assert set(result.checked) > {"1x4x9x14", f"{batch}x4x12x11"}
 
     calls = [[rand(count if batch > 1 else 1, 4, height, width)] for count, height, width in UNSEEN]
-    options, tolerance = ["enforce_f32"] * (target == "litert"), Tolerance(1e-3 if target in DEVICE.coarse else None)
-    for (x,), got in zip(calls, delivered(target, *calls, options=options), strict=True):
+    tolerance = Tolerance(1e-3 if target in DEVICE.coarse else None)
+    for (x,), got in zip(calls, delivered(target, *calls), strict=True):
         assert not isinstance(got, str), got
         comparison = Comparison(tolerance)
         for ours, (name, theirs) in zip(got, model(x).items(), strict=True):
