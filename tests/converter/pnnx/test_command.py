@@ -97,7 +97,7 @@ def test_a_second_shape_leaves_axes_open(model, pnnx, traced, tmp_path):
 
 def test_a_second_shape_frees_the_ncnn_files(pnnx, traced, loaded, tmp_path):
     model = Net(lambda layers, x: [layers[0](x).flatten(2).softmax(2).view(1, 2, x.size(2), -1)], nn.Conv2d(3, 2, 1))
-    assert pnnx(traced(model, "[1,3,8,8]"), "inputshape2=[1,3,12,10]", "fp16=0").status == 0
+    assert pnnx(traced(model, "[1,3,8,8]"), "inputshape2=[1,3,12,10]", "fp16=0", also="ncnn").status == 0
     x = torch.rand(1, 3, 31, 5)
     with ncnn.Net() as net:
         net.load_param(str(tmp_path / "model.ncnn.param"))
@@ -106,7 +106,7 @@ def test_a_second_shape_frees_the_ncnn_files(pnnx, traced, loaded, tmp_path):
             extractor.input("in0", ncnn.Mat(x[0].numpy()).clone())
             got = torch.from_numpy(np.array(extractor.extract("out0")[1]))
     torch.testing.assert_close(got, model(x)[0][0])
-    assert runpy.run_path(tmp_path / "model_ncnn.py")["test_inference"]().shape == (1, 2, 8, 8)
+    assert loaded("model_ncnn.py")["test_inference"]().shape == (1, 2, 8, 8)
 
 
 class Block(nn.Module):
