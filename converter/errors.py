@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Sequence
+from pathlib import Path
 
 from unjit.converter.results import Conversion
 
@@ -25,6 +27,10 @@ class InputError(UnjitError):
     """Bad usage, or a file that cannot be read or written."""
 
     exit_status = 2
+
+
+class NotInstalledError(InputError):
+    """A target's runtime is missing, or too old."""
 
 
 class UnsupportedError(UnjitError):
@@ -60,6 +66,13 @@ class TargetError(UnjitError):
         super().__init__(f"{conversion.folder} was written without {', '.join(t.name for t in failed)}", *problems)
         self.conversion = conversion
         self.exit_status = min(TARGET_STATUSES[target.status] for target in failed)
+
+
+def place_of_bug(error: Exception) -> str:
+    """The last line of unjit's own code that the error passed through."""
+    frames = traceback.extract_tb(error.__traceback__)
+    ours = [frame for frame in frames if {"converter", "passes"} & set(Path(frame.filename).parts)][-1]
+    return f"at {Path(ours.filename).name}, line {ours.lineno}, in {ours.name}"
 
 
 TARGET_STATUSES = {"failed": 1, "not installed": 2, "unsupported": 3, "a bug in unjit": 70}

@@ -68,6 +68,11 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     return value
 
 
+def outline(value: Any, *, sizes: bool = False) -> Any:
+    """The value with each tensor's dtype and rank, or its sizes, in its place."""
+    return map_tensors(lambda tensor: (tensor.dtype, tensor.shape if sizes else tensor.dim()), value)
+
+
 def is_ordinary(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
 

@@ -1,4 +1,4 @@
-"""Turn a TorchScript file back into readable, verified Python."""
+"""Turn a TorchScript or ONNX file into readable, verified Python, and into files for ONNX and the edge runtimes."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -8,14 +8,13 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from pathlib import Path
 from typing import Any
 
 import typer
 from rich.console import Console
 from rich.text import Text
 
-from unjit.converter.errors import UnjitError
+from unjit.converter.errors import UnjitError, place_of_bug
 from unjit.converter.results import as_json
 
 
@@ -54,10 +53,8 @@ def working(*, json: bool) -> Iterator[Callable[[str], None]]:
 
 
 def _bug(failure: Exception) -> UnjitError:
-    frames = traceback.extract_tb(failure.__traceback__)
-    ours = [frame for frame in frames if {"converter", "passes"} & set(Path(frame.filename).parts)][-1]
     return UnjitError(
         f"a bug in unjit: {type(failure).__name__}: {str(failure).strip().partition(chr(10))[0]}",
-        f"at {Path(ours.filename).name}, line {ours.lineno}, in {ours.name}",
+        place_of_bug(failure),
         "Nothing was replaced. Set UNJIT_TRACEBACK=1 to see the full call stack, and please report it.",
     )

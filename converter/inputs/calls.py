@@ -16,7 +16,7 @@ from unjit.converter.inputs.files import read_example
 from unjit.converter.inputs.specs import TensorSpec, parse_input
 from unjit.converter.inputs.values import embedding_rows, make_tensor, with_token_range
 from unjit.converter.sources.interface import Parameter, Signature, Source
-from unjit.converter.values import Call, describe, kind_of, map_tensors, tensors
+from unjit.converter.values import Call, describe, dtype_name, kind_of, map_tensors, outline, tensors
 from unjit.converter.wording import counted
 from unjit.passes.ir import Program
 
@@ -67,16 +67,12 @@ def with_second_size(source: Source, examples: list[Example], inputs: Sequence[A
     if not main:
         raise InputError("--input2 gives a second size, and there is no first", "Give that with --input.")
     second = _from_inputs(source, inputs, "--input2", main[0].call.args)
-    if _outline(second.call.args) != _outline(main[0].call.args):
+    if outline(second.call.args) != outline(main[0].call.args):
         raise InputError(
             "--input2 may differ from the first call only in the sizes of its tensors",
             f"The first has {_forms(main[0].call.args)}, and --input2 has {_forms(second.call.args)}",
         )
     return [*main, second, *examples[len(main) :]]
-
-
-def _outline(args: tuple[Any, ...]) -> Any:
-    return map_tensors(lambda tensor: (tensor.dtype, tensor.dim()), args)
 
 
 def _forms(args: tuple[Any, ...]) -> str:
@@ -137,7 +133,10 @@ def _parsed(given: Any, parameter: Parameter, recorded: Any) -> Any:
     if not isinstance(given, str):
         return map_tensors(_detached, given)
     if isinstance(recorded, TensorSpec) and not recorded.shape and given.removeprefix("-").isdecimal():
-        return torch.tensor(parse_input(given, "float" if len(given) > 18 else "int")).to(recorded.dtype)
+        number = torch.tensor(parse_input(given, "float" if len(given) > 18 else "int"))
+        if recorded.is_integral and number.to(recorded.dtype).item() != number.item():
+            raise InputError(f"{parameter.name} is {dtype_name(recorded.dtype)}, which cannot hold {given}")
+        return number.to(recorded.dtype)
     value = parse_input(given, parameter.type)
     if isinstance(value, TensorSpec) and isinstance(recorded, TensorSpec):
         value = value if value.names_dtype else replace(value, dtype=recorded.dtype)
@@ -215,7 +214,8 @@ def _from_value(source: Source, signature: Signature, value: Any, origin: str) -
 
 
 def _by_name(source: Source, signature: Signature, values: dict[Any, Any], origin: str) -> tuple[Any, ...]:
-    if len(values) == 1 == len(signature.required):
+    others = {each.name for each in signature.parameters[1:]}
+    if len(values) == 1 == len(signature.required) and others.isdisjoint(values):
         return tuple(values.values())
     own = source.port_names[0] if source.port_names else []
     for names in (own, [each.name for each in signature.parameters], list(map(str, range(len(values))))):
@@ -231,6 +231,8 @@ def _fitted(value: Any, parameter: Parameter) -> Any:
     """Formats that hold only arrays give a number as an array of one element."""
     number = {"int": int, "float": float, "bool": bool}.get(parameter.type.removeprefix("Optional[").removesuffix("]"))
     if number and isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_complex():
+        if number(value.item()) != value.item() and number is not float:
+            raise InputError(f"{parameter.name} takes {parameter.type}, and the example gives {value.item()}")
         return number(value.item())
     return float(value) if number is float and isinstance(value, int) else map_tensors(_detached, value)
 

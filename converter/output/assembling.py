@@ -31,7 +31,8 @@ def assembled(docstring: str, parts: Sequence[Path | str]) -> str:
     lines = [f"import {module}" for module in sorted(modules, key=str.lower)]
     lines += [f"from {origin} import {', '.join(sorted(names))}" for origin, names in sorted(members.items())]
     groups = ("\n".join(line for line in lines if _group(line) == group) for group in range(3))
-    return "\n\n".join([f'"""{docstring}"""', *filter(None, groups)]) + "\n\n\n" + "\n\n\n".join(bodies) + "\n"
+    gap = "\n" * (3 if bodies[0].startswith(("def ", "class ", "@")) else 2)
+    return "\n\n".join([f'"""{docstring}"""', *filter(None, groups)]) + gap + "\n\n\n".join(bodies) + "\n"
 
 
 def _group(line: str) -> int:

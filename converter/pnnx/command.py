@@ -16,7 +16,7 @@ from unjit.converter.errors import TARGET_STATUSES, MismatchError, UnjitError
 from unjit.converter.limits import working_conditions
 from unjit.converter.output.folder import Destination
 from unjit.converter.pnnx.formats import FILES, Formats
-from unjit.converter.pnnx.inputs import Calls
+from unjit.converter.pnnx.inputs import GivenCalls
 from unjit.converter.pnnx.placing import place, set_aside
 from unjit.converter.pnnx.python_file import adapted, subject_of
 from unjit.converter.pnnx.request import WEIGHTS, Request
@@ -57,7 +57,7 @@ def run(request: Request, progress: Progress = silent) -> Outcome:
         progress(f"Reading {request.model}")
         source = open_source(request.model, request.libraries)
         ops = {op.kind for method in source.program().methods() for op in method.walk()}
-        calls, folder = Calls(source, request), scratch / "result"
+        calls, folder = GivenCalls(source, request), scratch / "result"
         with _filled_memory(any(kind.startswith(_UNINITIALISED) for kind in ops)):
             try:
                 conversion = convert(
@@ -96,7 +96,7 @@ def _filled_memory(wanted: bool) -> Iterator[None]:
         switch(before[0], warn_only=before[1])
 
 
-def _python(request: Request, calls: Calls, folder: Path, reference: Reference) -> dict[Path, Path]:
+def _python(request: Request, calls: GivenCalls, folder: Path, reference: Reference) -> dict[Path, Path]:
     """Write `model_pnnx.py` and its weights, and see that it too is the source."""
     place, weights = request.paths["pnnxpy"], request.paths[WEIGHTS]
     python = folder / "pnnx" / place.name

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from unjit.converter.pnnx.inputs import Calls, flattened
+from unjit.converter.pnnx.inputs import GivenCalls, flattened
 from unjit.converter.pnnx.ncnn_file import ncnn_script
 from unjit.converter.pnnx.request import Request
 from unjit.converter.progress import Progress
@@ -30,7 +30,7 @@ class Formats:
     """`folder` holds the verified model, and receives the files."""
 
     def __init__(
-        self, request: Request, order: Order, calls: Calls, folder: Path, recording: Recording, progress: Progress
+        self, request: Request, order: Order, calls: GivenCalls, folder: Path, recording: Recording, progress: Progress
     ) -> None:
         self._request, self._order, self._folder, self._progress = request, order, folder, progress
         self._specs = flattened(calls.specs)

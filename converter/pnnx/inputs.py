@@ -28,7 +28,7 @@ _DTYPES = {name: dtype for dtype, name in SHORT_NAMES.items()}
 _USE_CONVERT = "For arguments other than tensors, use unjit convert with --input or --example."
 
 
-class Calls:
+class GivenCalls:
     """`specs` is the first call with a `TensorSpec` for each tensor. `examples` are arguments that it accepts."""
 
     def __init__(self, source: Source, request: Request) -> None:

@@ -61,6 +61,9 @@ if __name__ == "__main__":
 def ncnn_script(place: Path, param: Path, weights: Path, specs: Sequence[TensorSpec], result: TargetResult) -> str:
     """The script for `place`, which finds the two files from there."""
     steps = [*map(_feeding, result.inputs), *map(_fetching, result.outputs)]
+    if alarm := result.alarm:
+        message = f"ncnn cannot compute these inputs, since one of these holds: {'; '.join(alarm.alarms or [])}"
+        steps += [f"if fetch(extractor, {alarm.name!r}).any():", f"    raise ValueError({message!r})"]
     return formatted(
         _TEXT.format(
             drawing=textwrap.indent("\n".join(drawing_lines(specs)), " " * 4),

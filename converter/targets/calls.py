@@ -6,7 +6,7 @@ import enum
 import inspect
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from unjit.converter.errors import UnsupportedError
-from unjit.converter.values import describe, is_ordinary, map_tensors, tensors, typed_arguments
+from unjit.converter.values import describe, is_ordinary, map_tensors, outline, tensors, typed_arguments
 from unjit.converter.verify.comparison import identical
 from unjit.converter.verify.judging import load_model
 from unjit.converter.verify.observing import Observation, Recording
@@ -45,7 +45,7 @@ class Calls:
         self.arguments = call.args
         model = load_model(folder).requires_grad_(False)
         state, self.settled = _initial_state(model, calls)
-        self.module = TensorFunction(model, call.args, sorted(seen.written), list(state))
+        self._model, self.written, self.state = model, sorted(seen.written), list(state)
         self._first = calls[0]
         self.samples = list(self.samples_of(calls, list(state.values())))
         if not all(map(is_ordinary, itertools.chain(*self.samples[0]))):
@@ -69,12 +69,7 @@ class Calls:
         self.argument_names = names[:count]  # identifiers, whatever a target calls its inputs
         self.state_count = len(state)
         self.initial_state = dict(zip(self.input_names[count - len(state) :], state.values(), strict=True))
-        self.fixed = [
-            f"{name}={leaf!r}"
-            for key, arg in arguments.items()
-            for name, leaf in _leaves(arg, key)
-            if not isinstance(leaf, Tensor)
-        ]
+        self.fixed = [setting for key, arg in arguments.items() for setting in _settings(arg, key)]
 
     def filled(self, inputs: Iterable[Tensor]) -> tuple[Any, ...]:
         """The arguments of a call that has these inputs."""
@@ -85,40 +80,32 @@ class Calls:
         """Each call starts from the recorded state, so none depends on how a target did on the one before."""
         first_call, first = self._first
         for call, seen in calls:
-            if _outline(seen.state, sizes=True) != _outline(first.state, sizes=True):
-                return
-            after = [seen.state[path] for path in self.module.state]
-            if _outline(call.args) == _outline(first_call.args):
-                written = [seen.written.get(index, call.args[index]) for index in self.module.written]
-                yield Sample([*tensors(call.args), *state], _flatten((seen.result, written, after)))
+            if outline(seen.state, sizes=True) != outline(first.state, sizes=True):
+                if describe(call.args) == describe(first_call.args):
+                    raise UnsupportedError("the model's state changes its kind or its size from call to call")
+                return  # a state may have the sizes of the arguments
+            after = [seen.state[path] for path in self.state]
+            if outline(call.args) == outline(first_call.args):
+                written = [seen.written.get(index, call.args[index]) for index in self.written]
+                yield Sample([*tensors(call.args), *state], as_outputs((seen.result, written, after)))
             state = after
 
+    def computed(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """What model.py gives for a target's inputs."""
+        copies = [x.clone() for x in inputs]
+        args, places = self.filled(copies), [_place(self._model, path) for path in self.state]
+        for (holder, name), value in zip(places, copies[len(copies) - len(places) :], strict=True):
+            holder[name] = value
+        result = self._model(*typed_arguments(self._model.forward, args))
+        return as_outputs((result, [args[index] for index in self.written], [holder[name] for holder, name in places]))
 
-class TensorFunction(nn.Module):
-    """A model with nothing but tensors going in and out, and no state of its own."""
 
-    def __init__(self, model: nn.Module, example: tuple[Any, ...], written: list[int], state: list[str]) -> None:
-        super().__init__()
-        self.model, self.written, self.state = model, written, state
-        self._example = lambda: example  # out of sight of exporters, which would take its tensors for constants
-
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        given = iter(inputs)
-        args = [
-            map_tensors(lambda _, copy=index in self.written: next(given).clone() if copy else next(given), arg)  # type: ignore[misc]
-            for index, arg in enumerate(self._example())
-        ]
-        places = [_place(self.model, path) for path in self.state]
-        before = [holder[name] for holder, name in places]
-        try:
-            for holder, name in places:
-                holder[name] = next(given).clone()
-            result = self.model(*typed_arguments(self.model.forward, tuple(args)))
-            after = [holder[name] for holder, name in places]
-            return tuple(_flatten((result, [args[index] for index in self.written], after)))
-        finally:
-            for (holder, name), value in zip(places, before, strict=True):
-                holder[name] = value
+def _settings(value: Any, name: str) -> list[str]:
+    """All in an argument that is no tensor."""
+    if not any(True for _ in tensors(value)):
+        return [f"{name}={value!r}"]
+    items = value.items() if isinstance(value, dict) else () if isinstance(value, Tensor) else enumerate(value)
+    return [setting for key, item in items for setting in _settings(item, f"{name}_{key}")]
 
 
 def _without_spoiled(samples: list[Sample]) -> list[Sample]:
@@ -142,7 +129,7 @@ def _initial_state(model: nn.Module, calls: Recording) -> tuple[dict[str, Tensor
         first, second = seen[0].state.get(path), seen[-1].state.get(path)
         holder, name = _place(model, path)
         if isinstance(first, Tensor) and describe(first) == describe(second):
-            is_ready = _outline(holder[name], sizes=True) == _outline(first, sizes=True)
+            is_ready = outline(holder[name], sizes=True) == outline(first, sizes=True)
             state[path] = holder[name].detach().clone() if is_ready else torch.zeros_like(first)
         elif identical(first, second) and not any(True for _ in tensors(first)):
             holder[name] = settled[path] = first
@@ -156,10 +143,6 @@ def _place(model: nn.Module, path: str) -> tuple[dict[str, Any], str]:
     module = model.get_submodule(owner)
     holders: list[dict[str, Any]] = [module._buffers, module._parameters]
     return next((holder for holder in holders if name in holder), vars(module)), name
-
-
-def _outline(value: Any, *, sizes: bool = False) -> Any:
-    return map_tensors(lambda tensor: (tensor.dtype, tensor.shape if sizes else tensor.dim()), value)
 
 
 def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
@@ -181,7 +164,7 @@ def items_of(value: Any) -> list[Any]:
     return [leaf for _, leaf in _leaves(value, "")]
 
 
-def _flatten(value: Any) -> list[Tensor]:
+def as_outputs(value: Any) -> list[Tensor]:
     return [leaf if isinstance(leaf, Tensor) else torch.full((), leaf) for leaf in items_of(value)]
 
 

@@ -5,13 +5,12 @@ from __future__ import annotations
 import copy
 import functools
 import tempfile
-import traceback
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import torch
 
-from unjit.converter.errors import InputError, UnsupportedError
+from unjit.converter.errors import InputError, NotInstalledError, UnsupportedError, place_of_bug
 from unjit.converter.progress import Progress, silent
 from unjit.converter.sources.interface import Source
 from unjit.converter.targets.interface import RuntimeFailure, Target
@@ -84,16 +83,14 @@ def _export(
                 judge(target, job, scratch, result, written.further)
         except UnsupportedError as error:
             result.status, result.problems = "unsupported", [error.message, *error.details]
-        except InputError as error:
+        except NotInstalledError as error:
             result.status, result.problems = "not installed", [error.message, *error.details]
-        except RuntimeFailure as error:
+        except (RuntimeFailure, InputError) as error:
             result.status, result.problems = "failed", [str(error)]
         except (OSError, MemoryError):
             raise
         except Exception as error:  # which must not cost the user the Python result
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            place = f"at {Path(frame.filename).name}, line {frame.lineno}, in {frame.name}"
-            result.status, result.problems = "a bug in unjit", [error_line(error)[:300], place]
+            result.status, result.problems = "a bug in unjit", [error_line(error)[:300], place_of_bug(error)]
         if result:
             result.files = [path.replace(folder / path.name).name for path in sorted(scratch.iterdir())]
     return result

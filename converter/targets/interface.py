@@ -43,7 +43,7 @@ class RuntimeFailure(Exception):
 
 class Runtime(Protocol):
     def require(self) -> None:
-        """Raise an `InputError` that says how to install the runtime, if it is missing."""
+        """Raise a `NotInstalledError` that says how to install the runtime, if it is missing."""
 
     def write_script(self, folder: Path, written: Written) -> None:
         """Add the script that runs the files."""

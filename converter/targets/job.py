@@ -72,15 +72,15 @@ class Job(Calls):
 
     def _run(self, interpreter: Interpreter, inputs: Sequence[Tensor]) -> list[Any]:
         stored = {each.path: each for module in self.program.root.walk() for each in module.attributes.values()}
-        state = dict(zip(self.module.state, inputs[len(inputs) - self.state_count :], strict=True))
+        state = dict(zip(self.state, inputs[len(inputs) - self.state_count :], strict=True))
         interpreter.state |= {stored[path]: value for path, value in (self.settled | state).items() if path in stored}
         args, forward = self.filled(inputs), self.program.root.methods["forward"]
         results = interpreter.call(forward, dict(zip(forward.keywords, args, strict=False)))
         after = [interpreter.state[stored[path]] if path in stored else state[path] for path in state]
-        return items_of((results, [args[index] for index in self.module.written], after))
+        return items_of((results, [args[index] for index in self.written], after))
 
     def name_of(self, axis: tuple[int, int]) -> str:
-        """Of a free size."""
+        """The name of a free size."""
         return f"{self.argument_names[axis[0]]}_{axis[1]}"
 
     def words_for(self, axes: Axes) -> str:

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from unjit.converter.errors import InputError
+from unjit.converter.errors import NotInstalledError
 from unjit.converter.progress import Progress
 from unjit.converter.targets.calls import Calls, Sample
 from unjit.converter.targets.interface import RuntimeFailure, Target, named
@@ -23,6 +22,7 @@ from unjit.converter.verify.comparison import RTOL, Comparison, Tolerance, ident
 from unjit.converter.verify.observing import Recording
 from unjit.converter.verify.verifier import is_faint
 from unjit.converter.wording import listed
+from unjit.passes.lower.mode import Mode
 
 _MOST_ROUNDING = 1e-3  # of a channel's magnitude, that the source's own rounding may account for
 DEFAULTS_TOLERANCE = 2e-2  # for a runtime's defaults, which trade digits for speed
@@ -82,11 +82,11 @@ def check_again(
                 raise RuntimeFailure(f"{STATE_FILE} does not hold the model's initial state")
             target.runtime.require()
             if _fitting(job, result):
-                # The verdict rests on the script as it is, and one that an earlier release wrote takes no options.
+                # The folder's script is run as it is, and need not know the option for the runtime's defaults.
                 judge(replace(target, with_defaults=None), job, folder.absolute(), result)
             else:
                 result.problems = ["it takes other sizes or dtypes than the calls have"]
-        except InputError as error:
+        except NotInstalledError as error:
             result.status, result.problems = "not installed", [error.message, *error.details]
         except RuntimeFailure as error:
             result.status, result.problems = "failed", [str(error)]
@@ -111,12 +111,8 @@ def compare(job: Calls, got: Sequence[Results], expected: Sequence[Results], tol
     return comparison
 
 
-class _Widening(TorchDispatchMode):
+class _Widening(Mode):
     """Computes in float64 a model that takes float32, and may insist on it. Views and writes stay as they are."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # which would import it, for seconds
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not (op.is_view or op._schema.is_mutable):
@@ -130,7 +126,7 @@ def _in_float64(job: Calls, samples: Sequence[Sample], got: Sequence[Results]) -
     """Where a deep model is sensitive to its input, the recorded results can be further off than a target's."""
     try:
         with torch.inference_mode(), _Widening():  # in which a convolution arrives before it has checked its dtypes
-            wide = [job.module(*inputs) for inputs, _ in samples]
+            wide = [job.computed(inputs) for inputs, _ in samples]
     except RuntimeError:  # an op has no such kernel, or writes into float32
         return None
     expected = [[x.to(like.dtype) for x, like in zip(*pair, strict=True)] for pair in zip(wide, got, strict=True)]

@@ -12,7 +12,7 @@ from unjit.converter.targets.further import further_sample, further_sizes
 from unjit.converter.targets.interface import Written
 from unjit.converter.targets.job import Job, varying
 from unjit.converter.targets.judging import DEFAULTS_TOLERANCE, compare
-from unjit.converter.targets.ports import Ports, is_trivial
+from unjit.converter.targets.ports import Ports
 from unjit.converter.targets.results import Defaults, Port
 from unjit.converter.verify.comparison import Tolerance
 from unjit.converter.wording import listed
@@ -57,8 +57,8 @@ class Lowered:
         written = Written(list(map(_bounded, given, graph.inputs, self._exact.takes)), results)
         written.conditions, written.formulas = ports.conditions, ports.wording.formulas
         written.further = further_sample(self._job, graph, further_sizes(graph))
-        if notable := [text for text in ports.conditions if not is_trivial(text)]:
-            written.duties.append(f"keep to sizes where {listed(notable, 4)}")
+        if ports.notable:
+            written.duties.append(f"keep to sizes where {listed(ports.notable, 4)}")
         return written
 
     def in_float16(

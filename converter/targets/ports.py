@@ -10,6 +10,7 @@ import torch
 from unjit.converter.targets.results import Port
 from unjit.converter.values import dtype_name
 from unjit.passes.ir.conditions import Wording, summarised
+from unjit.passes.ir.guards import Guard
 from unjit.passes.ir.sizes import LEAF, Dim, Size, Term, example, is_free, value_of
 from unjit.passes.small.graph import Graph, Node
 
@@ -31,7 +32,11 @@ class Ports:
         ]
         self.texts = [self.wording.text(guard.condition) for guard in self.guards]
         # Two sizes that have one name need no condition.
-        self.conditions = [*(text for _, size, text in self.equalities if not _is_plain(size)), *self.texts]
+        ties = [text for _, size, text in self.equalities if not _is_plain(size)]
+        self.conditions = [*ties, *self.texts]
+        self.notable = ties + [
+            text for guard, text in zip(self.guards, self.texts, strict=True) if not is_trivial(guard)
+        ]
 
     def of(self, name: str, node: Node) -> Port:
         shape = [self._size(size, node, axis, f"{name}_{axis}") for axis, size in enumerate(node.shape)]
@@ -59,6 +64,7 @@ def _is_plain(size: Dim) -> bool:
     return not is_free(size) or (isinstance(size, Size) and isinstance(size.term, Term) and size.term.op == LEAF)
 
 
-def is_trivial(condition: str) -> bool:
+def is_trivial(guard: Guard) -> bool:
     """Whether it says only that an axis is not empty."""
-    return condition.removesuffix(" >= 1").isidentifier()
+    size = guard.condition.args[0]
+    return guard.condition.op == "ge" and isinstance(size, Size) and _is_plain(size + 1)

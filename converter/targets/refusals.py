@@ -8,12 +8,12 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from unjit.converter.errors import UnsupportedError
 from unjit.converter.targets.job import Job
 from unjit.converter.values import typed_arguments
 from unjit.converter.verify.lines import Lines
+from unjit.passes.lower.mode import Mode
 from unjit.passes.small.graph import Obstacle, Origin
 
 _STATEMENTS = {
@@ -42,8 +42,9 @@ def refusal(job: Job, target: str, obstacles: Sequence[Obstacle]) -> Unsupported
         more = len({each.origin.module for each in others} - {first.origin.module})
         axes = job.axes_named([leaf.args[0] for leaf in first.free])
         reasons = [*[case] * bool(case), *[f"{job.words_for(axes)} would have to be fixed"] * bool(axes)]
+        reasons = reasons or ["unjit has no form of it for this target"]
         place = op if op.startswith("input ") else f"{op} in {_place(first.origin, steps)}"
-        lines.append(place + f" and {more} more" * bool(more) + f": {'; '.join(reasons)}" * bool(reasons))
+        lines.append(place + f" and {more} more" * bool(more) + f": {'; '.join(reasons)}")
     if any(line.endswith("would have to be fixed") for line in lines):
         lines.append("An axis is fixed if it is the same in all the calls that you give.")
     return UnsupportedError(f"the model uses what unjit cannot write for {target}", *lines)
@@ -102,14 +103,10 @@ class _Watcher(Lines):
             self._steps.append(_Step(op, self._modules[-1], self.method, self.line))
 
 
-class _Noting(TorchDispatchMode):
+class _Noting(Mode):
     def __init__(self, watcher: _Watcher) -> None:
         super().__init__()
         self._watcher = watcher
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # which would import it, for seconds
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._watcher.note(op._schema.name)

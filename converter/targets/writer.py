@@ -7,21 +7,27 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
 
+from unjit.converter.targets.weights import Weights
 from unjit.converter.values import dtype_name
 from unjit.passes.ir.guards import is_certain, require
 from unjit.passes.ir.limit import Limit
-from unjit.passes.ir.sizes import ROUNDINGS, Dim, Size, Symbolic, example, is_free, leaves_in, mapped, symbolic_in
+from unjit.passes.ir.sizes import ROUNDINGS, Dim, Size, Symbolic, example, is_free, mapped, symbolic_in
 from unjit.passes.small import make, numbers
 from unjit.passes.small.expansions import EXPANSIONS
 from unjit.passes.small.graph import Graph, Node, Obstacle, Origin, Refusal, in_order
-from unjit.passes.small.simplify import Weights
 
 T = TypeVar("T")
 U = TypeVar("U")
 
-IN_FLOATS = "a size that is computed in floats"  # which takes float64
 OPEN_END = 2**31 - 1  # of a slice
 _DEEPEST = 40  # expansions within expansions; any more go round in a circle
+
+
+class SizeInFloats(Limit):
+    """It takes float64, and no expansion of the op would need less."""
+
+    def __init__(self, size: Symbolic) -> None:
+        super().__init__("a size that is computed in floats", size)
 
 
 class Writer(Generic[T]):
@@ -56,7 +62,7 @@ class Writer(Generic[T]):
                 if node.op != "constant" or node in self.graph.outputs:
                     self[node]
             except Limit as limit:
-                obstacles.append(node.attrs.get("obstacle") or Obstacle(origin, str(limit), leaves_in(limit.free)))
+                obstacles.append(node.attrs.get("obstacle") or Obstacle.of(origin, limit))
                 shape = tuple(size if example(size) else 1 for size in node.shape)
                 self._written[node] = self._table["input"](self, Node("input", (), shape, torch.float32))  # type: ignore[assignment]
         self.current = None
@@ -71,7 +77,7 @@ class Writer(Generic[T]):
             try:
                 results.append(finish(node))
             except Limit as limit:
-                raise Refusal(Obstacle(node.origin or Origin("forward"), str(limit), leaves_in(limit.free))) from None
+                raise Refusal(Obstacle.of(node.origin, limit)) from None
         return results
 
     def __getitem__(self, node: Node) -> T:
@@ -87,7 +93,7 @@ class Writer(Generic[T]):
             if not isinstance(size, Symbolic):
                 return make.constant(torch.tensor([size]))
             if not self.takes_float64 and isinstance(size, Size) and size.term and size.term.op in ROUNDINGS:
-                raise Limit(IN_FLOATS, size)
+                raise SizeInFloats(size)
             if self.largest_size and isinstance(size, Size) and not size.from_data:
                 require("le", size, self.largest_size)
                 require("ge", size, -self.largest_size)
@@ -111,7 +117,7 @@ class Writer(Generic[T]):
                 raise Limit(f"it has no {node.op}")
             result = self._table[node.op](self, node)
         except Limit as limit:
-            if node.op not in EXPANSIONS or self._depth > _DEEPEST or str(limit) == IN_FLOATS:
+            if node.op not in EXPANSIONS or self._depth > _DEEPEST or isinstance(limit, SizeInFloats):
                 raise
             result = EXPANSIONS[node.op](node, *node.inputs)
         if not isinstance(result, Node):
@@ -166,6 +172,13 @@ def with_kept_sizes(node: Node) -> list[Dim]:
     """A reshape's new shape, with 0 for each free size that stays in its place."""
     old = dict(enumerate(node.inputs[0].shape))
     return [0 if is_free(size) and old.get(axis) == size else size for axis, size in enumerate(node.shape)]
+
+
+def image_of(node: Node) -> Node:
+    """The input of an op that a runtime has only over two spatial axes."""
+    if node.rank != 4:
+        raise Limit(f"{node.rank - 2} spatial axes")
+    return node.inputs[0]
 
 
 def as_int32(data: torch.Tensor) -> torch.Tensor:

@@ -34,7 +34,7 @@ class Values(enum.IntEnum):
 
     @property
     def wording(self) -> str | None:
-        """As a port has it."""
+        """These are the words in a port."""
         return ("finite", "finite or -inf", "free of NaN", None)[self]
 
 

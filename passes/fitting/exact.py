@@ -17,7 +17,7 @@ from unjit.passes.fitting.kernels import Kernels
 from unjit.passes.fitting.ranges import ANY, FINITE, Range, hull, range_of_data, range_of_dtype
 from unjit.passes.fitting.sizes import with_usable_sizes
 from unjit.passes.ir.limit import Limit
-from unjit.passes.ir.sizes import is_free, leaves_in
+from unjit.passes.ir.sizes import is_free
 from unjit.passes.small import make
 from unjit.passes.small.evaluate import evaluate
 from unjit.passes.small.expansions import spread
@@ -113,7 +113,7 @@ class _Fitting:
                 try:
                     self._values[node] = self._lower(node)
                 except Limit as limit:
-                    raise Refusal(Obstacle(self._checks.origin, str(limit), leaves_in(limit.free))) from None
+                    raise Refusal(Obstacle.of(self._checks.origin, limit)) from None
                 made = [*filter(None, self._values[node]), *self._checks.alarms.values()]
             for new in made:
                 stamp(new, self._checks.origin)

@@ -83,7 +83,7 @@ class Ranges:
         return self._known[node]
 
     def assume(self, node: Node, bounds: Range) -> Node:
-        """For what intervals cannot show."""
+        """Note bounds that intervals cannot show."""
         self._known[node] = bounds
         return node
 

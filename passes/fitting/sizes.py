@@ -6,7 +6,7 @@ import torch
 
 from unjit.passes.fitting.kernels import Kernels
 from unjit.passes.ir.guards import require
-from unjit.passes.ir.limit import READS_VALUES, Limit
+from unjit.passes.ir.limit import READS_VALUES, SIZED_BY_VALUES, Limit
 from unjit.passes.ir.sizes import (
     leaves_in,
     symbolic_in,
@@ -27,9 +27,9 @@ def with_usable_sizes(graph: Graph, kernels: Kernels) -> Graph:
             if not any(leaf.from_data for leaf in leaves_in((node.shape, node.attrs))):
                 _require_usable(node)
             elif not kernels.reads_sizes or node.op == "number":
-                raise Limit(READS_VALUES if node.op == "number" else "a size that depends on the values in a tensor")
+                raise Limit(READS_VALUES if node.op == "number" else SIZED_BY_VALUES)
         except Limit as limit:
-            obstacles.append(Obstacle(origin, str(limit), leaves_in(limit.free)))
+            obstacles.append(Obstacle.of(origin, limit))
             break  # all that follows has such sizes too
     obstacles = obstacles or [
         Obstacle(each.origin, READS_VALUES) for each in graph.guards.listed() if each.condition.from_data

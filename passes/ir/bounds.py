@@ -22,7 +22,7 @@ def of_size(size: Dim, of_term: Callable[[Term], Bounds]) -> Bounds:
 
 
 def of_result(term: Term, of_operand: Callable[[Dim], Bounds]) -> Bounds:
-    """Of an integer term that is no leaf."""
+    """The bounds of an integer term that is no leaf."""
     if term.op == "int":
         return 0, 1
     if term.op in ROUNDINGS:

@@ -78,7 +78,7 @@ def _sum(parts: Mapping[str, int]) -> str:
 
 
 def _comparison(op: str, parts: Mapping[str, int]) -> str:
-    """With 0. What is subtracted goes to the other side."""
+    """A sum is compared with 0. What is subtracted goes to the other side."""
     if all(factor < 0 for product, factor in parts.items() if product):
         op, parts = {"ge": "le"}.get(op, op), {product: -factor for product, factor in parts.items()}
     left = {product: factor for product, factor in parts.items() if product and factor > 0}

@@ -29,6 +29,7 @@ class Guards:
         self.from_data: set[Term] = set()
         self.origin: Any = None  # of the guards that are noted next
         self.replaced: dict[Term, Dim] = {}  # the leaves that follow from others
+        self.decisions: list[Guard] = []  # as they were made, and whether or not they still count
         self._guards: dict[Any, Guard] = {}  # by condition, or by a leaf and a side for its bound
         self._bounds: dict[Term, Bounds] = {}  # of the leaves
         self._terms: dict[Any, Term] = {}
@@ -84,7 +85,9 @@ class Guards:
             return condition
         if condition.from_data:
             raise Limit(READS_VALUES, condition)
-        self.require(condition if condition.values[0] else apply("not", condition), is_choice=True)
+        taken = condition if condition.values[0] else apply("not", condition)
+        self.require(taken, is_choice=True)
+        self.decisions.append(Guard(taken, True, self.origin))
         return condition.values[0]
 
     def _solve(self, condition: Term, is_choice: bool) -> bool:

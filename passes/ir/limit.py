@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 READS_VALUES = "Python code that depends on the values in a tensor"
+SIZED_BY_VALUES = "a size that depends on the values in a tensor"
 
 
 class Limit(Exception):

@@ -4,7 +4,7 @@ An integer is a `Size`: a sum of products of terms, so that `(h - 1) // 2 + 1` a
 Floats, truth values, and the parts of an integer that are no sum or product, are `Term`s.
 
 `==` says whether two of them are the same expression, and assumes nothing. Any question that depends on the value goes
-through `guards.py`. Using one as a plain int raises a `Limit`.
+through `guards.py`. Using one as a plain int raises a `Limit`. `if size:` only says that it is not the constant 0.
 """
 
 from __future__ import annotations
@@ -259,7 +259,7 @@ def _of_integers(op: str, first: Any, second: Any = None) -> Any:
 
 
 def _compared(op: str, size: Dim) -> Any:
-    """With 0."""
+    """The comparison of a size with 0."""
     if isinstance(size, int):
         return FUNCTIONS[op](size, 0)
     low, high = size.guards.bounds(size)
@@ -367,7 +367,7 @@ def is_free(*values: Any) -> bool:
 
 
 def example(value: Any) -> Any:
-    """As it is on the first example."""
+    """The value as it is on the first example."""
     return mapped(lambda number: number.values[0], value)
 
 

@@ -27,11 +27,11 @@ from unjit.passes.small.simplify import settled
 
 # Makes the call that takes these tensors, and returns its results.
 Run: TypeAlias = Callable[[Interpreter, Sequence[Tensor]], Any]
-# The name of each free axis, by the number of its input and its own. Axes of one name have one size.
-Axes: TypeAlias = Mapping[tuple[int, int], str]
+# The name of each free axis, by the number of its input and its own.
+AxisNames: TypeAlias = Mapping[tuple[int, int], str]
 
 
-def lower(program: Program, run: Run, examples: Sequence[Sequence[Tensor]], free: Axes) -> Graph:
+def lower(program: Program, run: Run, examples: Sequence[Sequence[Tensor]], free: AxisNames) -> Graph:
     """In the small op set. `run` returns a list of tensors and numbers. Raises a `Refusal` where it cannot go on."""
     tape = Tape(len(examples))
     # In inference mode, ops such as `linear` and `lstm` arrive whole.
@@ -41,7 +41,9 @@ def lower(program: Program, run: Run, examples: Sequence[Sequence[Tensor]], free
         return settled(without_complex(tape.graph(list(map(tape.node_of, results)))))
 
 
-def lower_whole(program: Program, run: Run, examples: Sequence[Sequence[Tensor]], free: Axes, keeper: Keeper) -> Graph:
+def lower_whole(
+    program: Program, run: Run, examples: Sequence[Sequence[Tensor]], free: AxisNames, keeper: Keeper
+) -> Graph:
     """With each op as it is. The graph has one output, whose `args` are what `run` returned."""
     tape, effects = Tape(len(examples)), Effects(program)
     with torch.no_grad(), torch.random.fork_rng(devices=[]):

@@ -16,30 +16,29 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from unjit.passes.analysis.effects import LAYOUT
 from unjit.passes.ir import Op, traits
-from unjit.passes.ir.limit import READS_VALUES, Limit
+from unjit.passes.ir.limit import READS_VALUES, SIZED_BY_VALUES, Limit
 from unjit.passes.ir.schemas import arguments_of, kernel_of
 from unjit.passes.ir.sizes import (
     Size,
     Symbolic,
     example,
     is_free,
-    leaves_in,
     product_of,
     symbolic_in,
     value_of,
 )
 from unjit.passes.lower import layouts, views
 from unjit.passes.lower.memory import Derive
+from unjit.passes.lower.mode import Mode
 from unjit.passes.lower.stand_ins import StandIn, for_torch, from_torch, stand_in
 from unjit.passes.lower.tape import Tape, changed, shares_memory, tensors_in
 from unjit.passes.ops import Trait, record_of
 from unjit.passes.ops.record import Result
 from unjit.passes.small import make
-from unjit.passes.small.graph import REFUSED, Node, Obstacle, Refusal, in_order, stamp
+from unjit.passes.small.graph import REFUSED, Node, Obstacle, Refusal, Shape, in_order, stamp
 from unjit.passes.small.numbers import followed
 
 aten = torch.ops.aten
@@ -47,16 +46,15 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _FROM_NUMBERS = ("prim::NumToTensor", "aten::tensor", "aten::as_tensor")
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(Mode):
     def __init__(self, tape: Tape) -> None:
         super().__init__()
         self._tape, self._memory = tape, tape.memory
         self._ops: list[OpOverload] = []  # the model's own, then those that it is being taken apart into
         self._followed: dict[Node, Any] = {}
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # which would import it, for seconds
+    def shape_of(self, tensor: Tensor) -> Shape:
+        return self._tape.shape_of(tensor)
 
     def module(self, op: Op, args: dict[str, Any]) -> None:
         """Every call is followed."""
@@ -128,10 +126,7 @@ class Recorder(TorchDispatchMode):
             self._ops.pop()
 
     def _refused(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], limit: Limit) -> Any:
-        free = leaves_in(limit.free)
-        if any(leaf.from_data for leaf in free):
-            limit, free = Limit(str(limit) or "a size that depends on the values in a tensor"), frozenset()
-        obstacle = Obstacle(self._tape.origin, str(limit), free)
+        obstacle = Obstacle.of(self._tape.origin, limit)
         sources = tuple(self._memory.read(x) for x in tensors_in((args, kwargs)) if self._memory.is_traced(x))
         result = op(*example(args), **example(kwargs))
         if op._schema.is_mutable or op.is_view or not tensors_in(result):
@@ -179,11 +174,9 @@ class Recorder(TorchDispatchMode):
             return result
         if record.lower and (result := self._by_rule(record.lower, run(), given)) is not NotImplemented:
             return result
-        return self._by_torch(op, run, args, kwargs, free)
+        return self._by_torch(op, run, args, kwargs)
 
-    def _by_torch(
-        self, op: OpOverload, run: Callable[[], Any], args: Sequence[Any], kwargs: dict[str, Any], free: Any
-    ) -> Any:
+    def _by_torch(self, op: OpOverload, run: Callable[[], Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """As torch itself takes it apart. Its kernels in C++ do not all take free sizes, and those in Python do."""
         parts = getattr(op, "impl_aten", None) or decomposition_table.get(op)
         if op.has_kernel_for_dispatch_key(_COMPOSITE):
@@ -312,14 +305,14 @@ def _like(node: Node, shape: Sequence[int], dtype: torch.dtype) -> Node:
 
 
 def _no_size(_: int) -> Size:
-    raise Limit("a size that depends on the values in a tensor")
+    raise Limit(SIZED_BY_VALUES)
 
 
 def _functional(op: OpOverload) -> Any:
     name = op._schema.name.partition("::")[2]
     twin = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
     if not hasattr(aten, twin) or twin in ("resize", "set"):
-        raise Limit("")
+        raise Limit("it changes a tensor's memory in place")
     return getattr(aten, twin)
 
 

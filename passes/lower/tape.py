@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unjit.passes.ir.guards import Guards, require
+from unjit.passes.ir.guards import Guards
 from unjit.passes.ir.sizes import (
-    Dim,
     Size,
     Term,
     example,
@@ -32,21 +31,22 @@ class Tape:
 
     def inputs(self, examples: Sequence[Sequence[Tensor]], free: Mapping[tuple[int, int], str]) -> list[Tensor]:
         """The tensors to run the model on."""
-        named: dict[str, Dim] = {}
         tensors = [x.clone() for x in examples[0]]
         for number, tensor in enumerate(tensors):
             node = Node("input", (), tuple(tensor.shape), tensor.dtype, origin=Origin(f"input {number + 1}"))
             for axis in (axis for axis in range(node.rank) if (number, axis) in free):
-                size = self.length(node, axis, [each[number].size(axis) for each in examples], free[number, axis])
-                require("eq", size, named.setdefault(free[number, axis], size))
+                self.free(node, axis, [each[number].size(axis) for each in examples], free[number, axis])
             self._inputs.append(node)
             self.memory.bind(tensor, node)
         return tensors
 
-    def length(self, node: Node, axis: int, values: Sequence[int], name: str = "", *, from_data: bool = False) -> Size:
+    def free(self, node: Node, axis: int, values: Sequence[int], name: str = "", *, from_data: bool = False) -> None:
         """Make an axis of a new node a leaf of the sizes."""
+        node.shape = make.with_size(node.shape, axis, self.reading(node, axis, values, name, from_data=from_data))
+
+    def reading(self, node: Node, axis: int, values: Sequence[int], name: str = "", *, from_data: bool = False) -> Size:
         leaf = self.guards.leaf(name, values, from_data=from_data)
-        node.shape, self.readings[leaf] = make.with_size(node.shape, axis, value_of(leaf)), make.dimension(node, axis)
+        self.readings[leaf] = make.dimension(node, axis)
         return value_of(leaf)
 
     def value(self, node: Node, values: Sequence[Any], *, from_data: bool = True) -> Any:

@@ -20,12 +20,11 @@ from unjit.passes.ir.sizes import (
     Term,
     apply,
     is_free,
-    leaves_in,
     mapped,
 )
 from unjit.passes.lower import numbers
 from unjit.passes.lower.tape import Tape
-from unjit.passes.small.graph import Obstacle, Refusal
+from unjit.passes.small.graph import Obstacle, Refusal, Shape
 
 _ONLY_MOVE = {"prim::GetAttr", "prim::GetField", "prim::CreateObject", "prim::Uninitialized", "prim::IsInstance"}
 _ONLY_MOVE |= {"prim::ListConstruct", "prim::TupleConstruct", "prim::DictConstruct"}
@@ -33,7 +32,12 @@ _KEYS = ("key", "keys", "idx", "i", "n", "start", "end", "step")  # the argument
 _MOST_OPS = 1_000_000
 
 
-class Recording(Protocol):
+class Scribe(Protocol):
+    """What writes the ops down."""
+
+    def shape_of(self, tensor: Tensor) -> Shape:
+        """The sizes that the model gets when it asks for them."""
+
     def tensor_op(self, op: Op, args: dict[str, Any], run: Callable[[dict[str, Any]], Any]) -> Any:
         """What the op gives on the example. `run` computes that from plain arguments."""
 
@@ -45,9 +49,9 @@ class Recording(Protocol):
 
 
 class Walk(Interpreter):
-    def __init__(self, effects: Effects, tape: Tape, recording: Recording) -> None:
+    def __init__(self, effects: Effects, tape: Tape, scribe: Scribe) -> None:
         super().__init__(effects)
-        self._tape, self._recording = tape, recording
+        self._tape, self._scribe = tape, scribe
         self._module, self._count = "", itertools.count()
 
     def call(self, method: Method, args: Mapping[str, Any]) -> list[Any]:
@@ -81,14 +85,11 @@ class Walk(Interpreter):
                 raise Limit(f"more than {_MOST_OPS:,} ops in one call")
             if op.kind == "prim::If":
                 args = {"condition": self._branch(op, args["condition"])}
-            if op.kind == "prim::Call" and (results := self._recording.module(op, args)) is not None:
+            if op.kind == "prim::Call" and (results := self._scribe.module(op, args)) is not None:
                 return results
             return super().run_op(op, args, values)
         except Limit as limit:
-            free = leaves_in(limit.free)
-            if any(leaf.from_data for leaf in free):
-                raise Refusal(Obstacle(self._tape.origin, str(limit) or READS_VALUES)) from None
-            raise Refusal(Obstacle(self._tape.origin, str(limit), free)) from None
+            raise Refusal(Obstacle.of(self._tape.origin, limit, READS_VALUES)) from None
         except CannotRunError:
             raise Refusal(Obstacle(self._tape.origin, "")) from None
 
@@ -111,19 +112,19 @@ class Walk(Interpreter):
             return subject
         if op.kind in _ONLY_MOVE or builtins.only_moves_items(op.kind):
             if op.kind in ("aten::__getitem__.t", "prim::TupleIndex") and getattr(others[0], "from_data", False):
-                return self._recording.tensor_op(op, args, functools.partial(super().compute, op))
+                return self._scribe.tensor_op(op, args, functools.partial(super().compute, op))
             return super().compute(op, args | {key: _pinned(args[key]) for key in _KEYS if key in args})
         if isinstance(subject, Tensor) and self._tape.memory.is_traced(subject):
             if name in numbers.SIZE_QUERIES:
-                return numbers.SIZE_QUERIES[name](self._tape.shape_of(subject), *_pinned(others[:-1]))
+                return numbers.SIZE_QUERIES[name](self._scribe.shape_of(subject), *_pinned(others[:-1]))
             if name in numbers.READS or op.kind == "prim::ToList":
-                found = self._recording.numbers_in(op, subject)
+                found = self._scribe.numbers_in(op, subject)
                 while op.kind != "prim::ToList" and isinstance(found, list):
                     (found,) = found
                 return apply(numbers.READS[name], found) if numbers.READS.get(name) else found
         if builtins.is_builtin(op.kind) and not any("Tensor" in str(result.type) for result in op.results):
             return self._builtin(op, name, args)
-        return self._recording.tensor_op(op, args, functools.partial(super().compute, op))
+        return self._scribe.tensor_op(op, args, functools.partial(super().compute, op))
 
     def _builtin(self, op: Op, name: str, args: dict[str, Any]) -> Any:
         if any(isinstance(leaf, Tensor) and self._tape.memory.is_traced(leaf) for leaf in pytree.tree_leaves(args)):

@@ -1,7 +1,8 @@
 """Write down each op that depends on the inputs as it is, for a format that has torch's own ops and layers.
 
 An op is a `call` node, which has the IR's `op` and its `args`, and each of its results is a `result` node. No rule is
-asked for a size: one on which the examples agree is fixed, and any other is a new leaf.
+asked for a size. A node's shape has a new leaf where the examples differ. They may also agree by chance, so where the
+model asks for a size that could follow from a free one, it always gets a leaf.
 """
 
 from __future__ import annotations
@@ -53,6 +54,18 @@ class Whole:
     def __init__(self, tape: Tape, effects: Effects, others: Sequence[Seen], keeper: Keeper) -> None:
         self._tape, self._memory, self._effects, self._others, self._keeper = tape, tape.memory, effects, others, keeper
         self._turns: Counter[Op] = Counter()
+        self._asked: dict[Node, Shape] = {}
+
+    def shape_of(self, tensor: Tensor) -> Shape:
+        node = self._memory.read(tensor)
+        if node.op != "result" or not node.inputs[0]["is_free"]:
+            return node.shape
+        if node not in self._asked:
+            self._asked[node] = tuple(
+                size if is_free(size) else self._tape.reading(node, axis, [int(size)] * self._tape.guards.examples)
+                for axis, size in enumerate(node.shape)
+            )
+        return self._asked[node]
 
     def gathered(self, results: Any) -> Node:
         return self._call("results", {"results": results})
@@ -104,7 +117,7 @@ class Whole:
         if type(value) not in (int, float, bool):
             raise Limit(READS_VALUES)
         call = self._call(op.kind, args, op=op)
-        if not call["from_data"] and all(each == [value] for each in seen):
+        if not call["from_data"] and not call["is_free"] and all(each == [value] for each in seen):
             return value
         call.attrs["results"] = [node := Node("result", (call,), (), torch.float64, {"at": 0, "is_number": True})]
         return self._tape.value(node, [value, *(each[0] for each in seen)], from_data=call["from_data"])
@@ -130,11 +143,15 @@ class Whole:
 
         args = changed(read, dict(args))
         leaves = leaves_in([args, [x.shape for x in sources]])
-        is_uneven = any(leaf.from_data for leaf in leaves)
-        from_data = is_uneven or any(
-            x.op == "input" or (x.op == "result" and x.inputs[0]["from_data"]) for x in sources
-        )
-        attrs |= {"kind": kind, "args": args, "from_data": from_data, "is_uneven": is_uneven or _is_uneven(kind, args)}
+        earlier = [x.inputs[0] for x in sources if x.op == "result"]
+        by_values = any(leaf.from_data for leaf in leaves)
+        attrs |= {
+            "kind": kind,
+            "args": args,
+            "from_data": by_values or any(x.op == "input" for x in sources) or any(x["from_data"] for x in earlier),
+            "is_free": bool(leaves) or any(x["is_free"] for x in earlier),
+            "is_uneven": by_values or _is_uneven(kind, args),
+        }
         return Node("call", tuple(sources), (), torch.bool, attrs, self._tape.origin)
 
     def _results(self, call: Node, likes: Sequence[tuple[Shape, torch.dtype]], seen: Sequence[Any]) -> list[Node]:
@@ -147,7 +164,7 @@ class Whole:
                 raise Limit("a result whose number of axes depends on the inputs")
             for axis, lengths in enumerate(zip(*shapes, strict=True)):
                 if call["is_uneven"] or len(set(lengths)) > 1:
-                    self._tape.length(node, axis, lengths, from_data=call["is_uneven"])
+                    self._tape.free(node, axis, lengths, from_data=call["is_uneven"])
         return results
 
     def _bind(self, call: Node, result: Any, seen: Sequence[Any]) -> None:
@@ -201,7 +218,7 @@ class Whole:
             self._memory.forget_constants()
             return run(args)
         if traits.written_arguments(op.kind) != ("self",) or not isinstance(target, Tensor):
-            raise Limit("")
+            raise Limit("a write to another argument than its first")
         if traits.reshapes_in_place(op.kind):
             self._turns[op] -= 1
             call, result = self._call(twin, args, op=op), run(example(args))

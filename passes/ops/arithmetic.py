@@ -109,7 +109,7 @@ def _bitwise(name: str, out: Result, *operands: Any) -> Node:
 
 
 def _shift(op: str, out: Result, x: Any, bits: Any) -> Node:
-    """By less than the width of the dtype."""
+    """The shift has to be less than the width of the dtype."""
     widest = torch.iinfo(out.dtype).bits - 2
     factor = make.take(
         make.constant(2 ** torch.arange(widest + 1)), 0, make.bounded(make.cast(bits, torch.int64), 0, widest)

@@ -45,7 +45,7 @@ def _pad(out: Result, x: Node, amounts: Sequence[Dim], mode: str, value: Any = N
 
 
 def require_room(size: Dim, amounts: tuple[Dim, Dim], mode: str) -> None:
-    """That a pad needs of its axis."""
+    """Require the length that a pad needs of its axis."""
     if not any(isinstance(amount, Symbolic) and amount.from_data for amount in amounts):
         require("ge", size + amounts[0] + amounts[1], int(mode in ("reflect", "replicate")))
     for amount in amounts if mode != "constant" else ():

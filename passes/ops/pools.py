@@ -39,7 +39,7 @@ def _batched(x: Node, axes: int) -> Node:
 
 
 def _like(x: Node, result: Node) -> Node:
-    """Without a batch axis, if the input had none."""
+    """The result has no batch axis if the input had none."""
     return make.reshape(result, result.shape[result.rank - x.rank :])
 
 

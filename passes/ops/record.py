@@ -90,7 +90,7 @@ OP = Record()
 
 
 def each(names: str, record: Record) -> dict[str, Record]:
-    """For ops of which the same is known."""
+    """The same is known of all these ops."""
     return dict.fromkeys(names.split(), record)
 
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from unjit.passes.ir.limit import Limit
+from unjit.passes.ir.limit import SIZED_BY_VALUES, Limit
 from unjit.passes.ir.sizes import Size, Term, mapped, substituted
 from unjit.passes.small import make
 from unjit.passes.small.expansions import EXPANSIONS
@@ -24,7 +24,7 @@ Compute = Callable[
 
 
 def computed(node: Node, operands: Sequence[Tensor]) -> Tensor:
-    """Of a node whose sizes are fixed."""
+    """The node's sizes are fixed."""
     return FUNCTIONS[node.op](node, *operands)
 
 
@@ -46,7 +46,7 @@ def evaluate(
 
     def length_of(leaf: Term) -> int:
         if leaf not in lengths:
-            raise Limit("a size that depends on the values in a tensor")
+            raise Limit(SIZED_BY_VALUES)
         return lengths[leaf]
 
     def at_these_sizes(node: Node) -> Node:

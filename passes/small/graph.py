@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from unjit.passes.ir.guards import Guards
-from unjit.passes.ir.sizes import Dim, Term
+from unjit.passes.ir.limit import SIZED_BY_VALUES, Limit
+from unjit.passes.ir.sizes import Dim, Term, leaves_in
 
 Shape: TypeAlias = tuple[Dim, ...]
 
@@ -31,6 +32,14 @@ class Obstacle(NamedTuple):
     origin: Origin
     case: str
     free: frozenset[Term] = frozenset()  # the leaves without which the op could be expressed
+
+    @classmethod
+    def of(cls, origin: Origin | None, limit: Limit, by_values: str = SIZED_BY_VALUES) -> Obstacle:
+        """No fixed axis helps where a number depends on values."""
+        origin, free = origin or Origin("forward"), leaves_in(limit.free)
+        if any(leaf.from_data for leaf in free):
+            return cls(origin, str(limit) or by_values)
+        return cls(origin, str(limit), free)
 
 
 class Refusal(Exception):

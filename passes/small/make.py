@@ -148,7 +148,7 @@ def from_end(index: Dim, size: Dim) -> Dim:
 
 
 def narrow(x: Node, axis: int, start: Dim | None, stop: Dim | None, step: int = 1) -> Node:
-    """As Python slices."""
+    """The bounds mean what they do in Python's slices."""
     size = x.shape[axis]
     is_open = stop is None or (isinstance(stop, int) and stop >= 2**31 - 1)
     start, stop = most(from_end(start or 0, size), 0), size if is_open else least(from_end(stop or 0, size), size)

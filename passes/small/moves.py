@@ -46,7 +46,8 @@ def _pad(node: Node, x: Node) -> Node:
         back = make.flip(make.part(x, axis, size - 1 + spare[1] - after, after), axis)
         return make.concat([front, make.part(x, axis, spare[0], size - sum(spare)), back], axis)
     if node["mode"] == "circular":
-        front, back = make.part(x, axis, size - before, before), make.part(x, axis, 0, after)
+        ring = make.concat([x, x], axis) if any(spare) else x  # with its spare element, a border may exceed the axis
+        front, back = make.part(ring, axis, ring.shape[axis] - before, before), make.part(ring, axis, 0, after)
     else:
         fill = make.cast(node["value"], x.dtype)
         edges = [fill if node["mode"] == "constant" else make.part(x, axis, at, 1) for at in (0, size - 1)]

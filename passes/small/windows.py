@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -91,6 +92,8 @@ def _conv_transpose(node: Node, x: Node) -> Node:
 
 def _pool(node: Node, x: Node) -> Node:
     """Over three axes, as one pool over the last two and one over the first."""
+    if "dilation" in node.attrs:
+        return max_of_taps(node, -math.inf)
     if x.rank != 5:
         return as_image(node)
     kernel, stride, padding, (count, channels, depth) = node["kernel"], node["stride"], node["padding"], x.shape[:3]

@@ -11,7 +11,7 @@ import torch
 
 from unjit.converter.targets.litert import masks
 from unjit.converter.targets.litert.model import Held, Model, Operand, Operator, Order
-from unjit.converter.targets.writer import OPEN_END, cuts_of
+from unjit.converter.targets.writer import OPEN_END, cuts_of, image_of
 from unjit.passes.fitting.float16 import LARGEST_HALF
 from unjit.passes.fitting.kernels import Kernels
 from unjit.passes.ir.limit import Limit
@@ -271,7 +271,7 @@ def _image(model: Model, node: Node, kind: str, inputs: Sequence[Any], options: 
 
 def _padded(model: Model, node: Node, reach: Sequence[int], fill: float) -> tuple[Operand, dict[str, Any]]:
     """The input and the options of a sliding window, whose own padding can only be SAME or VALID."""
-    _require_image(node)
+    image_of(node)
     (x,), (height, width) = node.inputs, node["stride"]
     axes = zip(x.shape[2:], reach, node["stride"], strict=True)
     totals = [most((-(-size // step) - 1) * step + window - size, 0) for size, window, step in axes]
@@ -285,14 +285,9 @@ def _padded(model: Model, node: Node, reach: Sequence[int], fill: float) -> tupl
     return operand, {"padding": _SAME if is_same else _VALID, "strideH": height, "strideW": width}
 
 
-def _require_image(node: Node) -> None:
-    if node.rank != 4:
-        raise Limit(f"{node.rank - 2} spatial axes")
-
-
 def _conv(model: Model, node: Node) -> Held:
     weight, channels = node["weight"], node.inputs[0].shape[1]
-    reach = [gap * (taps - 1) + 1 for gap, taps in zip(node["dilation"], weight.shape[2:], strict=True)]
+    reach = make.reach_of(weight.shape[2:], node["dilation"])
     x, options = _padded(model, node, reach, 0)
     options |= dict(zip(("dilationHFactor", "dilationWFactor"), node["dilation"], strict=True))
     if node["groups"] == channels > 1:
@@ -304,7 +299,7 @@ def _conv(model: Model, node: Node) -> Held:
 
 
 def _conv_transpose(model: Model, node: Node) -> Held:
-    _require_image(node)
+    image_of(node)
     weight, (height, width) = node["weight"], node["stride"]
     if node["groups"] > 1 or max(node["dilation"]) > 1 or height > weight.shape[2] or width > weight.shape[3]:
         raise Limit("this case")

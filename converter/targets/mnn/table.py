@@ -12,7 +12,7 @@ from unjit.converter.targets.onnx import layers, layout
 from unjit.converter.targets.onnx.arithmetic import plain, reduced
 from unjit.converter.targets.onnx.model import Model, Row
 from unjit.converter.targets.results import Port
-from unjit.converter.targets.writer import as_int32, with_kept_sizes, with_one_open
+from unjit.converter.targets.writer import as_int32, image_of, with_kept_sizes, with_one_open
 from unjit.passes.fitting.kernels import Kernels
 from unjit.passes.ir.limit import Limit
 from unjit.passes.ir.sizes import is_free, product_of
@@ -158,20 +158,15 @@ def _matmul(out: Model, node: Node) -> str | Node:
     return _of_floats("MatMul", out, node)
 
 
-def _require_image(node: Node) -> None:
-    if node.rank != 4:
-        raise Limit(f"{node.rank - 2} spatial axes")
-
-
 def _conv(out: Model, node: Node) -> str:
-    _require_image(node)
+    image_of(node)
     if node.op == "conv_transpose" and node["groups"] > 1:
         raise Limit("groups")
     return layers.convolved(out, node)
 
 
 def _pool(kind: str, out: Model, node: Node) -> str:
-    _require_image(node)
+    image_of(node)
     return plain(kind, out, node, **layers.geometry(node))
 
 

@@ -12,7 +12,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
-from unjit.converter.targets.writer import IN_FLOATS
+from unjit.converter.targets.writer import SizeInFloats
 from unjit.passes.ir.guards import bounds_of, is_certain
 from unjit.passes.ir.limit import Limit
 from unjit.passes.ir.sizes import LEAF, Dim, Size, Term, value_of
@@ -70,7 +70,7 @@ class _Writer(Generic[T]):
     def spelled_out(self, term: Term) -> str:
         """Its `//` rounds towards zero."""
         if term.op not in ("floordiv", "min", "max"):
-            raise Limit(IN_FLOATS, term)
+            raise SizeInFloats(term)
         operands = ",".join(map(self.size, term.args))
         if term.op != "floordiv":
             return f"{term.op}({operands})"

@@ -204,7 +204,7 @@ def _mish(net: Net, node: Node) -> Node:
 
 
 def _compare(net: Net, node: Node) -> Node:
-    """By the sign of the difference."""
+    """The sign of the difference decides."""
     first, second = (make.cast(x, torch.float32) for x in node.inputs)
     difference = make.sub(second, first) if node.op in ("lt", "ge") else make.sub(first, second)
     result = make.unary("is_positive", make.unary("abs", difference) if node.op in ("eq", "ne") else difference)

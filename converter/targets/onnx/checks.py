@@ -48,7 +48,7 @@ def bounded(out: Model, node: Node) -> str:
 def with_guards(out: Model, ports: Ports, results: Sequence[str]) -> list[str]:
     """Test the sizes before any layer reads an input, and the guards on values before any result is given."""
     guards = zip(ports.guards, ports.texts, strict=True)
-    tests = [(guard.condition, text) for guard, text in guards if guard.is_choice or not is_trivial(text)]
+    tests = [(guard.condition, text) for guard, text in guards if guard.is_choice or not is_trivial(guard)]
     early = [_zeros(out, _fails(out, condition), text) for condition, text in tests]
     early += [
         _zeros(out, out.add("Not", out.add("Equal", reading, out.number(size))), text)

@@ -13,7 +13,7 @@ from torch import Tensor
 from unjit.converter.targets.onnx.model import TYPES, Model, Op
 from unjit.converter.targets.protobuf import heading, message
 from unjit.converter.targets.results import Port
-from unjit.passes.small.simplify import bytes_of
+from unjit.converter.targets.weights import bytes_of
 
 EMBEDDED_BYTES = 1_900_000_000  # a protobuf holds 2 GB, so weights beyond this go into a file of their own
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # the numbers of these fields in onnx.proto

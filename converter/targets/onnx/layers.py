@@ -110,7 +110,7 @@ def _linear(out: Model, node: Node) -> str:
 
 
 def resized(out: Model, node: Node, **attributes: Any) -> str:
-    """To the node's sizes."""
+    """Add the Resize that gives the node's sizes."""
     (x,), factors = node.inputs, make.whole_factors(node)
     nothing: Input = "" if out.opset >= 13 else torch.empty(0)
     if node["mode"].startswith("nearest"):

@@ -99,7 +99,7 @@ def _written(job: Job, graph: Graph, samples: list[Sample], path: Path, opset: i
     except onnx.checker.ValidationError as error:
         raise RuntimeFailure(f"onnx's checker rejects the file: {error_line(error)}") from error
     if choices := [
-        text for guard, text in zip(ports.guards, ports.texts, strict=True) if guard.is_choice and not is_trivial(text)
+        text for guard, text in zip(ports.guards, ports.texts, strict=True) if guard.is_choice and not is_trivial(guard)
     ]:
         written.notes.append(f"it takes only sizes where: {listed(choices)}")
     return written

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from unjit.converter.errors import InputError
+from unjit.converter.errors import NotInstalledError
 from unjit.converter.targets.interface import Target, Written
 from unjit.converter.targets.job import Job
 from unjit.converter.targets.lowered import Lowered
@@ -26,7 +26,7 @@ class PaddleRuntime(ChildRuntime):
         wanted = os.environ.get(SETTING) or str(Path(sys.prefix).with_name(".venv-paddle") / "bin" / "python")
         if (found := shutil.which(wanted)) and _has_paddle_lite(found):
             return os.path.abspath(found)
-        raise InputError(
+        raise NotInstalledError(
             f"there is no Python with paddlelite at {wanted}",
             "In unjit's folder, run: make paddle",
             f"Or set {SETTING} to a Python 3.10 after: pip install paddlelite==2.13rc0 'numpy<2'",

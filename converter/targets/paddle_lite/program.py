@@ -61,7 +61,7 @@ class Program(Writer[str]):
         return self.add("cast", {"X": x}, shape, {"in_dtype": source, "out_dtype": target}, dtype=target)
 
     def integers(self, sizes: Sequence[Dim]) -> str:
-        """As an int32 vector."""
+        """The sizes become an int32 vector."""
         if tuple(sizes) not in self._known:
             self._known[tuple(sizes)] = self.converted(self.vector(sizes), [len(sizes)], FLOAT32, INT32)
         return self._known[tuple(sizes)]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from unjit.converter.targets.paddle_lite.program import BOOL, FLOAT32, INT32, Program
-from unjit.converter.targets.writer import cuts_of, with_kept_sizes, with_one_open
+from unjit.converter.targets.writer import cuts_of, image_of, with_kept_sizes, with_one_open
 from unjit.passes.fitting.kernels import Kernels
 from unjit.passes.ir.guards import decide, is_certain
 from unjit.passes.ir.limit import Limit
@@ -206,14 +206,8 @@ def _matmul(program: Program, node: Node) -> str | Node:
     return program.add("reshape2", {"X": product}, node.shape, {"shape": [0] * node.rank}, slots=("Out", "XShape"))
 
 
-def _image(node: Node) -> Node:
-    if node.rank != 4:
-        raise Limit(f"{node.rank - 2} spatial axes")
-    return node.inputs[0]
-
-
 def _conv(program: Program, node: Node) -> str:
-    x, weight, kind, amounts = _image(node), node["weight"], "conv2d", node.attrs.get("padding", [(0, 0)] * 2)
+    x, weight, kind, amounts = image_of(node), node["weight"], "conv2d", node.attrs.get("padding", [(0, 0)] * 2)
     if node.op == "conv_transpose":
         if node["groups"] > 1:
             raise Limit("groups")
@@ -228,7 +222,7 @@ _POOL = {"ksize": (1, 1), "strides": (1, 1), "paddings": (0, 0), "global_pooling
 
 
 def _pool(kind: str, program: Program, node: Node) -> str | Node:
-    x = _image(node)
+    x = image_of(node)
     if any(map(any, node["padding"])):
         return make.pool(
             node.op, make.pad(x, node["padding"], value=KERNELS.lowest_pooled), node["kernel"], node["stride"]

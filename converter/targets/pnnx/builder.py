@@ -22,7 +22,7 @@ from unjit.passes.analysis.standard_layers import layer_class
 from unjit.passes.ir import Program, builtins, traits
 from unjit.passes.ir.limit import Limit
 from unjit.passes.ir.sizes import Symbolic, leaves_in
-from unjit.passes.small.graph import Graph, Node, Obstacle, Origin, Refusal, in_order
+from unjit.passes.small.graph import Graph, Node, Obstacle, Refusal, in_order
 
 _NAME_STEMS = {
     EXPRESSION: "pnnx_expr",
@@ -48,7 +48,7 @@ class Builder:
                 elif node.op == "call":
                     self._call(node)
             except Limit as limit:
-                raise Refusal(Obstacle(node.origin or Origin("forward"), str(limit))) from None
+                raise Refusal(Obstacle.of(node.origin, limit)) from None
         graph = fused(without_dead_nodes(with_padding_modes(self._graph)))
         _name_nodes(graph)
         return graph
@@ -139,7 +139,7 @@ class Builder:
         return f"@{len(node.inputs) - 1}"
 
     def _value(self, form: Form) -> Operand:
-        """Of a node that gives no tensor."""
+        """Add a node that gives no tensor."""
         return self._add(form, [Operand()]).outputs[0]
 
     def _operand(self, value: Any) -> Operand:

@@ -9,9 +9,10 @@ from typing import Any, TypeAlias
 import torch
 
 from unjit.converter.targets.pnnx.expressions import UNARY
-from unjit.converter.targets.pnnx.forms import Form, formula, sizes_of
+from unjit.converter.targets.pnnx.forms import Form, formula
 from unjit.converter.targets.pnnx.graph import OPEN_END
 from unjit.passes.ir.schemas import encode_enum
+from unjit.passes.ir.sizes import is_free
 from unjit.passes.ops.resizing import UPSAMPLE_MODES
 from unjit.passes.small.graph import Node
 
@@ -127,8 +128,8 @@ def _arithmetic(name: str, a: Args, result: Any) -> Form | None:
 def _reshape(_name: str, a: Args, result: Node) -> Form | None:
     if "dtype" in a:
         return None
-    is_plain = sizes_of(result).count(None) <= 1 and 0 not in sizes_of(result)
-    shape = [-1 if size is None else size for size in sizes_of(result)] if is_plain else a.get("size", a.get("shape"))
+    is_plain = not result.inputs[0]["is_free"] and not is_free(result.shape) and 0 not in result.shape
+    shape = list(result.shape) if is_plain else a.get("size", a.get("shape"))
     return Form("Tensor.reshape", {"input": a["input"], "shape": shape})
 
 

@@ -7,11 +7,11 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from unjit.converter.errors import UnsupportedError
 from unjit.converter.results import Level
+from unjit.converter.targets.calls import as_outputs
 from unjit.converter.targets.interface import Ran, RuntimeFailure, Target, Written
 from unjit.converter.targets.job import Job, shapes_of, varying
 from unjit.converter.targets.pnnx import files
@@ -20,9 +20,12 @@ from unjit.converter.targets.pnnx.keeping import Keeper
 from unjit.converter.targets.pnnx.running import Runner
 from unjit.converter.targets.results import Port
 from unjit.converter.values import dtype_name, error_line, plain, tensors
+from unjit.converter.wording import listed
 from unjit.passes.analysis.interpreter import Interpreter
+from unjit.passes.ir.conditions import Wording
 from unjit.passes.lower import lower_whole
 from unjit.passes.pipeline import LEVELS, optimize
+from unjit.passes.small.graph import Graph
 
 # The other passes serve torch's kernels or a reader of Python, and would only hide layers here.
 _PASSES = {"fold_constants", "drop_copies", "merge_duplicates", "drop_dead_ops", "merge_reshapes", "cancel_transposes"}
@@ -42,7 +45,7 @@ class _Format:
 
     def write(self, job: Job, folder: Path) -> Written:
         if job.state_count:
-            raise UnsupportedError("a pnnx graph cannot keep state between calls", *job.module.state)
+            raise UnsupportedError("a pnnx graph cannot keep state between calls", *job.state)
         samples = job.given_samples
         examples = list({shapes_of(sample.inputs): sample.inputs for sample in samples}.values())
         program = job.order.source.program()
@@ -55,18 +58,23 @@ class _Format:
         def run(interpreter: Interpreter, inputs: Sequence[Tensor]) -> list[Any]:
             args, forward = job.filled(inputs), program.root.methods["forward"]
             results = interpreter.call(forward, dict(zip(forward.keywords, args, strict=False)))
-            return [*results, *tensors([args[index] for index in job.module.written])]
+            return [*results, *tensors([args[index] for index in job.written])]
 
         free = {axis: job.name_of(axis) for axis in varying(samples)}
-        builder = Builder(program, lower_whole(program, run, examples, free, keeper))
+        lowered = lower_whole(program, run, examples, free, keeper)
+        builder = Builder(program, lowered)
         files.write(builder.graph(), folder)
         self._modules = {node.name: function for node, function in builder.kept.items()}
-        inputs, outputs = (
-            list(map(_port, names, zip(*side, strict=True)))
-            for names, side in zip((job.input_names, job.output_names), zip(*samples, strict=True), strict=True)
-        )
+        inputs = [
+            _port(name, column, [job.name_of((number, axis)) for axis in range(column[0].dim())])
+            for number, (name, column) in enumerate(zip(job.input_names, zip(*examples, strict=True), strict=True))
+        ]
+        columns = zip(*(sample.outputs for sample in samples), strict=True)
+        written = Written(inputs, list(map(_port, job.output_names, columns)))
         missing = sorted({*self._kept_modules} - keeper.classes)
-        return Written(inputs, outputs, [f"moduleop names {name}, which is no module's class" for name in missing])
+        written.notes += [f"moduleop names {name}, which is no module's class" for name in missing]
+        _add_decisions(written, lowered)
+        return written
 
     def require(self) -> None:
         """The graph runs in torch."""
@@ -78,25 +86,27 @@ class _Format:
         try:
             runner = Runner(files.read(folder / files.PARAM, folder / files.BIN), self._modules)
             started = time.perf_counter()
-            outputs = [_flat(runner(*call)) for call in calls]
+            outputs = [as_outputs(plain(runner(*call))) for call in calls]
         except Exception as error:  # whatever torch says of a node
             raise RuntimeFailure(f"the graph does not run: {error_line(error)}") from error
         return Ran(outputs, (time.perf_counter() - started) / len(calls))
 
 
-def _port(name: str, examples: Sequence[Tensor]) -> Port:
+def _port(name: str, examples: Sequence[Tensor], names: Sequence[str] = ()) -> Port:
     axes = [set(axis) for axis in zip(*(example.shape for example in examples), strict=False)]
-    shape: list[int | str] = [sizes.pop() if len(sizes) == 1 else "?" for sizes in axes]
-    return Port(name, shape, dtype_name(examples[0].dtype), list(examples[0].shape) if "?" in shape else None)
+    shape = [own.pop() if len(own) == 1 else names[axis] if names else "?" for axis, own in enumerate(axes)]
+    is_fixed = shape == list(examples[0].shape)
+    return Port(name, shape, dtype_name(examples[0].dtype), None if is_fixed else list(examples[0].shape))
 
 
-def _flat(value: Any) -> list[Tensor]:
-    if isinstance(value, tuple | list | dict):
-        return [leaf for item in (value.values() if isinstance(value, dict) else value) for leaf in _flat(item)]
-    return (
-        [plain(value)]
-        if isinstance(value, Tensor)
-        else [torch.full((), value)]
-        if isinstance(value, int | float)
-        else []
-    )
+def _add_decisions(written: Written, lowered: Graph) -> None:
+    """The graph holds one side of each branch on a size. Only the sizes of the inputs have names."""
+    wording, places = Wording(), []
+    for guard in lowered.guards.decisions:
+        if all(leaf.args[0] for leaf in guard.condition.leaves):
+            written.conditions.append(wording.text(guard.condition))
+        else:
+            places.append(f"{guard.origin.op} in {guard.origin.module or 'forward'} goes as in the examples")
+    written.formulas = wording.formulas
+    if demands := list(dict.fromkeys([*written.conditions, *places])):
+        written.duties.append(f"keep to sizes where {listed(demands, 4)}")

@@ -20,7 +20,7 @@ import torch
 from packaging.requirements import Requirement
 from torch import Tensor
 
-from unjit.converter.errors import InputError
+from unjit.converter.errors import NotInstalledError
 from unjit.converter.targets.interface import Ran, RuntimeFailure, Written
 from unjit.converter.targets.running.script import script_text
 
@@ -76,12 +76,12 @@ def require_package(package: str, extra: str) -> None:
     """pip holds an extra's packages to their lowest versions only if it was asked for that extra."""
     advice = f"In unjit's folder, run: pip install '.[{extra}]'"
     if importlib.util.find_spec(package) is None:
-        raise InputError(f"{package} is not installed", advice)
+        raise NotInstalledError(f"{package} is not installed", advice)
     for wanted in map(Requirement, metadata.requires("unjit") or ()):
         if wanted.marker and wanted.marker.evaluate({"extra": extra}):
             with suppress(metadata.PackageNotFoundError):
                 if not wanted.specifier.contains(found := metadata.version(wanted.name), prereleases=True):
-                    raise InputError(f"{wanted.name} {found} is too old: unjit needs {wanted.specifier}", advice)
+                    raise NotInstalledError(f"{wanted.name} {found} is too old: unjit needs {wanted.specifier}", advice)
 
 
 def last_words(printed: str) -> str:

@@ -146,3 +146,20 @@ def test_float64_arrays_in_a_list_get_it_too(saved, cli):
 
     np.save("x.npy", np.ones((2, 3)))
     assert cli("convert", saved(torch.jit.script(Joined(4, 3))), "--input", "x.npy;x.npy").status == 0
+
+
+def test_a_lone_value_under_another_arguments_name_is_not_taken_for_the_first(saved, tmp_path):
+    def masked(x: Tensor, mask: Tensor | None = None):
+        return x if mask is None else x * mask
+
+    np.savez(tmp_path / "call.npz", mask=np.ones(3))
+    with pytest.raises(InputError, match="names mask, which are not the first arguments"):
+        given_examples(open_source(saved(torch.jit.script(masked))), [], [tmp_path / "call.npz"])
+
+
+def test_a_number_that_would_change_is_refused(scale, saved, tmp_path):
+    np.savez(tmp_path / "call.npz", np.ones(3), np.array(2.7))
+    with pytest.raises(InputError, match=r"factor takes int, and the example gives 2\.7"):
+        given_examples(scale, [], [tmp_path / "call.npz"])
+    with pytest.raises(InputError, match="uint8, which cannot hold 300"):
+        given_examples(open_source(saved(nn.ReLU(), torch.tensor(1, dtype=torch.uint8))), ["300"], [])

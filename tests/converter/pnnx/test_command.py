@@ -109,6 +109,14 @@ def test_a_second_shape_frees_the_ncnn_files(pnnx, traced, loaded, tmp_path):
     assert loaded("model_ncnn.py")["test_inference"]().shape == (1, 2, 8, 8)
 
 
+def test_the_ncnn_script_heeds_the_alarm(pnnx, saved, loaded, tmp_path):
+    model = Net(lambda layers, x: [(x * 1e3).long() // (x * 2).long()])
+    np.save(tmp_path / "x.npy", np.ones((4, 4), np.float32))
+    assert pnnx(saved(model, torch.ones(4, 4)), "input=x.npy", also="ncnn").status == 0
+    with pytest.raises(ValueError, match="a divisor of zero"):
+        loaded("model_ncnn.py")["test_inference"]()
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()

@@ -196,6 +196,14 @@ def test_state_becomes_inputs_and_outputs(converted, name):
         np.testing.assert_allclose(y, reference(x, 2.0)["y"], atol=1e-6)
 
 
+def test_an_argument_that_is_no_number_is_named_as_fixed_too(converted):
+    def pooled(x, mode: str, mask: torch.Tensor | None):
+        return x.amax(1) if mode == "max" or mask is not None else x.mean(1)
+
+    (result,) = converted(torch.jit.script(pooled), IMAGE, "max", None, to=["ncnn"]).targets
+    assert "it holds only for mode='max', mask=None" in result.notes
+
+
 class Counting(nn.Module):
     def __init__(self):
         super().__init__()
@@ -209,6 +217,24 @@ class Counting(nn.Module):
 def test_state_that_is_no_tensor_is_refused(exported):
     result = exported("ncnn", torch.jit.script(Counting()), IMAGE)
     assert result.problems[0].startswith("self.calls changes from call to call")
+
+
+class Growing(nn.Module):
+    """Its state keeps its size for two calls."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen, self.count = torch.zeros(1), torch.zeros(())
+
+    def forward(self, x):
+        self.count += 1
+        self.seen = torch.cat([self.seen, self.seen]) if self.count > 2 else self.seen + 1
+        return x + self.seen.sum()
+
+
+def test_state_that_changes_its_size_later_is_refused(exported):
+    result = exported("onnx", torch.jit.script(Growing()), IMAGE, examples=[(IMAGE,), (IMAGE,)])
+    assert result.problems == ["the model's state changes its kind or its size from call to call"]
 
 
 class OddNames(nn.Module):

@@ -11,6 +11,7 @@ import unjit
 from tests.converter.targets.devices import DEVICE
 from tests.converter.targets.families import norm, rand
 from tests.converter.targets.together import Case, Together
+from unjit.converter.targets.interface import named
 from unjit.converter.verify.comparison import Comparison, Tolerance
 
 # Neighbours with the same area show a runtime that keeps a shape from the call before.
@@ -180,6 +181,27 @@ def test_what_needs_a_fixed_size_is_refused_with_its_axis(exported, edge_target)
     assert result.status == "unsupported"
     assert result.problems[1].startswith("aten::avg_pool2d in 1 (Pooling.forward, line ")
     assert result.problems[1].endswith("axis 2 of input would have to be fixed")
+
+
+def test_a_circular_pad_may_take_the_whole_axis(exported, delivered, target):
+    def wrapped(x, y):
+        return F.pad(x, [y.size(2), y.size(2)], mode="circular")
+
+    examples = [(rand(1, 1, 8), rand(1, 1, 2)), (rand(1, 1, 10), rand(1, 1, 3))]
+    assert exported(target, torch.jit.script(wrapped), *examples[0], examples=examples)
+    x = rand(1, 1, 4)
+    torch.testing.assert_close(delivered(target, [x, x])[0][0], x.repeat(1, 1, 3))
+
+
+def test_a_pnnx_graph_reads_a_size_on_which_the_examples_agree_by_chance(exported, folder):
+    def strided(x):
+        y = x[:, ::8]
+        return y.sum(1) / y.size(1), y.reshape(y.size(1), 1) if x.size(1) > 4 else x
+
+    result = exported("pnnx", torch.jit.script(strided), rand(1, 10), examples=[(rand(1, 10),), (rand(1, 12),)])
+    assert result.duties == ["keep to sizes where x_1 >= 5"]
+    x = rand(1, 20)
+    torch.testing.assert_close(named("pnnx").runtime.run(folder, [[x]]).outputs[0], list(strided(x)))
 
 
 def test_input2_gives_the_second_size(saved, cli, tmp_path):
