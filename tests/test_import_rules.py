@@ -92,7 +92,8 @@ def test_only_its_own_source_touches_torchscript():
 
 def test_nothing_patches_code_or_looks_into_frames():
     assert not users_of(r"^unittest|\.(_getframe|currentframe|walk_stack|tb_frame|f_locals|f_back|settrace)$")
-    assert users_of(r"^(traceback\.extract_|inspect\.stack)") == {"converter/errors.py"}  # which says where a bug is
+    # These read the lines of an error that has been raised, to say where it was.
+    assert users_of(r"^(traceback\.extract_|inspect\.stack)") == {"converter/errors.py", "converter/verify/locate.py"}
 
 
 def test_the_helpers_of_model_py_stand_alone():

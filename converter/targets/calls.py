@@ -91,10 +91,9 @@ class Calls:
             state = after
 
     def computed(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """What model.py gives for a target's inputs."""
-        copies = [x.clone() for x in inputs]
-        args, places = self.filled(copies), [_place(self._model, path) for path in self.state]
-        for (holder, name), value in zip(places, copies[len(copies) - len(places) :], strict=True):
+        """What model.py gives for a target's inputs, to which it may write."""
+        args, places = self.filled(inputs), [_place(self._model, path) for path in self.state]
+        for (holder, name), value in zip(places, inputs[len(inputs) - len(places) :], strict=True):
             holder[name] = value
         result = self._model(*typed_arguments(self._model.forward, args))
         return as_outputs((result, [args[index] for index in self.written], [holder[name] for holder, name in places]))

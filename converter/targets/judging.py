@@ -124,9 +124,10 @@ class _Widening(Mode):
 
 def _in_float64(job: Calls, samples: Sequence[Sample], got: Sequence[Results]) -> Comparison | None:
     """Where a deep model is sensitive to its input, the recorded results can be further off than a target's."""
+    calls = [[x.clone() for x in sample.inputs] for sample in samples]
     try:
         with torch.inference_mode(), _Widening():  # in which a convolution arrives before it has checked its dtypes
-            wide = [job.computed(inputs) for inputs, _ in samples]
+            wide = list(map(job.computed, calls))
     except RuntimeError:  # an op has no such kernel, or writes into float32
         return None
     expected = [[x.to(like.dtype) for x, like in zip(*pair, strict=True)] for pair in zip(wide, got, strict=True)]
