@@ -90,7 +90,7 @@ class Recorder(Mode):
         try:
             with self:
                 return changed(from_torch, function(*args, **kwargs))
-        except (RuntimeError, TypeError, AttributeError, AssertionError, ValueError) as error:
+        except (RuntimeError, TypeError, AttributeError, AssertionError, ValueError, IndexError) as error:
             raise Limit(
                 "" if self._free_in(args, kwargs) else str(error).partition("\n")[0][:200], self._free_in(args, kwargs)
             ) from error
@@ -129,7 +129,8 @@ class Recorder(Mode):
         obstacle = Obstacle.of(self._tape.origin, limit)
         sources = tuple(self._memory.read(x) for x in tensors_in((args, kwargs)) if self._memory.is_traced(x))
         result = op(*example(args), **example(kwargs))
-        if op._schema.is_mutable or op.is_view or not tensors_in(result):
+        # An empty result would pass for a constant, although its other sizes may be free.
+        if op._schema.is_mutable or op.is_view or not min((x.numel() for x in tensors_in(result)), default=0):
             raise Refusal(obstacle)
         for tensor in tensors_in(result):
             self._memory.bind(

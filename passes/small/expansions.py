@@ -21,6 +21,8 @@ from unjit.passes.small.moves import around
 
 def _erf(node: Node, x: Node) -> Node:
     """Abramowitz and Stegun's formula 7.1.26, which is within 1.5e-7."""
+    if x.dtype == torch.float64:
+        raise Limit("float64")
     t = div(1, add(mul(unary("abs", x), 0.3275911), 1))
     series = mul(t, 1.061405429)
     for coefficient in (-1.453152027, 1.421413741, -0.284496736, 0.254829592):

@@ -103,9 +103,18 @@ def _of_floats(kind: str, out: Model, node: Node) -> str:
     return plain(kind, out, node)
 
 
+def _operand(out: Model, x: Node) -> str | Node:
+    """With axes, a constant of one element would give the result its own layout, and not that of the other operand."""
+    return out.constant(x.data.reshape(())) if x.data is not None and x.data.numel() == 1 else x
+
+
+def _binary(kind: str, out: Model, node: Node) -> str:
+    return out.add(kind, *(_operand(out, x) for x in node.inputs))
+
+
 def _compare(kind: str, out: Model, node: Node, order: int = 1) -> str:
     """Where both operands broadcast, it reads one of them at the wrong places."""
-    operands = [x if product_of(x.shape) == 1 else make.expand(x, node.shape) for x in node.inputs]
+    operands = [_operand(out, x) if product_of(x.shape) == 1 else make.expand(x, node.shape) for x in node.inputs]
     return out.add(kind, *operands[::order])
 
 
@@ -183,7 +192,7 @@ def _recurrent(out: Model, node: Node) -> str:
 
 
 _SAME_NAME = ["abs", "neg", "floor", "ceil", "sqrt", "exp", "log", "erf", "sin", "cos", "tan", "asin", "acos", "atan"]
-_SAME_NAME += ["sigmoid", "tanh", "add", "sub", "mul", "div", "pow"]
+_SAME_NAME += ["sigmoid", "tanh"]
 _COMPARISONS = {"le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
 
 TABLE: dict[str, Row] = {
@@ -198,16 +207,17 @@ TABLE: dict[str, Row] = {
     "take": lambda out, node: plain("Gather", out, node, axis=node["axis"]),
     "cast": _cast,
     **{op: partial(plain, op.capitalize()) for op in _SAME_NAME},
+    **{op: partial(_binary, op.capitalize()) for op in ("add", "sub", "mul", "div", "pow")},
     "relu": partial(_of_floats, "Relu"),
     "hardswish": partial(plain, "HardSwish"),
     "leaky_relu": lambda out, node: plain("LeakyRelu", out, node, alpha=float(node["slope"])),
     "clip": lambda out, node: out.add("Clip", node.inputs[0], *torch.tensor([node["low"], node["high"]]).float()),
-    "maximum": partial(plain, "Max"),
-    "minimum": partial(plain, "Min"),
+    "maximum": partial(_binary, "Max"),
+    "minimum": partial(_binary, "Min"),
     **{op: partial(_compare, kind) for op, kind in _COMPARISONS.items()},
     "lt": partial(_compare, "Greater", order=-1),  # its Less is wrong for negative floats
     "eq": _equal,
-    "ne": lambda out, node: out.add("Sub", [1], _equal(out, node)),
+    "ne": lambda out, node: out.add("Sub", torch.tensor(1), _equal(out, node)),
     "floor_divide": _floor_divide,
     "where": lambda out, node: out.add("Where", *(make.expand(x, node.shape) for x in node.inputs)),
     **{op: partial(_reduce, f"Reduce{op.removeprefix('a').capitalize()}") for op in make.REDUCTIONS},

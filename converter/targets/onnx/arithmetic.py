@@ -25,7 +25,7 @@ def plain(kind: str, out: Model, node: Node, **attributes: Any) -> str:
     return out.add(kind, *node.inputs, **attributes)
 
 
-def _of_floats(kind: str, out: Model, node: Node, since: int = 0, **attributes: Any) -> str:
+def of_floats(kind: str, out: Model, node: Node, since: int = 0, **attributes: Any) -> str:
     """Its expansion serves for other dtypes, and for an earlier opset."""
     if node.dtype != torch.float32 or out.opset < since:
         raise Limit(str(node.dtype).removeprefix("torch."))
@@ -47,7 +47,7 @@ def _gelu(out: Model, node: Node) -> str | Node:
     """Before opset 20, in the form that runtimes fuse."""
     (x,) = node.inputs
     if out.opset >= 20:
-        return _of_floats("Gelu", out, node)
+        return of_floats("Gelu", out, node)
     return make.mul(make.mul(x, add(unary("erf", div(x, math.sqrt(2))), 1)), 0.5)
 
 
@@ -190,14 +190,14 @@ _SAME_NAME += ["add", "sub", "mul", "div", "pow", "where"]
 
 ROWS: dict[str, Row] = {
     **{op: partial(plain, op.capitalize()) for op in _SAME_NAME},
-    **{op: partial(_of_floats, op.capitalize()) for op in ("erf", "tan", "asin", "acos", "atan", "relu")},
-    "leaky_relu": lambda out, node: _of_floats("LeakyRelu", out, node, alpha=float(node["slope"])),
-    "hardsigmoid": partial(_of_floats, "HardSigmoid", alpha=1 / 6, beta=0.5),
-    "hardswish": partial(_of_floats, "HardSwish", since=14),
-    "elu": lambda out, node: _of_floats("Elu", out, node, alpha=float(node["alpha"])),
+    **{op: partial(of_floats, op.capitalize()) for op in ("erf", "tan", "asin", "acos", "atan", "relu")},
+    "leaky_relu": lambda out, node: of_floats("LeakyRelu", out, node, alpha=float(node["slope"])),
+    "hardsigmoid": partial(of_floats, "HardSigmoid", alpha=1 / 6, beta=0.5),
+    "hardswish": partial(of_floats, "HardSwish", since=14),
+    "elu": lambda out, node: of_floats("Elu", out, node, alpha=float(node["alpha"])),
     "gelu": _gelu,
-    "gelu_tanh": partial(_of_floats, "Gelu", since=20, approximate="tanh"),
-    "mish": lambda out, node: out.add("Mul", *node.inputs, out.add("Tanh", _of_floats("Softplus", out, node))),
+    "gelu_tanh": partial(of_floats, "Gelu", since=20, approximate="tanh"),
+    "mish": lambda out, node: out.add("Mul", *node.inputs, out.add("Tanh", of_floats("Softplus", out, node))),
     "silu": lambda out, node: out.add("Mul", *node.inputs, plain("Sigmoid", out, node)),
     "sigmoid": _sigmoid,
     "clip": _clip,

@@ -68,8 +68,11 @@ def pad(out: Model, node: Node) -> str:
     return out.add("Pad", node.inputs[0], amounts, *fill, mode="edge" if node["mode"] == "replicate" else node["mode"])
 
 
-def _expand(out: Model, node: Node) -> str:
+def _expand(out: Model, node: Node) -> str | Node:
+    """onnxruntime drops an Expand to no size above 1, so an axis that is to be empty is cut."""
     (x,) = node.inputs
+    if emptied := [axis for axis, size in enumerate(node.shape) if size == 0 and x.shape[axis] == 1]:
+        return make.expand(make.part(x, emptied[0], 0, 0), node.shape)
     return out.add("Expand", x, [size if own == 1 else 1 for own, size in zip(x.shape, node.shape, strict=True)])
 
 

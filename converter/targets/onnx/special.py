@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from unjit.converter.targets.onnx.arithmetic import plain
+from unjit.converter.targets.onnx.arithmetic import of_floats, plain
 from unjit.converter.targets.onnx.layers import geometry
 from unjit.converter.targets.onnx.model import Model, Row
 from unjit.passes.ir.sizes import product_of
@@ -91,7 +91,7 @@ ROWS: dict[str, Row] = {
     "unique": _unique,
     "scatter": _scatter,
     "Fourier transform": _fourier,
-    "determinant": partial(plain, "Det"),
+    "determinant": partial(of_floats, "Det"),
     "grid_sample": _grid_sample,
     "nms": _nms,
     "roi_align": _roi_align,

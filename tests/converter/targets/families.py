@@ -29,6 +29,19 @@ def norm(layer):
     return layer
 
 
+class AfterConvolution(nn.Module):
+    """A runtime may keep a convolution's result in a layout of its own, which what follows has to mind."""
+
+    def __init__(self, axes):
+        super().__init__()
+        self.conv, self.each = getattr(nn, f"Conv{axes}d")(2, 8, 2), torch.arange(8.0).view(-1, *[1] * axes) / 8
+
+    def forward(self, x):
+        y = self.conv(x)
+        with_numbers = 1 - y, 2 / (y.abs() + 1), y.clamp(max=0), torch.where(y < 0.1, y, y * 2), y != 0.1
+        return *with_numbers, self.each - y, self.each > y, x.mean() - y, x.amax() > y
+
+
 # A case is a function or a layer, then the shape or the value of each input.
 FAMILIES = {
     "functions": lambda: {
@@ -145,6 +158,8 @@ FAMILIES = {
         "transposed": (nn.ConvTranspose2d(3, 4, (3, 2), 2, 0, (1, 0)), (2, 3, 4, 5)),
         "transposed_grouped": (nn.ConvTranspose2d(4, 6, 3, 2, 1, groups=2, dilation=2), (1, 4, 4, 3)),
         "transposed_three_axes": (nn.ConvTranspose3d(2, 3, 2, (2, 1, 2)), (1, 2, 3, 4, 2)),
+        "then_elementwise": (AfterConvolution(1), (1, 2, 9)),
+        "then_elementwise_on_images": (AfterConvolution(2), (2, 2, 5, 4)),
         "block": (
             nn.Sequential(nn.ZeroPad2d((0, 1, 2, 0)), nn.Conv2d(3, 8, 3), norm(nn.BatchNorm2d(8)), nn.ReLU6()),
             (1, 3, 6, 7),
@@ -224,4 +239,4 @@ FAMILIES = {
 }
 
 _ANGLES = {"asin", "acos", "atan", "atan2"}
-LACKING = {"mnn": {"atan2"}, "litert": _ANGLES, "paddle-lite": _ANGLES}
+LACKING = {"litert": _ANGLES, "paddle-lite": _ANGLES}
