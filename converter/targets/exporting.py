@@ -72,8 +72,8 @@ def _export(
             except Refusal as refused:
                 raise refusal(job, result.name, refused.obstacles) from None
             target.runtime.write_script(scratch, written)
-            result.inputs, result.outputs = written.inputs, [port for port in written.outputs if not port.alarms]
-            result.alarm = next((port for port in written.outputs if port.alarms), None)
+            result.inputs, result.outputs = written.inputs, written.outputs
+            result.counts, result.alarm, result.rtol = written.counts, written.alarm, written.rtol
             result.notes, result.nnapi, result.defaults = written.notes, written.nnapi, written.defaults
             result.duties = [*_duties_of_ports(result), *written.duties]
             result.conditions, result.formulas = written.conditions, written.formulas
@@ -102,6 +102,13 @@ def _duties_of_ports(result: TargetResult) -> Iterator[str]:
         if condition := f"from {port.range[0]:,} to {port.range[1]:,}" if port.range else port.values:
             names.setdefault(condition, []).append(port.name)
     yield from (f"keep {listed(own)} {condition}" for condition, own in names.items())
+    if counts := result.counts:
+        cuts = [
+            f"axis {axis} of {port.name} to {counts.name}[{at}]"
+            for port in result.outputs
+            for axis, at in port.counted or ()
+        ]
+        yield f"cut {listed(cuts, 4)}, since the rest is filler"
     if alarm := result.alarm:
         causes = listed(alarm.alarms or [], 2)
         yield f"discard the results unless the output {alarm.name} is all zeros. It is not when {causes}"

@@ -18,11 +18,14 @@ from unjit.converter.targets.results import Defaults, Nnapi, Port
 
 @dataclass
 class Written:
-    """What the files of a target take and give, in the order of the job's inputs and outputs. An alarm is last."""
+    """What the files of a target take and give, in the order of the job's inputs and outputs."""
 
     inputs: list[Port]
     outputs: list[Port]
     notes: list[str] = field(default_factory=list)
+    counts: Port | None = None  # these three as a `TargetResult` has them
+    alarm: Port | None = None
+    rtol: float | None = None
     nnapi: Nnapi | None = None
     defaults: Defaults | None = None
     duties: list[str] = field(default_factory=list)  # beyond what the ports say
@@ -30,6 +33,10 @@ class Written:
     conditions: list[str] = field(default_factory=list)  # these two as a `TargetResult` has them
     formulas: dict[str, str] = field(default_factory=dict)
     further: Sample | None = None  # at sizes that it was not written from
+
+    @property
+    def all_outputs(self) -> list[Port]:
+        return [*self.outputs, *filter(None, (self.counts, self.alarm))]
 
 
 class Ran(NamedTuple):

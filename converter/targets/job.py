@@ -34,7 +34,7 @@ class Job(Calls):
     def __init__(self, folder: Path, recording: Recording, order: Order) -> None:
         super().__init__(folder, recording)
         self.order, self.precision = order, order.precision
-        self._lowerings: dict[tuple[Axes, tuple[Shapes, ...]], Graph] = {}
+        self._lowerings: dict[tuple[Axes, tuple[Shapes, ...], bool], Graph] = {}
         self._further: dict[Shapes, Sample | None] = {}
         own = None if order.as_pnnx else order.source.port_names
         self.has_own_names = own is not None and tuple(map(len, own)) == tuple(map(len, self.samples[0]))
@@ -58,14 +58,16 @@ class Job(Calls):
         given.add(shapes_of(self.samples[0].inputs[:count]))
         return [sample for sample in self.samples if shapes_of(sample.inputs[:count]) in given]
 
-    def lowered(self, samples: Sequence[Sample], free: Axes) -> Lowering:
+    def lowered(self, samples: Sequence[Sample], free: Axes, *, with_blocks: bool = False) -> Lowering:
         """From those samples that differ from the first only in the free axes. Raises a `Refusal`."""
         samples = [each for each in samples if varying([samples[0], each]) <= free]
         examples = {shapes_of(each.inputs): each.inputs for each in reversed(samples)}
-        key = free, tuple(dict.fromkeys(shapes_of(each.inputs) for each in samples))
+        key = free, tuple(dict.fromkeys(shapes_of(each.inputs) for each in samples)), with_blocks
         if key not in self._lowerings:
             names = {axis: self.name_of(axis) for axis in free}
-            self._lowerings[key] = lower(self.program, self._run, [examples[shapes] for shapes in key[1]], names)
+            self._lowerings[key] = lower(
+                self.program, self._run, [examples[shapes] for shapes in key[1]], names, with_blocks=with_blocks
+            )
             self._lowerings[key].guards.mark()
         self._lowerings[key].guards.rewind()
         return Lowering(self._lowerings[key], samples)

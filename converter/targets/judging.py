@@ -35,7 +35,7 @@ def judge(target: Target, job: Calls, folder: Path, result: TargetResult, furthe
     samples = [*_fitting(job, result), *filter(None, [further])]
     calls, expected = [sample.inputs for sample in samples], [sample.outputs for sample in samples]
     ran = target.runtime.run(folder, calls)
-    tolerance = Tolerance(RTOL["float16"] if result.precision == "fp16" else None)
+    tolerance = Tolerance(RTOL["float16"] if result.precision == "fp16" else result.rtol)
     comparison = compare(job, ran.outputs, expected, tolerance)
     if comparison.differences and 0 < comparison.error < _MOST_ROUNDING:
         wide = _in_float64(job, samples, ran.outputs)

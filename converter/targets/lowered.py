@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from unjit.converter.targets.further import further_sample, further_sizes
 from unjit.converter.targets.interface import Written
@@ -14,12 +16,13 @@ from unjit.converter.targets.job import Job, varying
 from unjit.converter.targets.judging import DEFAULTS_TOLERANCE, compare
 from unjit.converter.targets.ports import Ports
 from unjit.converter.targets.results import Defaults, Port
-from unjit.converter.verify.comparison import Tolerance
+from unjit.converter.verify.comparison import RTOL, Tolerance
 from unjit.converter.wording import listed
 from unjit.passes.fitting import float16
 from unjit.passes.fitting.demands import Values
 from unjit.passes.fitting.exact import made_exact
 from unjit.passes.fitting.kernels import Kernels
+from unjit.passes.fitting.narrowing import in_float32, is_float64_model
 from unjit.passes.fitting.ranges import Range, range_of_dtype
 from unjit.passes.ir.sizes import Dim
 from unjit.passes.small.graph import Node
@@ -34,11 +37,16 @@ class Lowered:
         """`forbidden` matches what the format cannot have in a name."""
         self._job = job
         graph, self._samples = job.lowered(job.given_samples, varying(job.given_samples))
-        self.examples = [sample.inputs for sample in self._samples]
+        self._is_narrowed = is_float64_model(graph)
+        graph = in_float32(graph) if self._is_narrowed else graph
+        self.examples = [
+            [x.to(node.dtype) for x, node in zip(each.inputs, graph.inputs, strict=True)] for each in self._samples
+        ]
         self._exact = made_exact(graph, kernels, self.examples)
         self.graph = self._exact.graph
         names: list[str] = []
-        for name in (*job.input_names, *job.output_names, *["alarms"] * bool(self._exact.alarms)):
+        further = ["counts"] * any(self._exact.counted) + ["alarms"] * bool(self._exact.alarms)
+        for name in (*job.input_names, *job.output_names, *further):
             name = re.sub(forbidden, "_", name)
             while name in names:
                 name = f"_{name}"
@@ -52,9 +60,19 @@ class Lowered:
             [ports.held_as(ports.of(name, node), node, *form) for name, node, form in zip(*side, strict=True)]
             for side in ((self.input_names, graph.inputs, inputs), (self.output_names, graph.outputs, outputs))
         )
-        if self._exact.alarms:
-            results[-1].alarms = list(map(str, self._exact.alarms))
         written = Written(list(map(_bounded, given, graph.inputs, self._exact.takes)), results)
+        written.alarm = (
+            replace(results.pop(), alarms=list(map(str, self._exact.alarms))) if self._exact.alarms else None
+        )
+        written.counts = results.pop() if any(self._exact.counted) else None
+        for port, counted in zip(results, self._exact.counted, strict=True):
+            port.counted = counted or None
+        if self._is_narrowed:
+            written.rtol = RTOL["float32"]
+            written.notes.append("it computes in float32, since the runtime has no float64")
+            for port, x in zip(written.inputs + results, itertools.chain(*self._samples[0]), strict=True):
+                if x.dtype == torch.float64:
+                    port.dtype, port.runtime_dtype = "float64", "float32"
         written.conditions, written.formulas = ports.conditions, ports.wording.formulas
         written.further = further_sample(self._job, graph, further_sizes(graph))
         if ports.notable:
@@ -65,13 +83,20 @@ class Lowered:
         self, where: str, is_half: Callable[[Node], bool], instead: Mapping[Node, Node] | None = None, *, sums: bool
     ) -> Defaults:
         """How far the results are from the recorded ones if these nodes are in float16, and perhaps their sums."""
-        count = len(self._job.output_names)
         got = [float16.simulated(self.graph, inputs, is_half, instead, sums=sums) for inputs in self.examples]
         expected = [sample.outputs for sample in self._samples]
-        comparison = compare(self._job, [each[:count] for each in got], expected, Tolerance(DEFAULTS_TOLERANCE))
-        raises_alarm = any(alarms.any() for each in got for alarms in each[count:])
+        comparison = compare(self._job, list(map(self._results_among, got)), expected, Tolerance(DEFAULTS_TOLERANCE))
+        raises_alarm = bool(self._exact.alarms) and any(each[-1].any() for each in got)
         agrees = not comparison.differences and not raises_alarm
         return Defaults(f"in float16 {where}, by simulation", agrees, comparison.error, DEFAULTS_TOLERANCE)
+
+    def _results_among(self, outputs: Sequence[Tensor]) -> list[Tensor]:
+        results = []
+        for x, counted, like in zip(outputs, self._exact.counted, self._samples[0].outputs, strict=False):
+            for axis, place in counted:
+                x = x.narrow(axis, 0, int(outputs[len(self._exact.counted)][place]))
+            results.append(x.to(like.dtype))
+        return results
 
 
 def _bounded(port: Port, node: Node, takes: Values | Range) -> Port:

@@ -23,6 +23,9 @@ class Port:
     # An input's values, where the target does not take all that its dtype holds.
     range: list[int] | None = None  # the least and the greatest integer
     values: str | None = None  # "finite", "finite or -inf" or "free of NaN"
+    # Only for an output whose size depends on values. `shape` is then the most that it can have. Each pair is such an
+    # axis, and the place in the output `counts` that says how many along it are results.
+    counted: list[list[int]] | None = None
     # Only for the output that is no result: what each of its numbers means, if it is not 0.
     alarms: list[str] | None = None
 
@@ -68,7 +71,9 @@ class TargetResult:
     nnapi: Nnapi | None = None
     notes: list[str] = field(default_factory=list)
     defaults: Defaults | None = None  # where those differ from how it was verified
-    alarm: Port | None = None  # a last output, beside `outputs`
+    counts: Port | None = None  # these two are further outputs, behind `outputs`
+    alarm: Port | None = None
+    rtol: float | None = None  # that it is held to, where the dtype's own does not apply
     duties: list[str] = field(default_factory=list)  # what an app must do, and the script does
     conditions: list[str] = field(default_factory=list)  # on the free sizes, in Python's syntax
     formulas: dict[str, str] = field(default_factory=dict)  # for the names in those and in shapes that no input has
@@ -76,7 +81,7 @@ class TargetResult:
     @classmethod
     def from_json(cls, row: dict[str, Any]) -> TargetResult:
         parts: dict[str, Any] = {side: [Port(**port) for port in row[side]] for side in ("inputs", "outputs")}
-        for name, kind in (("nnapi", Nnapi), ("defaults", Defaults), ("alarm", Port)):
+        for name, kind in (("nnapi", Nnapi), ("defaults", Defaults), ("counts", Port), ("alarm", Port)):
             parts[name] = row.get(name) and kind(**row[name])
         return cls(**row | parts)
 

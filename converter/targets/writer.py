@@ -51,6 +51,7 @@ class Writer(Generic[T]):
         self.weights = Weights()
         self.instead: dict[Node, Node] = {}  # for each node that was written as another
         self.current: Node | None = None  # of the graph's own nodes
+        self.scope: tuple[int, ...] = ()  # of the node that is being written
 
     def write(self) -> list[T]:
         """Returns the outputs, or raises a `Refusal` that names every op that the target lacks."""
@@ -83,7 +84,11 @@ class Writer(Generic[T]):
     def __getitem__(self, node: Node) -> T:
         for new in in_order([node], skip=self._written.__contains__):
             if (new.op != "constant" or new is node) and new not in self._written:
-                self._written[new] = self._write(new)
+                outer, self.scope = self.scope, new.origin.scope if new.origin else self.scope
+                try:
+                    self._written[new] = self._write(new)
+                finally:
+                    self.scope = outer
         return self._written[node]
 
     def number(self, size: Any) -> Node:

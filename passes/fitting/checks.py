@@ -51,13 +51,13 @@ class Checks:
             self._set(x, self.inputs[x].cut_to(bounds))
             self._indices.add(x)
 
-    def within(self, x: Node, low: Dim, high: Dim) -> Node:
+    def within(self, x: Node, low: Dim, high: Dim, meaning: str) -> Node:
         """An index, held within the bounds so that no runtime crashes. If that changes it, the alarm is raised."""
         if self.ranges[x].is_within(Range(range_of_size(low).high, range_of_size(high).low)):
             return x
         case = f"an integer outside {low:,} to {high:,}" if not is_free(low, high) else "an index outside its axis"
         held = make.binary("minimum", make.binary("maximum", x, low), high)
-        self.forbid(make.binary("ne", held, x), case)
+        self.forbid(make.binary("ne", held, x), meaning or case)
         return held
 
     def limit(self, x: Node, largest: float, case: str) -> None:

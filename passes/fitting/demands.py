@@ -16,12 +16,23 @@ from unjit.passes.small.graph import Graph, Node
 from unjit.passes.small.moves import MOVES
 
 ELEMENTWISE = frozenset({*make.UNARY, *make.BINARY, "cast", "where", "clip", "gelu", "gelu_tanh", "leaky_relu", "elu"})
-_ENDS_INFINITY = {*make.COMPARISONS, "clip", "sigmoid", "tanh", "erf", "hardsigmoid", "argmax"}
+_ENDS_INFINITY = {*make.COMPARISONS, "clip", "sigmoid", "tanh", "erf", "hardsigmoid", "argmax", "top_k"}
 _KEEPS_SIGN = MOVES | {"cast", "add", "where", "maximum", "minimum", "amax", "amin", "max_pool", "relu"}
 _PASSES_INFINITY = {"abs", "neg", "sub", "mul", "div", "floor", "ceil", "round", "sqrt", "rsqrt", "exp", "log"}
 _PASSES_INFINITY |= {"leaky_relu", "pow"}
 _TAKES_INFINITY = _ENDS_INFINITY | _KEEPS_SIGN | _PASSES_INFINITY | {"softmax", "sum", "cumsum", "asin", "acos"}
-_JUMPS = {*make.COMPARISONS, "floor", "ceil", "round", "floor_divide", "remainder", "argmax", "quantize"}
+_JUMPS = {
+    *make.COMPARISONS,
+    "floor",
+    "ceil",
+    "round",
+    "floor_divide",
+    "remainder",
+    "argmax",
+    "top_k",
+    "survivors",
+    "quantize",
+}
 
 
 class Values(enum.IntEnum):
@@ -60,8 +71,8 @@ class Demands:
         self.tested_for_nan = feeding(graph, is_nan_test, ELEMENTWISE | MOVES if kernels.selects else MOVES)
 
     def needs_finite(self, node: Node) -> bool:
-        if node.op == "take":
-            return node.inputs[1].data is None and not self._kernels.gathers
+        if node.op == "scatter":
+            return node["how"] in ("add", "mul")
         return node.op not in _TAKES_INFINITY or (node.op == "cast" and not node.dtype.is_floating_point)
 
     def needs_rounding(self, node: Node) -> bool:

@@ -36,12 +36,13 @@ class Exact:
     graph: Graph  # if there are alarms, its last output has one number for each
     takes: list[Values | Range]  # for each input: the kinds of float, or the integers
     alarms: list[Cause]
+    counted: list[list[list[int]]]  # as `Padded` has it. The counts come before the alarms.
 
 
 def made_exact(graph: Graph, kernels: Kernels, examples: Sequence[Sequence[Tensor]]) -> Exact:
     """The inputs take at least what the examples hold. If an example would be rejected, the model is refused."""
     graph = graph.rewritten(lambda node, _: spread(node, *node.inputs) if node.op == "spread" else node)
-    graph = with_usable_sizes(graph, kernels)
+    graph, counted, tests = with_usable_sizes(graph, kernels)
     demands = Demands(graph, kernels)
     columns = dict(zip(graph.inputs, zip(*examples, strict=True), strict=True))
     seen = {node: hull(bound for x in column for bound in range_of_data(x)) for node, column in columns.items()}
@@ -58,7 +59,7 @@ def made_exact(graph: Graph, kernels: Kernels, examples: Sequence[Sequence[Tenso
             checks.narrow_index(node.inputs[0], Range(node["low"], node["high"]))
     exact = _Fitting(graph, kernels, demands, checks, kinds).graph()
     alarms = list(checks.alarms.values())
-    exact.outputs += [make.concat(alarms, 0)] if alarms else []
+    exact.outputs[len(exact.outputs) - tests :] = [make.concat(alarms, 0)] if alarms else []
     obstacles = [
         Obstacle(Origin(f"input {number}"), f"an example outside the integers that it can take, {low:,} to {high:,}")
         for number, (node, (low, high)) in enumerate(checks.inputs.items(), 1)
@@ -67,7 +68,7 @@ def made_exact(graph: Graph, kernels: Kernels, examples: Sequence[Sequence[Tenso
     raised = _raised(exact, list(checks.alarms), examples) if not obstacles else []
     if obstacles := obstacles or [Obstacle(checks.origins[cause], cause.case) for cause in raised]:
         raise Refusal(*obstacles)
-    return Exact(exact, [kinds.get(node, checks.inputs[node]) for node in graph.inputs], list(checks.alarms))
+    return Exact(exact, [kinds.get(node, checks.inputs[node]) for node in graph.inputs], list(checks.alarms), counted)
 
 
 def _kinds(node: Node, examples: Sequence[Tensor], demands: Demands) -> Values:

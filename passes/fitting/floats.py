@@ -20,7 +20,7 @@ from unjit.passes.fitting.demands import Demands, is_nan_test
 from unjit.passes.fitting.flags import Flag, Flags, folded, moved
 from unjit.passes.fitting.kernels import Kernels
 from unjit.passes.fitting.ranges import ANY, FINITE, LARGEST, SMALLEST, Range
-from unjit.passes.small import division, make, windows
+from unjit.passes.small import division, make, sampling, windows
 from unjit.passes.small.evaluate import FUNCTIONS
 from unjit.passes.small.graph import Node
 from unjit.passes.small.moves import MOVES
@@ -58,6 +58,7 @@ class Floats:
             **dict.fromkeys(("amax", "amin"), self._extreme),
             **dict.fromkeys(("sum", "cumsum"), self._sum),
             "softmax": self._softmax,
+            "roi_align": self._roi_align,
             "max_pool": self._max_pool,
         }
 
@@ -67,6 +68,11 @@ class Floats:
         numbers = [operand.number for operand in operands]
         if self._demands.needs_finite(old) or (any(flags) and old.op in ("argmax", "cumsum")):
             numbers, flags = list(map(self._finite, operands)), []
+        elif old.op in ("top_k", "scatter"):
+            self._checks.forbid(
+                self._flags.either(*(flag and make.reduce("amax", flag, range(flag.rank)) for flag in flags)), "a NaN"
+            )
+            flags = []
         node = replace(old, inputs=tuple(numbers))
         if old.op in make.COMPARISONS:
             return Value(self._compare(old, node, self._flags.either(*flags)))
@@ -238,6 +244,14 @@ class Floats:
         )
         least = FUNCTIONS[x.op](x, *(y["data"] for y in lowest))
         return bool((least.amax(axis) > -math.inf).all())
+
+    def _roi_align(self, node: Node, x: Node, boxes: Node) -> Node:
+        for axis in (2, 3) if not node["samples"] else ():
+            _, length = sampling.extent_of_boxes(boxes, axis, node["scale"], is_aligned=node["is_aligned"])
+            self._checks.forbid(
+                self._flags.where(length, "gt", 2 * x.shape[axis]), "a box over twice as long as its image"
+            )
+        return node
 
     def _max_pool(self, node: Node, x: Node) -> Node:
         lowest = self._ranges[x].low

@@ -21,7 +21,7 @@ class Integers:
     def lower(self, node: Node) -> Node:
         """The node's operands have been lowered. Its result is an integer or a truth value."""
         if node.op == "bounded":
-            return self._checks.within(node.inputs[0], node["low"], node["high"])
+            return self._checks.within(node.inputs[0], node["low"], node["high"], node["case"])
         if node.op in ("floor_divide", "remainder"):
             # On the way there is a multiple of the divisor, which may be as large as both operands together.
             first, second = (self._fitting(x, self._largest // 2) for x in node.inputs)
@@ -54,6 +54,9 @@ class Integers:
             shadow = replace(
                 node, inputs=tuple(make.unary("abs", x) if may_cancel else x for x in operands), dtype=torch.float32
             )
+        elif node.op == "scatter":
+            x, values = (make.unary("abs", make.cast(each, torch.float32)) for each in node.inputs[::2])
+            shadow = replace(node, inputs=(x, node.inputs[1], values), dtype=torch.float32)
         else:
             shadow = make.cast(node, torch.float32)
         limit = largest - largest // 1024  # room for the rounding of those floats

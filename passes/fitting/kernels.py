@@ -17,7 +17,7 @@ class Kernels:
     exact: frozenset[str] = frozenset()  # further ops that are right for zeros, infinities and NaN
     selects: bool = False  # its `where` passes over a NaN, and its comparisons can find one
     reads_sizes: bool = False  # a size may depend on the values in a tensor
-    gathers: bool = True  # or else it takes rows by a product, which one infinity in the table spoils
+    suppresses: bool = False  # it has a kernel for NMS
     rounds_quotients: bool = True  # correctly, to the last place
     largest_angle: float = math.inf  # for which sin and cos are right
     lowest_pooled: float = -LARGEST  # the value from which a max pool starts

@@ -180,6 +180,17 @@ def _prod(node: Node, x: Range) -> Range:
     return Range(0 if x.low >= 0 else -size, size)
 
 
+def _places(node: Node, x: Range) -> Range:
+    return Range(0, range_of_size(node.inputs[0].shape[node["axis"]]).high - 1)
+
+
+def _scatter(node: Node, x: Range, indices: Range, values: Range) -> Range:
+    if node["how"] == "add":
+        low, high = _times(values, Range(0, range_of_size(node.inputs[1].shape[node["axis"]]).high))
+        return Range(x.low + low, x.high + high)
+    return FINITE if node["how"] == "mul" else hull([*x, *values])
+
+
 def _matmul(node: Node, first: Range, second: Range) -> Range:
     return _times(_times(first, second), range_of_size(node.inputs[0].shape[-1]))
 
@@ -211,7 +222,9 @@ _RULES: dict[str, Callable[..., Range]] = {
     "constant": lambda node: range_of_data(node["data"]),
     **dict.fromkeys((*MOVES, "mean", "amax", "amin", "max_pool", "avg_pool"), _any_of),
     "resize": lambda node, x: FINITE if "cubic" in node["mode"] else x,
-    "take": lambda node, x, indices: x,
+    **dict.fromkeys(("take", "gather"), lambda node, x, indices: x),
+    "scatter": _scatter,
+    "survivors": lambda node, boxes: Range(0, 1),
     "number": lambda node: range_of_size(node["value"]) if node.dtype == torch.int64 else _unknown(node),
     "arange": lambda node: Range(0, range_of_size(node.shape[0]).high - 1),
     "where": lambda node, condition, yes, no: hull([*yes, *no]),
@@ -233,7 +246,7 @@ _RULES: dict[str, Callable[..., Range]] = {
     **dict.fromkeys(make.COMPARISONS, _compare),
     **dict.fromkeys(("sum", "cumsum"), _sum),
     "prod": _prod,
-    "argmax": lambda node, x: Range(0, range_of_size(node.inputs[0].shape[node["axis"]]).high - 1),
+    **dict.fromkeys(("argmax", "top_k"), _places),
     "softmax": lambda node, x: Range(0, 1),
     "matmul": _matmul,
     **dict.fromkeys(("linear", "conv", "conv_transpose"), _weighted),

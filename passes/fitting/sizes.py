@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import torch
 
+from unjit.passes.fitting.capacities import Padded, depends_on_values, with_capacities
 from unjit.passes.fitting.kernels import Kernels
 from unjit.passes.ir.guards import require
-from unjit.passes.ir.limit import READS_VALUES, SIZED_BY_VALUES, Limit
+from unjit.passes.ir.limit import Limit
 from unjit.passes.ir.sizes import (
-    leaves_in,
     symbolic_in,
 )
 from unjit.passes.small.graph import Graph, Node, Obstacle, Origin, Refusal, in_order, require_known_sizes
@@ -17,26 +17,32 @@ from unjit.passes.small.simplify import settled
 _LARGEST_NUMBER = 2**22  # that a size may be as a value in a tensor, which leaves room to compute with it in float32
 
 
-def with_usable_sizes(graph: Graph, kernels: Kernels) -> Graph:
-    """No tensor may be empty. Nor can a guard be checked that depends on values, since that happens before a call."""
+def with_usable_sizes(graph: Graph, kernels: Kernels) -> Padded:
+    """No size may depend on values, unless the runtime can read it from a tensor. No tensor may be empty."""
     require_known_sizes(graph)
-    obstacles = []
+    try:
+        padded = with_capacities(graph, kernels)
+    except Refusal:
+        if not (kernels.reads_sizes and _only_reads_sizes(graph)):
+            raise
+        padded = Padded(graph, [[] for _ in graph.outputs], 0)
+    graph = padded.graph
     for node in in_order([*graph.inputs, *graph.nodes()]):
         graph.guards.origin = origin = node.origin or Origin("forward")
         try:
-            if not any(leaf.from_data for leaf in leaves_in((node.shape, node.attrs))):
+            if not depends_on_values(node.shape, node.attrs):
                 _require_usable(node)
-            elif not kernels.reads_sizes or node.op == "number":
-                raise Limit(READS_VALUES if node.op == "number" else SIZED_BY_VALUES)
         except Limit as limit:
-            obstacles.append(Obstacle.of(origin, limit))
-            break  # all that follows has such sizes too
-    obstacles = obstacles or [
-        Obstacle(each.origin, READS_VALUES) for each in graph.guards.listed() if each.condition.from_data
-    ]
-    if obstacles:
-        raise Refusal(*obstacles)
-    return settled(graph) if graph.readings else graph
+            raise Refusal(Obstacle.of(origin, limit)) from None
+    return padded._replace(graph=settled(graph)) if graph.readings else padded
+
+
+def _only_reads_sizes(graph: Graph) -> bool:
+    """As a pad does whose amounts are an input."""
+    computes = any(
+        node.op in ("number", "nonzero", "nms") and depends_on_values(node.shape, node.attrs) for node in graph.nodes()
+    )
+    return not computes and not any(guard.condition.from_data for guard in graph.guards.listed())
 
 
 def _require_usable(node: Node) -> None:

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from unjit.passes.ir import bounds, identity
@@ -151,8 +152,26 @@ class Guards:
             if isinstance(key, Term):
                 guard = guard._replace(condition=substituted(key, self._current_leaf, self._current))
             if isinstance(guard.condition, Term) and not (isinstance(key, tuple) and key[0] in self.replaced):
-                found.setdefault(guard.condition, guard)
+                found.setdefault((guard.condition, getattr(guard.origin, "scope", ())), guard)
         return list(found.values())
+
+    @contextmanager
+    def within(self, assumed: Any) -> Iterator[None]:
+        """For code that runs only if a condition holds. What it requires of values is not assumed behind it."""
+        before = set(self._guards)
+        if isinstance(assumed, Term):
+            self._guards.setdefault(assumed, Guard(assumed, True, None))
+        try:
+            yield
+        finally:
+            for key in [key for key in self._guards if key not in before and isinstance(key, Term) and key.from_data]:
+                guard = self._guards.pop(key)
+                if key is not assumed:
+                    self._guards[guard.origin.scope, key] = guard
+
+    def drop(self, leaves: Collection[Term]) -> None:
+        """Forget the guards on leaves that turned out not to be needed."""
+        self._guards = {key: each for key, each in self._guards.items() if each.condition.leaves.isdisjoint(leaves)}
 
     def mark(self) -> None:
         self._marked = dict(self.replaced), dict(self._guards), dict(self._bounds)

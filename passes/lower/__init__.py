@@ -17,6 +17,7 @@ from torch import Tensor
 from unjit.passes.analysis.effects import Effects
 from unjit.passes.analysis.interpreter import Interpreter
 from unjit.passes.ir import Program
+from unjit.passes.lower.control import Control
 from unjit.passes.lower.recorder import Recorder
 from unjit.passes.lower.tape import Tape
 from unjit.passes.lower.walk import Walk
@@ -31,13 +32,18 @@ Run: TypeAlias = Callable[[Interpreter, Sequence[Tensor]], Any]
 AxisNames: TypeAlias = Mapping[tuple[int, int], str]
 
 
-def lower(program: Program, run: Run, examples: Sequence[Sequence[Tensor]], free: AxisNames) -> Graph:
-    """In the small op set. `run` returns a list of tensors and numbers. Raises a `Refusal` where it cannot go on."""
+def lower(
+    program: Program, run: Run, examples: Sequence[Sequence[Tensor]], free: AxisNames, *, with_blocks: bool
+) -> Graph:
+    """In the small op set. `run` returns a list of tensors and numbers. Raises a `Refusal` where it cannot go on.
+
+    `with_blocks`, branches and loops on values become nodes (`control.py`).
+    """
     tape = Tape(len(examples))
     # In inference mode, ops such as `linear` and `lstm` arrive whole.
     with torch.inference_mode(), torch.random.fork_rng(devices=[]):
         inputs = tape.inputs(examples, free)
-        results = run(Walk(Effects(program), tape, Recorder(tape)), inputs)
+        results = run(Walk(Effects(program), tape, Recorder(tape), Control(tape) if with_blocks else None), inputs)
         return settled(without_complex(tape.graph(list(map(tape.node_of, results)))))
 
 

@@ -5,13 +5,15 @@ A view is a function of its parent, applied when it is read. A write to a view g
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.utils.weak import WeakIdKeyDictionary
 
+from unjit.passes.ir.limit import Limit
 from unjit.passes.ir.sizes import (
     is_free,
 )
@@ -23,16 +25,28 @@ PutBack = Callable[[Node, Node], Node]  # the parent, from the view's new value 
 
 
 @dataclass(eq=False)
-class _Owner:
+class Owner:
     """A tensor with memory of its own: a constant, until it has a node."""
 
     constant: Tensor | None
     node: Node | None = None
+    depth: int = 0  # how many blocks were open when it was made
+    is_entangled: bool = False  # whether it shares its memory with another depends on values
+
+
+@dataclass
+class Write:
+    """What a block did to a tensor that was there before it."""
+
+    memory: UntypedStorage
+    old: Node
+    new: Node
+    contents: UntypedStorage  # while the block is open, those from before it. Then, those that it left.
 
 
 @dataclass(eq=False)
 class _View:
-    parent: _Owner | _View
+    parent: Owner | _View
     derive: Derive
     put_back: PutBack
     is_free: bool  # as in `table[: x.size(1)]`, a view of a constant need not be one
@@ -44,6 +58,7 @@ class Memory:
         self._places = WeakIdKeyDictionary()
         self._constants = WeakIdKeyDictionary()
         self._stored = WeakIdKeyDictionary()
+        self.blocks: list[dict[Owner, Write]] = []  # those that are open
 
     def is_traced(self, tensor: Tensor) -> bool:
         """Whether it depends on the model's inputs."""
@@ -58,7 +73,7 @@ class Memory:
         self._stored[tensor] = name
 
     def bind(self, tensor: Tensor, node: Node) -> None:
-        self._places[tensor] = _Owner(None, node)
+        self._places[tensor] = Owner(None, node, len(self.blocks))
 
     def bind_view(self, tensor: Tensor, parent: Tensor, derive: Derive, put_back: PutBack, *, is_free: bool) -> None:
         self._places[tensor] = _View(self._place(parent), derive, put_back, is_free)
@@ -78,15 +93,59 @@ class Memory:
         place = self._place(tensor)
         while isinstance(place, _View):
             node, place = place.put_back(node, self._read(place.parent)), place.parent
-        place.node = node
+        if place.is_entangled:
+            raise Limit("a write to a tensor that, for some values, is another one too")
+        self._change(place, node, tensor.untyped_storage())
+
+    def _change(self, owner: Owner, node: Node, memory: UntypedStorage) -> None:
+        if owner.depth < len(self.blocks):
+            if owner not in self.blocks[-1]:
+                self.blocks[-1][owner] = Write(memory, self._read(owner), node, memory.clone())
+            self.blocks[-1][owner].new = node
+        owner.node = node
+
+    @contextmanager
+    def undone(self) -> Iterator[dict[Owner, Write]]:
+        """Open a block, at whose end the tensors from before it are as they were."""
+        self.blocks.append({})
+        try:
+            yield self.blocks[-1]
+        finally:
+            for owner, write in self.blocks.pop().items():
+                owner.node, before, write.contents = write.old, write.contents, write.memory.clone()
+                write.memory.copy_(before)
+
+    def redo(self, owner: Owner, write: Write, node: Node, *, with_contents: bool) -> None:
+        self._change(owner, node, write.memory)
+        if with_contents:
+            write.memory.copy_(write.contents)
+
+    def note_new(self, tensor: Tensor) -> None:
+        """A constant that a block makes is none of those whose writes outlast it."""
+        if self.blocks and tensor not in self._places and tensor not in self._stored:
+            self._owner(tensor).depth = len(self.blocks)
+
+    def is_older(self, tensor: Tensor) -> bool:
+        """Whether it was there before the block that has just been closed."""
+        return self._owner(tensor).depth <= len(self.blocks)
+
+    def entangle(self, *tensors: Tensor) -> None:
+        for tensor in tensors:
+            self._owner(tensor).is_entangled = True
+
+    def _owner(self, tensor: Tensor) -> Owner:
+        place = self._place(tensor)
+        while isinstance(place, _View):
+            place = place.parent
+        return place
 
     def forget_constants(self) -> None:
         """One of them has been written to."""
         self._constants.clear()
 
-    def _place(self, tensor: Tensor) -> _Owner | _View:
+    def _place(self, tensor: Tensor) -> Owner | _View:
         if tensor not in self._places:
-            self._places[tensor] = _Owner(alias := torch.ops.aten.alias(tensor))
+            self._places[tensor] = Owner(alias := torch.ops.aten.alias(tensor))
             if tensor in self._stored:
                 self._stored[alias] = self._stored[tensor]
         return self._places[tensor]
@@ -98,8 +157,8 @@ class Memory:
             node.attrs["name"] = name or ""
         return self._constants[tensor]
 
-    def _read(self, place: _Owner | _View) -> Node:
-        if isinstance(place, _Owner):
+    def _read(self, place: Owner | _View) -> Node:
+        if isinstance(place, Owner):
             assert place.node or place.constant is not None
             return place.node or self._constant(place.constant)  # type: ignore[arg-type]
         parent = self._read(place.parent)

@@ -117,7 +117,10 @@ class Recorder(Mode):
     def record(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self._ops.append(op)
         try:
-            return self._record(aten.reshape.default if op is aten.view.default else op, args, kwargs)
+            result = self._record(aten.reshape.default if op is aten.view.default else op, args, kwargs)
+            for tensor in tensors_in(result) if self._memory.blocks else ():
+                self._memory.note_new(tensor)
+            return result
         except Limit as limit:
             if len(self._ops) > 1:
                 raise
@@ -156,10 +159,10 @@ class Recorder(Mode):
         if torch.Tag.inplace_view in op.tags:
             self._memory.become(args[0], self._inside(_functional(op), *args, **kwargs))
             return run()
-        if not (is_traced or op.is_view or is_random):
+        if not (is_traced or op.is_view or is_random or (op._schema.is_mutable and self._memory.blocks)):
             if op._schema.is_mutable:
                 self._memory.forget_constants()
-            return run()
+            return run().zero_() if "empty" in kind.partition(".")[0] else run()  # or it would store stray memory
         if op is aten._local_scalar_dense.default:
             return self.numbers_in(None, self.record(aten.reshape.default, [args[0], []], {}))
         if traits.written_arguments(kind) in (("self",), ("out",)):
@@ -212,7 +215,9 @@ class Recorder(Mode):
     def _by_rule(self, rule: Callable[..., Any], result: Any, given: Sequence[Any]) -> Any:
         tensors, unknown = tensors_in(result), []
 
-        def new_size(tensor: Tensor, axis: int) -> Size:
+        def new_size(tensor: Tensor, axis: int, count: Node | None = None) -> Size:
+            if count:
+                return self._tape.value(count, [tensor.size(axis)] * self._tape.guards.examples)
             unknown.append(self._tape.guards.leaf("", [tensor.size(axis)] * self._tape.guards.examples, from_data=True))
             return value_of(unknown[-1])
 
@@ -305,7 +310,7 @@ def _like(node: Node, shape: Sequence[int], dtype: torch.dtype) -> Node:
     return make.cast(node, dtype)
 
 
-def _no_size(_: int) -> Size:
+def _no_size(*_: Any) -> Size:
     raise Limit(SIZED_BY_VALUES)
 
 

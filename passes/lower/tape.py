@@ -49,18 +49,30 @@ class Tape:
         self.readings[leaf] = make.dimension(node, axis)
         return value_of(leaf)
 
-    def value(self, node: Node, values: Sequence[Any], *, from_data: bool = True) -> Any:
+    def value(self, node: Node, values: Sequence[Any], *, from_data: bool = True, is_length: bool = False) -> Any:
         """The one element of a node, as a leaf of the sizes."""
-        leaf = self.guards.leaf("", values, is_length=False, from_data=from_data)
+        leaf = self.guards.leaf("", values, is_length=is_length, from_data=from_data)
         self.readings[leaf] = stamp(node, self.origin)
         return value_of(leaf)
 
     def begin(self, op: str, module: str, *, on_tensors: bool) -> None:
         """What follows comes from this op of the IR."""
-        self.origin = self.guards.origin = Origin(op, module, self._turns[op, module], self._last)
+        self.origin = self.guards.origin = Origin(op, module, self._turns[op, module], self._last, self.origin.scope)
         if on_tensors:
             self._last = self.origin._replace(after=None)
             self._turns[op, module] += 1
+
+    def enter(self, scope: tuple[int, ...]) -> None:
+        self.origin = self.guards.origin = self.origin._replace(scope=scope)
+
+    def mark(self) -> int:
+        return len(self.readings)
+
+    def rewind(self, mark: int) -> None:
+        """Drop the sizes and numbers that were read since then."""
+        self.guards.drop(leaves := list(self.readings)[mark:])
+        for leaf in leaves:
+            del self.readings[leaf]
 
     def shape_of(self, tensor: Tensor) -> Shape:
         return (

@@ -12,22 +12,33 @@ from torch.utils import _pytree as pytree
 
 from unjit.passes.analysis.effects import SMALL, SMALL_LIMIT, Effects
 from unjit.passes.analysis.interpreter import CannotRunError, Interpreter
-from unjit.passes.ir import Arg, Attribute, Method, Module, Op, Value, builtins, traits
+from unjit.passes.ir import Arg, Attribute, Block, Method, Module, Op, Value, builtins, traits
 from unjit.passes.ir.guards import pinned, require
 from unjit.passes.ir.limit import READS_VALUES, Limit
 from unjit.passes.ir.sizes import (
     Symbolic,
     Term,
     apply,
+    example,
     is_free,
+    leaves_in,
     mapped,
 )
 from unjit.passes.lower import numbers
+from unjit.passes.lower.control import Control
 from unjit.passes.lower.tape import Tape
 from unjit.passes.small.graph import Obstacle, Refusal, Shape
 
 _ONLY_MOVE = {"prim::GetAttr", "prim::GetField", "prim::CreateObject", "prim::Uninitialized", "prim::IsInstance"}
 _ONLY_MOVE |= {"prim::ListConstruct", "prim::TupleConstruct", "prim::DictConstruct"}
+_NEW_CONTAINERS = {
+    "prim::ListConstruct",
+    "prim::DictConstruct",
+    "aten::list.t",
+    "aten::slice.t",
+    "aten::add.t",
+    "aten::size",
+}
 _KEYS = ("key", "keys", "idx", "i", "n", "start", "end", "step")  # the arguments that say where an item is
 _MOST_OPS = 1_000_000
 
@@ -49,9 +60,10 @@ class Scribe(Protocol):
 
 
 class Walk(Interpreter):
-    def __init__(self, effects: Effects, tape: Tape, scribe: Scribe) -> None:
+    def __init__(self, effects: Effects, tape: Tape, scribe: Scribe, control: Control | None = None) -> None:
+        """Without a `control`, a branch or a loop on values is refused."""
         super().__init__(effects)
-        self._tape, self._scribe = tape, scribe
+        self._tape, self._scribe, self._control = tape, scribe, control
         self._module, self._count = "", itertools.count()
 
     def call(self, method: Method, args: Mapping[str, Any]) -> list[Any]:
@@ -83,6 +95,8 @@ class Walk(Interpreter):
         try:
             if next(self._count) > _MOST_OPS:
                 raise Limit(f"more than {_MOST_OPS:,} ops in one call")
+            if self._control and (results := self._controlled(self._control, op, args, values)) is not None:
+                return results
             if op.kind == "prim::If":
                 args = {"condition": self._branch(op, args["condition"])}
             if op.kind == "prim::Call" and (results := self._scribe.module(op, args)) is not None:
@@ -93,13 +107,57 @@ class Walk(Interpreter):
         except CannotRunError:
             raise Refusal(Obstacle(self._tape.origin, "")) from None
 
+    def _controlled(self, control: Control, op: Op, args: dict[str, Any], values: dict[Value, Any]) -> Any:
+        """The results, if the op is one that has to do with blocks."""
+        if op.kind == "prim::Loop":
+            return self._loop(control, op, args, values)
+        if (
+            op.kind == "prim::If"
+            and getattr(args["condition"], "from_data", False)
+            and not any(map(_raises, op.blocks))
+        ):
+            if isinstance(condition := self._tape.guards.current(args["condition"]), Term):
+                sides = [functools.partial(self.run_block, block, values=values) for block in op.blocks]
+                return control.branch(op, condition, sides)
+            args["condition"] = condition
+        changed = ["self"] if op.kind == "prim::SetField" else traits.written_arguments(op.kind)
+        for container in [self] if op.kind == "prim::SetAttr" else [args[name] for name in changed]:
+            if not isinstance(container, Tensor):
+                control.require_own(container)
+        if op.kind in _NEW_CONTAINERS:
+            control.note(result := self.compute(op, args))
+            return [result]
+        return None
+
+    def _loop(self, control: Control, op: Op, args: dict[str, Any], values: dict[Value, Any]) -> list[Any]:
+        """It is followed turn by turn for as long as it is certain that there is another."""
+        trips, condition, carried, module = args["trips"], args["condition"], args["carried"], self._module
+        body, plain = functools.partial(self.run_block, op.blocks[0], values=values), Interpreter(self.effects)
+        plain.state, plain.copies = self.state, self.copies
+        for turn in itertools.count():
+            if condition is not False and is_free(trips, condition):
+                self._tape.begin("a loop", module, on_tensors=False)
+                mark, known = self._tape.mark(), {key: example(value) for key, value in values.items()}
+                try:
+                    bodies = body, functools.partial(plain.run_block, op.blocks[0], values=known)
+                    return control.loop(op, trips, condition, turn, carried, bodies)
+                except (Limit, Refusal):
+                    if any(leaf.from_data for leaf in leaves_in((trips, condition))):
+                        raise
+                self._tape.rewind(mark)
+                self._module = module
+                trips, condition = self.plain(trips), self.plain(condition)
+            if not condition or (trips is not None and turn >= trips):
+                break
+            condition, *carried = body([turn, *carried])
+        return list(carried)
+
     def _branch(self, op: Op, condition: Any) -> bool:
         """A branch that only raises is a check, which may also look at values."""
         if not isinstance(condition, Symbolic):
             return condition
         taken, *_ = condition.values
-        other = op.blocks[int(taken)]
-        if any(inner.kind == "prim::RaiseException" for inner in other.ops):
+        if _raises(op.blocks[int(taken)]):
             condition.guards.require(condition if taken else apply("not", condition))
             return taken
         return condition.guards.decide(condition)
@@ -138,6 +196,10 @@ class Walk(Interpreter):
             if isinstance(items, list):
                 items[:] = _pinned(items)
         return super().compute(op, {key: _pinned(arg) if is_free(arg) else arg for key, arg in args.items()})
+
+
+def _raises(block: Block) -> bool:
+    return any(op.kind == "prim::RaiseException" for op in block.ops)
 
 
 def _pinned(value: Any) -> Any:

@@ -20,6 +20,7 @@ from unjit.passes.ops import (
     losses,
     norms,
     ordering,
+    packing,
     pools,
     products,
     recurrent,
@@ -35,7 +36,7 @@ __all__ = ["LAYERS", "RECORDS", "Trait", "has_trait", "is_uneven", "record_of", 
 
 FAMILIES = (
     views, layout, indexing, creation, arithmetic, functions, activations, reductions, ordering, products, attention,
-    convolutions, norms, pools, resizing, regions, recurrent, spectra, losses,
+    convolutions, norms, pools, resizing, regions, recurrent, packing, spectra, losses,
 )  # fmt: skip
 # By the op's name, or by one of its overloads. Without a namespace, the name is aten's.
 RECORDS: dict[str, Record] = {

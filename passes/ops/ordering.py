@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from unjit.passes.analysis.forms import dtypes, ranks
-from unjit.passes.ir.guards import require
 from unjit.passes.ir.sizes import Dim, product_of
 from unjit.passes.ops.record import (
     OP,
@@ -18,15 +17,16 @@ from unjit.passes.ops.record import (
     axis_of,
     each,
 )
+from unjit.passes.ops.reductions import reversed_order
 from unjit.passes.small import make
 from unjit.passes.small.graph import Node
 
 
 def _top(out: Sequence[Result], x: Node, count: Dim, dim: int, largest: bool, *_: Any) -> list[Node]:
     axis, x = axis_of(x, dim), make.with_rank(x, max(x.rank, 1))
-    require("le", count, x.shape[axis])
-    shape, attrs = make.with_size(x.shape, axis, count), {"axis": axis, "largest": largest}
-    return [Node("top_k", (x,), shape, own.dtype, attrs | {"part": part}) for part, own in enumerate(out)]
+    keys = make.cast(x, torch.int32) if x.dtype == torch.bool else x
+    places = make.top_k(keys if largest else reversed_order(keys), axis, count)
+    return [make.gather(x, axis, places), places]
 
 
 def _sort(out: Sequence[Result], x: Node, *settings: Any) -> list[Node]:

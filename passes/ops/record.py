@@ -57,7 +57,7 @@ class Result(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    unknown: Callable[[int], Size]  # a new size for an axis whose length depends on values
+    unknown: Callable[..., Size]  # a new size for an axis whose length depends on values, and perhaps a node has it
 
 
 @dataclass(frozen=True)

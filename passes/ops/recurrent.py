@@ -5,8 +5,12 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from unjit.passes.analysis.forms import dtypes, ranks
 from unjit.passes.ir.limit import Limit
+from unjit.passes.ops import packing
 from unjit.passes.ops.record import (
     OP,
     Args,
@@ -22,28 +26,63 @@ from unjit.passes.small.graph import Node
 from unjit.passes.small.loops import next_state
 
 
-def _recurrent(cell: str, out: Any, x: Node, state: Any, parameters: Any, *settings: Any) -> Any:
-    if isinstance(settings[0], list):
-        raise Limit("a packed sequence")
-    has_bias, layers, _, _, is_bidirectional, batch_first = settings
+def _recurrent(cell: str, out: Any, x: Node, *rest: Any) -> Any:
+    if isinstance(rest[2], list):  # a packed sequence has its batch sizes before the others
+        is_within = packing.steps_within(rest[0])
+        x, *states = _layers(cell, packing.unpacked(x, is_within), is_within, *rest[1:])
+        return [packing.packed(x, is_within, out[0].unknown(0)), *states]
+    *rest, batch_first = rest  # type: ignore[assignment]
+    x, *states = _layers(cell, make.swap(x, 0, 1) if batch_first else x, None, *rest)
+    return [make.swap(x, 0, 1) if batch_first else x, *states]
+
+
+def _layers(cell: str, x: Node, is_within: Node | None, state: Any, parameters: Any, *settings: Any) -> list[Node]:
+    has_bias, layers, _, _, is_bidirectional = settings
     states, directions = state if cell == "lstm" else [state], 1 + is_bidirectional
     if len(parameters) != layers * directions * (2 + 2 * has_bias):
         raise Limit("a projection")
     if any(parameter.data is None for parameter in parameters):
         raise Limit("weights that are computed from the input")
-    x, remaining, finals = make.swap(x, 0, 1) if batch_first else x, iter(parameters), []
+    remaining, finals = iter(parameters), []
     for layer in range(layers):
         outputs = []
         for backwards in range(directions):
             own = [next(remaining).data for _ in range(2 + 2 * has_bias)]
             own += [own[0].new_zeros(len(own[0]))] * (4 - len(own))
             first = [make.part(part, 0, layer * directions + backwards, 1) for part in states]
-            result, steps = make.recurrent(cell, make.flip(x, 0) if backwards else x, first, own), x.shape[0]
-            output = make.part(result, 0, 0, steps)
-            outputs.append(make.flip(output, 0) if backwards else output)
-            finals.append([make.part(result, 0, steps - 1 + row, 1) for row in range(len(states))])
+            output, *last = _one_way(cell, _reversed(x, is_within) if backwards else x, is_within, first, own)
+            outputs.append(_reversed(output, is_within) if backwards else output)
+            finals.append(last)
         x = make.concat(outputs, 2)
-    return [make.swap(x, 0, 1) if batch_first else x, *(make.concat(parts, 0) for parts in zip(*finals, strict=True))]
+    return [x, *(make.concat(parts, 0) for parts in zip(*finals, strict=True))]
+
+
+def _one_way(cell: str, x: Node, is_within: Node | None, first: list[Node], parameters: list[Tensor]) -> list[Node]:
+    """The outputs, and the last states. Behind a sequence's end, one more feature makes an LSTM hold its cell."""
+    steps, (weight, own_weight, *biases) = x.shape[0], parameters
+    if is_within and cell == "lstm":
+        is_there = make.reshape(make.cast(is_within, x.dtype), (*is_within.shape, 1))
+        force = own_weight.abs().sum(1).max() + sum(biases).abs().max() + 40  # type: ignore[union-attr]
+        gates = torch.tensor([-1, 1, 0, 0]).repeat_interleave(own_weight.size(1)) * force
+        x, weight = make.concat([make.mul(x, is_there), make.sub(1, is_there)], 2), torch.column_stack([weight, gates])
+    result = make.recurrent(cell, x, first, [weight, own_weight, *biases])
+    output, last = make.part(result, 0, 0, steps), [make.part(result, 0, steps - 1 + at, 1) for at in range(len(first))]
+    return [output, _at_times(output, _last_times(is_within)) if is_within else last[0], *last[1:]]
+
+
+def _last_times(is_within: Node) -> Node:
+    return make.binary("maximum", make.sub(make.reduce("sum", make.cast(is_within, torch.int64), [0]), 1), 0)
+
+
+def _at_times(x: Node, times: Node) -> Node:
+    return make.gather(x, 0, make.expand(make.reshape(times, (*times.shape, 1)), (*times.shape, x.shape[2])))
+
+
+def _reversed(x: Node, is_within: Node | None) -> Node:
+    """Each sequence within its own length."""
+    if is_within is None:
+        return make.flip(x, 0)
+    return _at_times(x, make.binary("maximum", make.sub(_last_times(is_within), make.places_along(is_within, 0)), 0))
 
 
 def _cell(cell: str, out: Any, x: Node, state: Any, weight: Node, own_weight: Node, *biases: Node | None) -> Any:

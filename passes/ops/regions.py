@@ -9,12 +9,14 @@ import torch
 
 from unjit.passes.analysis.forms import dtypes, ranks
 from unjit.passes.ir.guards import require
+from unjit.passes.ir.limit import Limit
 from unjit.passes.ops.record import (
     OP,
     Result,
     Trait,
     each,
 )
+from unjit.passes.small import make
 from unjit.passes.small.graph import Node
 
 
@@ -26,6 +28,10 @@ def _grid_sample(out: Result, x: Node, grid: Node, mode: int, padding: int, alig
 
 def _nms(out: Result, boxes: Node, scores: Node, overlap: float) -> Node:
     require("eq", boxes.shape[0], scores.shape[0])
+    if overlap < 0:
+        raise Limit("a threshold below zero")
+    starts = make.part(boxes, 1, 0, 2)  # runtimes turn an inverted box round, where torchvision finds it empty
+    boxes = make.concat([starts, make.binary("maximum", make.part(boxes, 1, 2, 2), starts)], 1)
     return Node("nms", (boxes, scores), (out.unknown(0),), torch.int64, {"overlap": overlap})
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,8 +17,10 @@ from unjit.passes.ops.record import (
     Result,
     each,
 )
-from unjit.passes.small import make, pairs
+from unjit.passes.small import fourier, make, pairs
 from unjit.passes.small.graph import Node
+
+_LONGEST_BY_CONVOLUTION = 1024  # of an STFT's window. Its weights then have 4 MB.
 
 
 def _stacked(real: Node, imaginary: Node) -> Node:
@@ -84,23 +87,36 @@ def _stft(x: Tensor, length: int, hop: int | None, width: int | None, window: Te
         return NotImplemented
     if centring and centring[0]:
         x = F.pad(x[None], (length // 2, length // 2), centring[1])[0]
-    frames = x.unfold(-1, length, hop or length // 4) * _full_window(window, width, length, x.dtype)
+    window, hop = _full_window(window, width, length, x.dtype), hop or length // 4
+    if x.dtype == window.dtype == torch.float32 and length <= _LONGEST_BY_CONVOLUTION:
+        basis = fourier.turns(length if is_half is False else length // 2 + 1, length, length) * length ** (
+            -0.5 * is_scaled
+        )
+        weights = (torch.cat([basis.real, basis.imag]).float() * window)[:, None]
+        parts = F.conv1d(x.unsqueeze(-2), weights, stride=hop).chunk(2, -2)
+        return torch.complex(*parts) if gives_complex else torch.stack(parts, -1)
+    frames = x.unfold(-1, length, hop) * window
     transform = torch.fft.rfft if is_half or (is_half is None and not frames.is_complex()) else torch.fft.fft
     spectra = transform(frames, norm="ortho" if is_scaled else None).transpose(-1, -2)
     return spectra if gives_complex or (gives_complex is None and frames.is_complex()) else torch.view_as_real(spectra)
+
+
+def _overlapped(frames: Tensor, hop: int) -> Tensor:
+    """The sum of the columns, each a hop later than the one before."""
+    length, count = frames.shape[-2:]
+    pieces = F.pad(frames, (0, 0, 0, -length % hop)).split(hop, -2)
+    rows = functools.reduce(torch.add, (F.pad(each, (at, len(pieces) - 1 - at)) for at, each in enumerate(pieces)))
+    return rows.mT.flatten(-2)[..., : length + hop * (count - 1)]
 
 
 def _istft(x: Tensor, length: int, hop: int | None, width: int | None, window: Tensor | None, *settings: Any) -> Any:
     is_centred, is_scaled, is_half, wanted, gives_complex = settings
     if gives_complex or is_half is False:
         return NotImplemented
-    window, units = _full_window(window, width, length, x.dtype.to_real()), torch.eye(length, dtype=x.dtype.to_real())
-    frames = torch.fft.irfft(x, length, -2, "ortho" if is_scaled else None)
-    start, weights = length // 2 * is_centred, (units * window)[:, None]
+    window, hop = _full_window(window, width, length, x.dtype.to_real()), hop or length // 4
+    frames, start = torch.fft.irfft(x, length, -2, "ortho" if is_scaled else None), length // 2 * is_centred
     signal, envelope = (
-        F.conv_transpose1d(each, weights, stride=hop or length // 4).squeeze(-2)[
-            ..., start : None if wanted else -start or None
-        ]
+        _overlapped(each * window[:, None], hop)[..., start : None if wanted else -start or None]
         for each in (frames, window[:, None].expand(-1, x.size(-1)))
     )
     result = signal / envelope

@@ -116,6 +116,16 @@ def _pool(node: Node, x: Tensor) -> Tensor:
     )
 
 
+def _survivors(node: Node, boxes: Tensor) -> Tensor:
+    areas, kept, waiting = (boxes[:, 2:] - boxes[:, :2]).prod(1), torch.zeros(len(boxes)), torch.arange(len(boxes))
+    while len(waiting):
+        best, waiting = waiting[0], waiting[1:]
+        sides = boxes[waiting, 2:].minimum(boxes[best, 2:]) - boxes[waiting, :2].maximum(boxes[best, :2])
+        shared, kept[best] = sides.relu().prod(1), 1
+        waiting = waiting[~(shared / (areas[waiting] + areas[best] - shared) > node["overlap"])]
+    return kept
+
+
 def _prod(node: Node, x: Tensor) -> Tensor:
     for axis in node["axes"]:
         x = x.prod(axis, keepdim=True, dtype=x.dtype)
@@ -137,6 +147,11 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "expand": lambda node, x: x.expand(node.shape),
     "flip": lambda node, x: x.flip(node["axis"]),
     "take": lambda node, x, indices: x.index_select(node["axis"], indices.long()),
+    "gather": lambda node, x, indices: x.gather(node["axis"], indices.long()),
+    "top_k": lambda node, x: x.argsort(dim=node["axis"], descending=True, stable=True).narrow(
+        node["axis"], 0, node.shape[node["axis"]]
+    ),
+    "survivors": _survivors,
     "cast": lambda node, x: x.to(node.dtype),
     **{op: _plain(getattr(torch, op, None) or getattr(F, op)) for op in (*make.UNARY, *make.BINARY, *make.COMPARISONS)},
     "gelu": _plain(F.gelu),

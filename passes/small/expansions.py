@@ -11,7 +11,7 @@ import torch
 
 from unjit.passes.ir.limit import Limit
 from unjit.passes.ir.sizes import product_of
-from unjit.passes.small import division, loops, make, moves, resampling, windows
+from unjit.passes.small import division, fourier, loops, make, moves, ordering, resampling, sampling, windows
 from unjit.passes.small.graph import Node, Shape
 from unjit.passes.small.make import add, div, mul, sub, unary
 from unjit.passes.small.moves import around
@@ -21,8 +21,6 @@ from unjit.passes.small.moves import around
 
 def _erf(node: Node, x: Node) -> Node:
     """Abramowitz and Stegun's formula 7.1.26, which is within 1.5e-7."""
-    if x.dtype == torch.float64:
-        raise Limit("float64")
     t = div(1, add(mul(unary("abs", x), 0.3275911), 1))
     series = mul(t, 1.061405429)
     for coefficient in (-1.453152027, 1.421413741, -0.284496736, 0.254829592):
@@ -58,6 +56,22 @@ def _round(node: Node, x: Node) -> Node:
     rest, is_odd = sub(make.clip(x, -(2.0**23), 2.0**23), below), sub(below, mul(unary("floor", mul(below, 0.5)), 2))
     is_over, is_half = (make.cast(make.binary(test, rest, 0.5), x.dtype) for test in ("gt", "eq"))
     return add(unary("floor", x), add(is_over, mul(is_half, is_odd)))
+
+
+def _atan(node: Node, x: Node) -> Node:
+    """Halving the angle three times brings it near enough to zero for a short series."""
+    x = make.clip(x, -1e9, 1e9)
+    for _ in range(3):
+        x = div(x, add(unary("sqrt", add(mul(x, x), 1)), 1))
+    square, series = mul(x, x), make.cast(8 / 9, x.dtype)
+    for coefficient in (-8 / 7, 8 / 5, -8 / 3, 8):
+        series = add(mul(series, square), coefficient)
+    return mul(series, x)
+
+
+def _angle(node: Node, x: Node) -> Node:
+    other = unary("sqrt", mul(sub(1, x), add(x, 1)))
+    return make.binary("atan2", *((x, other) if node.op == "asin" else (other, x)))
 
 
 def _atan2(node: Node, y: Node, x: Node) -> Node:
@@ -156,11 +170,16 @@ def _normalize(node: Node, x: Node) -> Node:
 EXPANSIONS: dict[str, Callable[..., Node]] = {
     **moves.EXPANSIONS,
     **windows.EXPANSIONS,
+    **ordering.EXPANSIONS,
+    **sampling.EXPANSIONS,
+    "Fourier transform": fourier.by_matrices,
     "resize": resampling.by_matrices,
     "recurrent": loops.unrolled,
     "arange": lambda node: sub(make.along("cumsum", Node("ones", (), node.shape, torch.float32), 0), 1),
     "exact_div": lambda node, first, second: division.rounded_correctly(first, second, div(first, second)),
     "atan2": _atan2,
+    "atan": _atan,
+    **dict.fromkeys(("asin", "acos"), _angle),
     "leaky_relu": lambda node, x: add(unary("relu", x), mul(make.binary("minimum", x, 0), node["slope"])),
     "neg": lambda node, x: mul(x, -1),
     "abs": lambda node, x: make.binary("maximum", x, unary("neg", x)),

@@ -23,6 +23,7 @@ class Origin(NamedTuple):
     module: str = ""
     turn: int = 0  # how many tensor ops of that name ran in that module before
     after: Origin | None = None  # the last tensor op before it
+    scope: tuple[int, ...] = ()  # the blocks of branches and loops on values that it lies in, from the outermost on
 
 
 REFUSED = "refused"  # a node that stands for what an op without a lowering gave. It has an `obstacle`.

@@ -33,6 +33,7 @@ BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor")
 COMPARISONS = sizes.COMPARISONS
 REDUCTIONS = ("sum", "mean", "prod", "amax", "amin")
 LAYOUT = ("reshape", "transpose", "slice", "pad", "concat")
+WEIGHTS = ("weight", "bias", "parameters")  # the attributes that hold tensors
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _FOLDED = {*BINARY, *COMPARISONS, "where"} - {"div"}  # which rounds integers in a runtime
 _NODE_OPS = {"truediv": "div", "floordiv": "floor_divide", "mod": "remainder", "min": "minimum", "max": "maximum"}
@@ -130,6 +131,10 @@ def crop(x: Node, spans: Sequence[Span]) -> Node:
     shape = tuple(span.length for span in spans)
     if 0 in shape and not is_free(shape):
         return constant(torch.empty(fixed(shape), dtype=x.dtype))
+    if x.op == "slice" and shape == (1,) and spans[0].start == 0:  # a first element is often known
+        return part(x.inputs[0], 0, x["spans"][0].start, 1)
+    if x.op == "concat" and shape == x.inputs[0].shape and all(span[::2] == (0, 1) for span in spans):
+        return x.inputs[0]
     if x.data is not None and not is_free(spans):
         return constant(x.data[tuple(slice(span.start, span.stop, span.step) for span in spans)])
     return x if shape == x.shape else like("slice", x, shape, spans=tuple(spans))
@@ -228,14 +233,9 @@ def _counts_up(x: Node) -> bool:
 
 def gather(x: Node, axis: int, indices: Node) -> Node:
     """As torch's, for indices that are known to be within the axis."""
-    terms = [indices if at == axis else places_along(indices, at) for at in range(x.rank)]
-    places = cast(0, torch.int64)
-    for at, term in enumerate(terms):
-        if at == axis or indices.shape[at] != 1:
-            stride = product_of(x.shape[at + 1 :])
-            term = cast(term, torch.int64) if stride == 1 else mul(cast(term, torch.int64), stride)
-            places = term if not places.rank else add(places, term)
-    return take(reshape(x, [product_of(x.shape)]), 0, expand(places, indices.shape))
+    if all(size == 1 for size in with_size(x.shape, axis)):
+        return reshape(take(reshape(x, [x.shape[axis]]), 0, indices), indices.shape)
+    return Node("gather", (x, cast(indices, torch.int64)), indices.shape, x.dtype, {"axis": axis})
 
 
 def scatter(x: Node, axis: int, indices: Node, values: Node, how: str = "none") -> Node:
@@ -251,14 +251,14 @@ def scatter(x: Node, axis: int, indices: Node, values: Node, how: str = "none") 
     )
 
 
-def bounded(x: Node, low: Dim, high: Dim) -> Node:
-    """Integers that are rejected outside these bounds."""
+def bounded(x: Node, low: Dim, high: Dim, case: str = "") -> Node:
+    """Integers that are rejected outside these bounds. `case` says what such a one means, if it is no index."""
     if 0 in x.shape:
         return x
     if (extent := _extent(x)) is None:
-        return like("bounded", x, x.shape, low=low, high=high)
+        return like("bounded", x, x.shape, low=low, high=high, case=case)
     if example(extent[0]) < example(low) or example(extent[1]) > example(high):
-        raise Limit(f"an integer outside {example(low):,} to {example(high):,}")
+        raise Limit(case or f"an integer outside {example(low):,} to {example(high):,}")
     require("ge", extent[0], low)
     require("le", extent[1], high)
     return x
@@ -377,6 +377,14 @@ def reduce(op: str, x: Node, axes: Sequence[int]) -> Node:
 def argmax(x: Node, axis: int) -> Node:
     require("ge", x.shape[axis], 1)
     return Node("argmax", (x,), with_size(x.shape, axis, 1), torch.int64, {"axis": axis})
+
+
+def top_k(x: Node, axis: int, count: Dim) -> Node:
+    """The places of so many greatest elements, from the greatest on. Of equal ones, the first comes first."""
+    require("le", count, x.shape[axis])
+    if count == 0 or x.shape[axis] == 1:
+        return full(with_size(x.shape, axis, count), 0, torch.int64)
+    return Node("top_k", (x,), with_size(x.shape, axis, count), torch.int64, {"axis": axis})
 
 
 def along(op: str, x: Node, axis: int, **attrs: bool) -> Node:

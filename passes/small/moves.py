@@ -17,7 +17,7 @@ from unjit.passes.small.graph import Node
 from unjit.passes.small.make import mul, sub
 
 # These only put elements in other places, so they keep any value, and any range.
-MOVES = frozenset({*make.LAYOUT, "expand", "flip", "take", "pixel_shuffle"})
+MOVES = frozenset({*make.LAYOUT, "expand", "flip", "take", "gather", "pixel_shuffle"})
 
 _MOST_PIECES = 256  # that a fixed choice of indices is cut into
 
@@ -129,6 +129,23 @@ def _take(node: Node, x: Node, indices: Node) -> Node:
     return make.concat([pieces[run] for run in runs], node["axis"])
 
 
+def _gather(node: Node, x: Node, indices: Node) -> Node:
+    """By each element's place in the whole. If the indices repeat along the axes behind, whole rows are taken."""
+    axis = node["axis"]
+    if indices.op == "expand" and x.shape[axis + 1 :] == node.shape[axis + 1 :]:
+        own = indices.inputs[0].shape
+        indices = indices.inputs[0] if set(own[axis + 1 :]) == {1} else indices
+    rank = axis + 1 if indices is not node.inputs[1] else x.rank
+    places = indices = make.reshape(indices, indices.shape[:rank])
+    places = places if product_of(x.shape[axis + 1 : rank]) == 1 else mul(places, product_of(x.shape[axis + 1 : rank]))
+    for at in range(rank):
+        if at != axis and node.shape[at] != 1:
+            starts = make.reshape(make.arange(node.shape[at]), make.with_size([1] * rank, at, node.shape[at]))
+            places = make.add(places, mul(starts, product_of(x.shape[at + 1 : rank])))
+    rows = make.reshape(x, (product_of(x.shape[:rank]), *x.shape[rank:]))
+    return make.take(rows, 0, make.expand(places, node.shape[:rank]))
+
+
 def _pixel_shuffle(node: Node, x: Node) -> Node:
     (count, channels), factor = node.shape[:2], node["factor"]
     blocks = make.reshape(x, (count * channels, factor, factor, *x.shape[2:]))
@@ -143,5 +160,6 @@ EXPANSIONS: dict[str, Callable[..., Node]] = {
     "expand": _expand,
     "flip": _flip,
     "take": _take,
+    "gather": _gather,
     "pixel_shuffle": _pixel_shuffle,
 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -92,19 +92,23 @@ def _nearest(node: Node, x: Node, axis: int) -> Node:
     return make.take(x, axis, make.cast(places, torch.int64))
 
 
+def tap_weights(rest: Node, mode: str) -> Iterator[tuple[int, Node]]:
+    """For a place that is `rest` behind an element: each neighbour's offset from that, and its weight."""
+    for tap in (0, 1) if mode == "linear" else (-1, 0, 1, 2):
+        gap = unary("abs", sub(rest, tap))
+        if mode == "linear":
+            yield tap, rest if tap else sub(1, rest)
+        elif tap in (0, 1):
+            yield tap, add(mul(mul(sub(mul(gap, _CUBIC + 2), _CUBIC + 3), gap), gap), 1)
+        else:
+            yield tap, mul(mul(mul(sub(gap, 1), sub(gap, 2)), sub(gap, 2)), _CUBIC)
+
+
 def _blended(node: Node, x: Node, axis: int) -> Node:
     places = _places(node, axis, 0) if node["align_corners"] else sub(_places(node, axis, 0.5), 0.5)
     places = make.binary("maximum", places, 0) if node["mode"] == "linear" else places
-    below = unary("floor", places)
-    rest, terms = sub(places, below), []
-    for tap in (0, 1) if node["mode"] == "linear" else (-1, 0, 1, 2):
-        gap = unary("abs", sub(rest, tap))
-        if node["mode"] == "linear":
-            weight = sub(1, gap)
-        elif tap in (0, 1):
-            weight = add(mul(mul(sub(mul(gap, _CUBIC + 2), _CUBIC + 3), gap), gap), 1)
-        else:
-            weight = mul(mul(mul(sub(gap, 1), sub(gap, 2)), sub(gap, 2)), _CUBIC)
+    below, terms = unary("floor", places), []
+    for tap, weight in tap_weights(sub(places, below), node["mode"]):
         index = make.binary("minimum", make.binary("maximum", add(below, tap), 0), x.shape[axis] - 1)
         weight = make.reshape(make.cast(weight, x.dtype), make.with_size([1] * x.rank, axis, node.shape[axis]))
         terms.append(mul(make.take(x, axis, make.cast(index, torch.int64)), weight))

@@ -77,17 +77,40 @@ def _conv(node: Node, x: Node) -> Node:
     return make.swap(make.reshape(total, (x.shape[0], depth, *total.shape[1:])), 1, 2)
 
 
-def _conv_transpose(node: Node, x: Node) -> Node:
-    """Zeros between the elements, then a convolution with the mirrored kernel."""
-    for axis, step in enumerate(node["stride"], 2):
+def _with_zeros_between(x: Node, stride: make.Steps) -> Node:
+    for axis, step in enumerate(stride, 2):
         size = x.shape[axis]
         if step > 1:
             rows = make.reshape(x, (1, product_of(x.shape[: axis + 1]), 1, product_of(x.shape[axis + 1 :])))
             spread = make.reshape(make.pad_axis(rows, 2, (0, step - 1)), make.with_size(x.shape, axis, size * step))
             x = make.part(spread, axis, 0, (size - 1) * step + 1)
+    return x
+
+
+def _conv_transpose(node: Node, x: Node) -> Node:
+    """Zeros between the elements, then a convolution with the mirrored kernel."""
+    x = _with_zeros_between(x, node["stride"])
     weight, dilation = node["weight"].flip(list(range(2, x.rank))), node["dilation"]
     padding = [(reach - 1, reach - 1) for reach in make.reach_of(weight.shape[2:], dilation)]
     return make.conv(x, weight, node["bias"], (1,) * len(dilation), padding, dilation, node["groups"])
+
+
+def _by_computed_weights(node: Node, x: Node, weight: Node) -> Node:
+    """What each tap of the kernel sees becomes further channels, which one product then sums."""
+    kernel, groups = make.fixed(weight.shape[2:]), node["groups"]
+    if "padding" not in node.attrs:  # it is transposed
+        turned = make.swap(make.reshape(weight, (groups, -1, *weight.shape[1:])), 1, 2)
+        weight = functools.reduce(make.flip, range(2, x.rank), make.reshape(turned, (node.shape[1], -1, *kernel)))
+        padding = tuple((reach - 1, reach - 1) for reach in make.reach_of(kernel, node["dilation"]))
+        attrs = node.attrs | {"padding": padding, "stride": (1,) * len(kernel)}
+        return replace(node, inputs=(_with_zeros_between(x, node["stride"]), weight), attrs=attrs)
+    x, window = make.pad(x, node["padding"]), replace(node, attrs=node.attrs | {"kernel": kernel})
+    for axis in range(2, x.rank):
+        taps = [make.reshape(tap, (tap.shape[0] * tap.shape[1], 1, -1)) for tap in taps_of(window, x, axis)]
+        shape = make.with_size(make.with_size(x.shape, axis, node.shape[axis]), 1, x.shape[1] * len(taps))
+        x = make.reshape(make.concat(taps, 1), shape)
+    columns = make.reshape(x, (x.shape[0], groups, x.shape[1] // groups, product_of(node.shape[2:])))
+    return make.reshape(make.matmul(make.reshape(weight, (1, groups, -1, columns.shape[2])), columns), node.shape)
 
 
 def _pool(node: Node, x: Node) -> Node:
@@ -121,6 +144,7 @@ def max_of_taps(node: Node, fill: float) -> Node:
 
 EXPANSIONS: dict[str, Callable[..., Node]] = {
     "conv": _conv,
+    "convolution by computed weights": _by_computed_weights,
     "conv_transpose": _conv_transpose,
     "max_pool": _pool,
     "avg_pool": _pool,

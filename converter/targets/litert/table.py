@@ -16,7 +16,7 @@ from unjit.passes.fitting.float16 import LARGEST_HALF
 from unjit.passes.fitting.kernels import Kernels
 from unjit.passes.ir.limit import Limit
 from unjit.passes.ir.sizes import is_free, least, most, product_of
-from unjit.passes.small import expansions, loops, make, moves, resampling
+from unjit.passes.small import expansions, loops, make, moves, ordering, resampling
 from unjit.passes.small.graph import Node
 
 _NHWC = (0, 2, 3, 1)
@@ -29,6 +29,7 @@ KERNELS = Kernels(
     largest_integer=2**31 - 1,
     exact=frozenset({"div"}),
     selects=True,
+    suppresses=True,
     largest_angle=2**20,
     lowest_pooled=-1e4,  # on the GPU
 )
@@ -228,8 +229,30 @@ def _argmax(model: Model, node: Node) -> Held:
     return _plain(model, node, model.add("ARG_MAX", [image, [2]], make.with_size(image.shape, 2), torch.int32, options))
 
 
+def _top_k(model: Model, node: Node) -> Held | Node:
+    if rows := ordering.on_rows(node):
+        return rows
+    inputs = [model.ordered(node.inputs[0]), model.ordered(make.cast(node.shape[1], torch.int64))]
+    values, places = Operand(node.shape, inputs[0].dtype), Operand(node.shape, torch.int32)
+    model.operators.append(Operator("TOPK_V2", inputs, values, ("TopKV2", {}), [places]))
+    return _plain(model, node, places)
+
+
+def _survivors(model: Model, node: Node) -> Held | Node:
+    """The kernel also drops a box at just the threshold, and fills its list up with 0, the box that always stays."""
+    (boxes,), (count,) = node.inputs, node.shape
+    overlap = torch.tensor(node["overlap"]).float().nextafter(torch.tensor(2.0)).clamp_max(1)
+    scores = make.cast(make.sub(count, make.arange(count)), torch.float32)
+    settings = [make.cast(count, torch.int64), make.constant(overlap), make.cast(0, torch.float32)]
+    inputs, places = list(map(model.ordered, (boxes, scores, *settings))), Operand(node.shape, torch.int32)
+    model.operators.append(Operator("NON_MAX_SUPPRESSION_V4", inputs, places, None, [Operand((), torch.int32)]))
+    inputs = [model.reshaped(places, (count, 1)), model.ordered(make.full([count], 1, torch.float32))]
+    marks = model.add("SCATTER_ND", [*inputs, [count]], node.shape, torch.float32)
+    return _plain(model, node, model.add("MINIMUM", [marks, model.constant(torch.tensor(1.0))], node.shape))
+
+
 def _cumsum(model: Model, node: Node) -> Held:
-    if not is_free(node.shape[node["axis"]]):
+    if not is_free(length := node.shape[node["axis"]]) and (int(length) <= 1024 or node.dtype.is_floating_point):
         raise Limit("a fixed length, for which a few sums stay on an accelerator")
     order = model.shared_order(node)
     axis = model.constant(torch.tensor(order.index(node["axis"])))
@@ -403,6 +426,8 @@ TABLE: dict[str, Callable[[Model, Node], Held | Node]] = {
     "gelu": partial(_elementwise, "GELU", ("Gelu", {"approximate": False})),
     **{op: partial(_reduce, kind) for op, kind in _REDUCTIONS.items()},
     "argmax": _argmax,
+    "top_k": _top_k,
+    "survivors": _survivors,
     "softmax": _softmax,
     "cumsum": _cumsum,
     "linear": _linear,

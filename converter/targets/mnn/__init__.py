@@ -29,7 +29,7 @@ def write(job: Job, folder: Path) -> Written:
     )
     if sum(data.nbytes for data in model.constants.values()) > file.EMBEDDED_BYTES:
         raise UnsupportedError("the weights take more than the 2 GB of a flatbuffer")
-    file.save(model, results, list(map(declared, written.inputs)), written.outputs, source)
+    file.save(model, results, list(map(declared, written.inputs)), written.all_outputs, source)
     options = ["--modelFile", source, "--MNNModel", result, *["--fp16"] * half]
     printed = RUNTIME.call(Path(__file__).with_name("convert.py"), *options)
     if not result.exists():  # the converter reports success regardless

@@ -16,7 +16,7 @@ from unjit.converter.targets.writer import as_int32, image_of, with_kept_sizes, 
 from unjit.passes.fitting.kernels import Kernels
 from unjit.passes.ir.limit import Limit
 from unjit.passes.ir.sizes import is_free, product_of
-from unjit.passes.small import division, expansions, make, moves, resampling
+from unjit.passes.small import division, expansions, make, moves, ordering, resampling, sampling
 from unjit.passes.small.graph import Node, Shape
 
 OPSET = 17
@@ -185,6 +185,22 @@ def _resize(out: Model, node: Node) -> str:
     return layers.resized(out, node)
 
 
+def _top_k(out: Model, node: Node) -> str | Node:
+    keys = make.cast(node.inputs[0], torch.float32)
+    return ordering.on_rows(node) or out.several("TopK", 2, keys, node.shape[1:], axis=-1)[1]
+
+
+def _scatter(out: Model, node: Node) -> str:
+    if node["how"] != "none":
+        raise Limit("a reduction")
+    return plain("ScatterElements", out, node, axis=node["axis"])
+
+
+def _grid_sample(out: Model, node: Node) -> str:
+    settings = {"mode": "bilinear", "padding_mode": node["padding"], "align_corners": int(node["align_corners"])}
+    return out.add("GridSample", *sampling.plain_operands(node), **settings)
+
+
 def _recurrent(out: Model, node: Node) -> str:
     if node["cell"] == "rnn_relu":
         raise Limit("this cell")
@@ -231,4 +247,7 @@ TABLE: dict[str, Row] = {
     "avg_pool": partial(_pool, "AveragePool"),
     "resize": _resize,
     "recurrent": _recurrent,
+    "top_k": _top_k,
+    "scatter": _scatter,
+    "grid_sample": _grid_sample,
 }

@@ -38,7 +38,7 @@ def _matmul(net: Net, node: Node) -> Blob:
     return net.add("MatMul", [net.floats(x, (*batch, *x.shape[-2:])) for x in node.inputs], (*batch, *node.shape[-2:]))
 
 
-def _by_axis(keys: Sequence[int], values: Sequence[int]) -> dict[int, int]:
+def by_axis(keys: Sequence[int], values: Sequence[int]) -> dict[int, int]:
     """The keys are those for width, height and depth."""
     return dict(zip(keys, reversed(values), strict=False))
 
@@ -55,11 +55,11 @@ def _conv(net: Net, node: Node) -> Blob | Node:
         return windows.batch_as_height(node)
     weight, is_grouped = node["weight"], node["groups"] > 1
     settings = {0: len(weight), 5: 1, 6: weight.numel()} | ({7: node["groups"]} if is_grouped else {})
-    settings |= _by_axis((1, 11, 21), weight.shape[2:])
-    settings |= _by_axis((2, 12, 22), node["dilation"]) | _by_axis((3, 13, 23), node["stride"])
+    settings |= by_axis((1, 11, 21), weight.shape[2:])
+    settings |= by_axis((2, 12, 22), node["dilation"]) | by_axis((3, 13, 23), node["stride"])
     if node.op == "conv":
         before, after = zip(*node["padding"], strict=True)
-        settings |= _by_axis((4, 14, 24), before) | _by_axis((15, 16, 17), after)
+        settings |= by_axis((4, 14, 24), before) | by_axis((15, 16, 17), after)
     kind = ("Convolution" if node.op == "conv" else "Deconvolution") + "DepthWise" * is_grouped
     if node.op == "conv" and node.rank < 5 and net.is_shared(weight):
         data = [net.floats(make.constant(x), x.shape) for x in (weight, node["bias"])]
@@ -67,12 +67,25 @@ def _conv(net: Net, node: Node) -> Blob | Node:
     return _spatial(kind, net, node, settings, [net.tagged(weight), raw(node["bias"])])
 
 
+def _by_computed_weights(net: Net, node: Node) -> Blob:
+    x, weight = node.inputs
+    if "padding" not in node.attrs or node.rank > 4 or node.shape[0] != 1:
+        raise Limit("this case")
+    before, after = zip(*node["padding"], strict=True)
+    settings = {19: 1} | by_axis((2, 12), node["dilation"]) | by_axis((3, 13), node["stride"])
+    settings |= (
+        by_axis((4, 14), before) | by_axis((15, 16), after) | ({7: node["groups"]} if node["groups"] > 1 else {})
+    )
+    kind = "Convolution" + "DepthWise" * (node["groups"] > 1) + "1D" * (node.rank == 3)
+    return net.add(kind, [net.floats(x, x.shape[1:]), net.floats(weight, weight.shape)], node.shape[1:], settings)
+
+
 def _pool(code: int, net: Net, node: Node) -> Blob | Node:
     if node.shape[0] != 1:
         return windows.batch_as_channels(node)
     before, after = zip(*node["padding"], strict=True)
-    settings = {0: code, 5: 1} | _by_axis((1, 11, 21), node["kernel"]) | _by_axis((2, 12, 22), node["stride"])
-    return _spatial("Pooling", net, node, settings | _by_axis((3, 13, 23), before) | _by_axis((14, 15, 16), after))
+    settings = {0: code, 5: 1} | by_axis((1, 11, 21), node["kernel"]) | by_axis((2, 12, 22), node["stride"])
+    return _spatial("Pooling", net, node, settings | by_axis((3, 13, 23), before) | by_axis((14, 15, 16), after))
 
 
 def _resize(net: Net, node: Node) -> Blob | Node:
@@ -124,6 +137,7 @@ ROWS: dict[str, Callable[[Net, Node], Blob | Node]] = {
     "linear": _linear,
     "matmul": _matmul,
     **dict.fromkeys(("conv", "conv_transpose"), _conv),
+    "convolution by computed weights": _by_computed_weights,
     "max_pool": partial(_pool, 0),
     "avg_pool": partial(_pool, 1),
     "resize": _resize,

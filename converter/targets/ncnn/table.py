@@ -10,25 +10,22 @@ from typing import Any
 
 import torch
 
-from unjit.converter.targets.ncnn import layers
+from unjit.converter.targets.ncnn import layers, sampling
 from unjit.converter.targets.ncnn.files import raw
 from unjit.converter.targets.ncnn.net import MOST_AXES, Blob, Net, mat_shape, sizes, spare_axes
 from unjit.converter.targets.writer import cuts_of
 from unjit.passes.fitting.kernels import Kernels
-from unjit.passes.ir.guards import require
 from unjit.passes.ir.limit import Limit
 from unjit.passes.ir.sizes import is_free, product_of
-from unjit.passes.small import division, expansions, make, moves
+from unjit.passes.small import division, expansions, make
 from unjit.passes.small.graph import Node
 
 _LARGEST = torch.finfo(torch.float32).max  # a setting cannot be infinite
 _UNSET = -233  # as a setting
-_MOST_ROWS_BY_PRODUCT = 4096  # of a table whose rows are picked by a product with one-hot vectors
 
 KERNELS = Kernels(
     largest_integer=2**24,
     exact=frozenset({"div", "exp", "log"}),
-    gathers=False,
     rounds_quotients=False,
     largest_angle=2**20,
 )
@@ -116,21 +113,6 @@ def _expand(net: Net, node: Node) -> Blob:
     return _plain(net, node, "Tile", spare, {2: make.fixed(repeats[spare:])})
 
 
-def _take(net: Net, node: Node) -> Blob | Node:
-    (x, indices), axis = node.inputs, node["axis"]
-    rows, words = x.shape[axis], indices.shape[0]
-    if indices.data is None and x.data is not None and axis == 0 and net[indices].is_int32:
-        width = x.data[0].numel()
-        settings = {0: width, 1: rows, 2: 0, 3: x.data.numel()}
-        return net.add("Embed", [net.reshaped(net[indices], (words,))], (words, width), settings, [net.tagged(x.data)])
-    if indices.data is not None or (isinstance(rows, int) and rows > _MOST_ROWS_BY_PRODUCT):
-        raise Limit("computed indices")
-    require("le", rows, _MOST_ROWS_BY_PRODUCT)
-    one_hot = make.cast(make.binary("eq", make.reshape(indices, (words, 1)), make.arange(rows)), torch.float32)
-    table = make.cast(make.reshape(x, (rows, -1)) if axis == 0 else moves.around(x, axis), torch.float32)
-    return make.reshape(make.matmul(one_hot, table), node.shape)
-
-
 # Elementwise
 
 
@@ -184,13 +166,6 @@ def _pow(net: Net, node: Node) -> Blob | Node:
     return make.unary("exp", make.mul(make.unary("log", base), exponent))
 
 
-def _angle(net: Net, node: Node) -> Node:
-    """On ARM, its own asin and acos are off by 5e-4 near 1."""
-    (x,) = node.inputs
-    other = make.unary("sqrt", make.mul(make.sub(1, x), make.add(x, 1)))
-    return make.binary("atan2", *((x, other) if node.op == "asin" else (other, x)))
-
-
 def _atan2(net: Net, node: Node) -> Node:
     """On x86 it takes -0 for 0."""
     first, second = node.inputs
@@ -232,6 +207,7 @@ def _normalize(net: Net, node: Node) -> Blob:
     return net.add("LayerNorm", [net.floats(node.inputs[0], shape)], shape, settings, weights)
 
 
+# Not asin and acos, which on ARM are off by 5e-4 near 1.
 _UNARY_CODES = {"abs": 0, "neg": 1, "floor": 2, "ceil": 3, "sqrt": 5, "sin": 9, "cos": 10}
 _UNARY_CODES |= {"tan": 11, "atan": 14, "tanh": 16, "round": 18}
 # The second is for when the operands have changed places.
@@ -250,7 +226,6 @@ TABLE: dict[str, Callable[[Net, Node], Blob | Node]] = {
     "concat": partial(_along, "Concat", lambda axis: {0: axis}),
     "expand": _expand,
     "flip": partial(_along, "Flip", lambda axis: {0: [axis]}),
-    "take": _take,
     "cast": _cast,
     **{op: partial(_elementwise, "UnaryOp", {0: code}) for op, code in _UNARY_CODES.items()},
     "relu": partial(_activation, "ReLU", 1, lambda node: []),
@@ -261,7 +236,6 @@ TABLE: dict[str, Callable[[Net, Node], Blob | Node]] = {
     "plain_mish": partial(_elementwise, "Mish", {}),
     "exp": partial(_elementwise, "Exp", {}),  # UnaryOp's own are wrong at zero and infinity
     "log": partial(_elementwise, "Log", {}),
-    **dict.fromkeys(("asin", "acos"), _angle),
     "hardswish": partial(_activation, "HardSwish", 6, lambda node: [1 / 6, 0.5]),
     "hardsigmoid": partial(_elementwise, "HardSigmoid", {0: 1 / 6, 1: 0.5}),
     "silu": partial(_elementwise, "Swish", {}),
@@ -282,4 +256,5 @@ TABLE: dict[str, Callable[[Net, Node], Blob | Node]] = {
     "cumsum": partial(_along, "CumulativeSum", lambda axis: {0: axis}),
     "normalize": _normalize,
     **layers.ROWS,
+    **sampling.ROWS,
 }

@@ -26,7 +26,7 @@ def write(job: Job, folder: Path) -> Written:
     layers, *blobs = _layers(model, half=half)
     written = model.written(*([(x.shape, torch.int32 if x.is_int32 else torch.float32) for x in own] for own in blobs))
     for port, node in zip(
-        [*written.inputs, *written.outputs], [*model.graph.inputs, *model.graph.outputs], strict=True
+        [*written.inputs, *written.all_outputs], [*model.graph.inputs, *model.graph.outputs], strict=True
     ):
         port.batch_axis = 0 if spare_axes(node.shape) else None
     is_free = any(port.example for port in written.inputs)

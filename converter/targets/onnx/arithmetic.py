@@ -32,6 +32,14 @@ def of_floats(kind: str, out: Model, node: Node, since: int = 0, **attributes: A
     return plain(kind, out, node, **attributes)
 
 
+def _narrow(kind: str, out: Model, node: Node) -> str:
+    """Neither the kernel nor the expansion has the digits of float64."""
+    if node.dtype == torch.float32:
+        return plain(kind, out, node)
+    out.narrows = True
+    return out.cast(out.add(kind, make.cast(node.inputs[0], torch.float32)), node.dtype)
+
+
 def _clip(out: Model, node: Node) -> str:
     if node.dtype != torch.float32:
         out.needs(12)
@@ -190,7 +198,8 @@ _SAME_NAME += ["add", "sub", "mul", "div", "pow", "where"]
 
 ROWS: dict[str, Row] = {
     **{op: partial(plain, op.capitalize()) for op in _SAME_NAME},
-    **{op: partial(of_floats, op.capitalize()) for op in ("erf", "tan", "asin", "acos", "atan", "relu")},
+    **{op: partial(of_floats, op.capitalize()) for op in ("tan", "asin", "acos", "relu")},
+    **{op: partial(_narrow, op.capitalize()) for op in ("erf", "atan")},
     "leaky_relu": lambda out, node: of_floats("LeakyRelu", out, node, alpha=float(node["slope"])),
     "hardsigmoid": partial(of_floats, "HardSigmoid", alpha=1 / 6, beta=0.5),
     "hardswish": partial(of_floats, "HardSwish", since=14),

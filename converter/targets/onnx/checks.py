@@ -42,7 +42,7 @@ def bounded(out: Model, node: Node) -> str:
         make.binary(test, make.cast(x, torch.int64), node[end]) for test, end in (("lt", "low"), ("gt", "high"))
     )
     demand = "indices within their axis" if is_free(node.attrs) else f"integers from {node['low']} to {node['high']}"
-    return checked(out, x, out.add("Or", low, high), demand)
+    return checked(out, x, out.add("Or", low, high), f"anything but {node['case']}" if node["case"] else demand)
 
 
 def with_guards(out: Model, ports: Ports, results: Sequence[str]) -> list[str]:
@@ -54,22 +54,26 @@ def with_guards(out: Model, ports: Ports, results: Sequence[str]) -> list[str]:
         _zeros(out, out.add("Not", out.add("Equal", reading, out.number(size))), text)
         for reading, size, text in ports.equalities
     ]
-    late = [
-        _zeros(out, _fails(out, guard.condition), f"{_place(guard.origin)} gets what it takes")
-        for guard in out.graph.guards.listed()
-        if guard.condition.from_data
-    ]
     entries = {entry: node for node, entry in out.entries.items() if early and is_free(node.shape)}
     for entry, node in entries.items():
         gate = out.producers[_gated(out, out.input_names[node], early)]
         out.producers[entry] = gate._replace(outputs=[entry])
         del out.aliases[entry]
 
-    def waits_for(result: str) -> list[str]:
-        is_behind = not early or any(op.outputs[0] in entries for op in needed_ops(out, [result]))
-        return late if is_behind else early + late
+    def is_behind(result: str) -> bool:
+        return not early or any(op.outputs[0] in entries for op in needed_ops(out, [result]))
 
-    return [_gated(out, result, zeros) if (zeros := waits_for(result)) else result for result in results]
+    return [behind_guards(out, result if is_behind(result) else _gated(out, result, early)) for result in results]
+
+
+def behind_guards(out: Model, result: str) -> str:
+    """The same tensor, once the guards on values hold that belong to the block being written."""
+    zeros = [
+        _zeros(out, _fails(out, guard.condition), f"{_place(guard.origin)} gets what it takes")
+        for guard in out.graph.guards.listed()
+        if guard.condition.from_data and (guard.origin.scope if guard.origin else ()) == out.scope
+    ]
+    return _gated(out, result, zeros) if zeros else result
 
 
 def _fails(out: Model, condition: Term) -> str:
@@ -79,4 +83,5 @@ def _fails(out: Model, condition: Term) -> str:
 
 def _gated(out: Model, x: str, zeros: Sequence[str]) -> str:
     """The same tensor, once the zeros have been computed."""
-    return out.add("Reshape", x, functools.reduce(functools.partial(out.add, "Add"), [*zeros, out.add("Shape", x)]))
+    shape = functools.reduce(functools.partial(out.add, "Add"), [*zeros, out.add("Shape", x)])
+    return out.add("Reshape", x, shape)

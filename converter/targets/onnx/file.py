@@ -10,7 +10,7 @@ import torch
 from onnx import helper
 from torch import Tensor
 
-from unjit.converter.targets.onnx.model import TYPES, Model, Op
+from unjit.converter.targets.onnx.model import TYPES, Block, Model, Op
 from unjit.converter.targets.protobuf import heading, message
 from unjit.converter.targets.results import Port
 from unjit.converter.targets.weights import bytes_of
@@ -32,15 +32,12 @@ def save(
     outermost = set(model.output_names)
     ops = needed_ops(model, [result for result, name in names.items() if name in outermost])
 
-    def renamed(own: Sequence[str]) -> list[str]:
-        return [names.get(name, name) for name in own]
-
-    nodes = [helper.make_node(op.kind, renamed(op.inputs), renamed(op.outputs), op.name, **op.attributes) for op in ops]
+    nodes = [_node(op, names) for op in ops]
     # A runtime could not work out the shape of an input that has passed its checks.
     checked = [
         _declared(port, entry) for port, entry in zip(inputs, model.entries.values(), strict=True) if entry not in names
     ]
-    read = {name for op in ops for name in op.inputs}
+    read = {name for op in ops for name in op.reads}
     weights = {name: data for name, data in model.constants.items() if name in read}
     body = helper.make_graph(nodes, "model", list(map(_declared, inputs)), list(map(_declared, outputs)))
     body.value_info.extend(checked)
@@ -54,6 +51,26 @@ def save(
     return proto
 
 
+def _node(op: Op, names: Mapping[str, str]) -> onnx.NodeProto:
+    inputs, outputs = ([names.get(name, name) for name in own] for own in (op.inputs, op.outputs))
+    attributes = {
+        key: _subgraph(value, f"{outputs[0]}.{key}", names) if isinstance(value, Block) else value
+        for key, value in op.attributes.items()
+    }
+    return helper.make_node(op.kind, inputs, outputs, op.name, **attributes)
+
+
+def _subgraph(block: Block, title: str, outer: Mapping[str, str]) -> onnx.GraphProto:
+    """An op may be both here and outside, so its outputs get names of their own."""
+    own = (name for op in block.ops for name in op.outputs)
+    names = {**outer, **{name: f"{title}.{number}" for number, name in enumerate(own)}}
+    inputs, outputs = (
+        [helper.make_tensor_value_info(names.get(x.name, x.name), TYPES[x.dtype], [None] * x.rank) for x in side]
+        for side in (block.parameters, block.results)
+    )
+    return helper.make_graph([_node(op, names) for op in block.ops], title, inputs, outputs)
+
+
 def needed_ops(model: Model, results: Iterable[str]) -> list[Op]:
     """Each after those whose outputs it reads."""
     ops: dict[str, Op] = {}
@@ -64,7 +81,7 @@ def needed_ops(model: Model, results: Iterable[str]) -> list[Op]:
             if is_ready:
                 ops[op.name] = op
             else:
-                pending += [(name, True), *((source, False) for source in reversed(op.inputs))]
+                pending += [(name, True), *((source, False) for source in reversed(op.reads))]
     return list(ops.values())
 
 

@@ -11,14 +11,13 @@ import torch
 from unjit.converter.targets.onnx.arithmetic import SHORT, plain, reduced
 from unjit.converter.targets.onnx.model import Input, Model, Row
 from unjit.passes.fitting.demands import ELEMENTWISE, feeding
+from unjit.passes.fitting.narrowing import narrowed
 from unjit.passes.ir.guards import require
 from unjit.passes.ir.limit import Limit
 from unjit.passes.ir.sizes import is_free, product_of
 from unjit.passes.small import make, resampling, windows
 from unjit.passes.small.graph import Graph, Node, in_order
 from unjit.passes.small.moves import MOVES
-
-WEIGHTS = ("weight", "bias", "parameters")  # the attributes that hold tensors
 
 _MAKE_NANS = ("log", "sqrt", "rsqrt", "pow", "asin", "acos")
 # For each of ONNX's gates, which of torch's it is.
@@ -75,7 +74,11 @@ def _avg_pool(out: Model, node: Node) -> str:
     return plain("AveragePool", out, node, **geometry(node))
 
 
-def _in_float32(row: Row, out: Model, node: Node) -> str | Node:
+def in_float32(row: Row, out: Model, node: Node) -> str | Node:
+    """onnxruntime has these layers in no other dtype."""
+    if node.dtype == torch.float64:
+        out.narrows = True
+        return make.cast(narrowed(node), node.dtype)
     _require_float32(node)
     return row(out, node)
 
@@ -134,7 +137,8 @@ def _resize(out: Model, node: Node) -> str | Node:
     if "nearest" in mode:
         is_exact = factors and all(factor.bit_count() == 1 for factor in factors) and node.dtype == torch.float32
         return resized(out, node) if is_exact else resampling.by_places(node)
-    _require_float32(node)
+    if node.dtype != torch.float32:
+        return in_float32(_resize, out, node)
     if any(node["scales"]) and not all(node["scales"]):
         raise Limit("a factor for only some axes", node.shape)
     if "antialiased" not in mode:
@@ -163,9 +167,9 @@ ROWS: dict[str, Row] = {
     "matmul": lambda out, node: plain("MatMul", out, node),
     "normalize": _normalize,
     "normalize rows": _normalize_rows,
-    **dict.fromkeys(("conv", "conv_transpose"), partial(_in_float32, convolved)),
+    **dict.fromkeys(("conv", "conv_transpose"), partial(in_float32, convolved)),
     "max_pool": _max_pool,
-    "avg_pool": partial(_in_float32, _avg_pool),
+    "avg_pool": partial(in_float32, _avg_pool),
     "resize": _resize,
-    "recurrent": partial(_in_float32, recurred),
+    "recurrent": partial(in_float32, recurred),
 }

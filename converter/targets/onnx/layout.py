@@ -107,6 +107,7 @@ ROWS: dict[str, Row] = {
     "expand": _expand,
     "flip": lambda out, node: out.add("Slice", node.inputs[0], [-1], [-(2**63) + 1], [node["axis"]], [-1]),
     "take": _take,
+    "gather": lambda out, node: out.add("GatherElements", *node.inputs, axis=node["axis"]),
     "pixel_shuffle": _pixel_shuffle,
     "cast": _cast,
 }

@@ -34,6 +34,24 @@ class Op(NamedTuple):
     inputs: list[str]
     outputs: list[str]
     attributes: dict[str, Any]
+    scope: tuple[int, ...] = ()
+    captured: Sequence[str] = ()  # what the blocks among its attributes read from outside
+
+    @property
+    def reads(self) -> list[str]:
+        return [*self.inputs, *self.captured]
+
+
+class Typed(NamedTuple):
+    name: str
+    dtype: torch.dtype
+    rank: int
+
+
+class Block(NamedTuple):
+    ops: Sequence[Op]
+    parameters: Sequence[Typed]
+    results: Sequence[Typed]
 
 
 class Model(Writer[str]):
@@ -56,6 +74,7 @@ class Model(Writer[str]):
         self.opset = self.needed = opset
         self.half, self._may_rise = half, may_rise
         self.input_names, self.output_names = dict(zip(graph.inputs, input_names, strict=True)), output_names
+        self.narrows = False  # a float64 layer is computed in float32
         self.producers: dict[str, Op] = {}
         self.constants: dict[str, Tensor] = {}
         self.aliases: dict[str, str] = {}  # for a name that stands for another
@@ -88,13 +107,22 @@ class Model(Writer[str]):
     def several(self, kind: str, count: int, *inputs: Input, name: str = "", **attributes: Any) -> list[str]:
         """An op with so many outputs. One that is there already is not added again."""
         names = [self._name_of(x, "weight" if at < 2 else "bias") for at, x in enumerate(inputs)]
-        key = kind, count, name, *names, repr(attributes)
+        key = kind, count, name, self.scope, *names, repr(attributes)
         if key not in self._known or kind.startswith("Random"):
             scope = "".join(f"/{part}" for part in self._module.split(".") if part)  # as torch's exporter has it
             name = self.fresh(name or f"{scope}/{kind}")
             self._known[key] = outputs = [self.fresh(f"{name}_output_{at}") for at in range(count)]
-            self.producers |= dict.fromkeys(outputs, Op(kind, name, names, outputs, attributes))
+            self.producers |= dict.fromkeys(outputs, Op(kind, name, names, outputs, attributes, self.scope))
         return self._known[key]
+
+    def with_blocks(self, kind: str, count: int, inputs: Sequence[Input], blocks: Mapping[str, Block]) -> str:
+        """Returns the first of its outputs."""
+        op, captured = self.producers[self.several(kind, max(count, 1), *inputs, name=self.fresh(kind))[0]], []
+        for block in blocks.values():
+            own = {*(each.name for each in block.parameters), *(name for op in block.ops for name in op.outputs)}
+            captured += [name for op in block.ops for name in op.reads if name not in own]
+        self.producers |= dict.fromkeys(op.outputs, op._replace(attributes=dict(blocks), captured=captured))
+        return op.outputs[0]
 
     @property
     def _module(self) -> str:

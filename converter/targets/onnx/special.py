@@ -1,13 +1,14 @@
-"""The rows for the ops that only ONNX takes: sorting, scattering, boxes, spectra, random numbers."""
+"""The rows for sorting, scattering, boxes, spectra, random numbers."""
 
 from __future__ import annotations
 
+import math
 from functools import partial
 
 import torch
 
 from unjit.converter.targets.onnx.arithmetic import of_floats, plain
-from unjit.converter.targets.onnx.layers import geometry
+from unjit.converter.targets.onnx.layers import geometry, in_float32
 from unjit.converter.targets.onnx.model import Model, Row
 from unjit.passes.ir.sizes import product_of
 from unjit.passes.small import make
@@ -15,8 +16,12 @@ from unjit.passes.small.graph import Node
 
 
 def _top_k(out: Model, node: Node) -> str:
-    count = [node.shape[node["axis"]]]
-    return out.several("TopK", 2, *node.inputs, count, axis=node["axis"], largest=int(node["largest"]))[node["part"]]
+    """Torch takes NaN for the greatest number, also where it looks for the least."""
+    (x,), count = node.inputs, [node.shape[node["axis"]]]
+    keys = out[x]
+    if x.dtype.is_floating_point:
+        keys = out.add("Where", out.add("IsNaN", x), make.cast(-math.inf if x.op == "neg" else math.inf, x.dtype), x)
+    return out.several("TopK", 2, keys, count, axis=node["axis"])[1]
 
 
 def _unique(out: Model, node: Node) -> str:
@@ -92,11 +97,11 @@ ROWS: dict[str, Row] = {
     "scatter": _scatter,
     "Fourier transform": _fourier,
     "determinant": partial(of_floats, "Det"),
-    "grid_sample": _grid_sample,
+    "grid_sample": partial(in_float32, _grid_sample),
     "nms": _nms,
     "roi_align": _roi_align,
     "roi_pool": _roi_pool,
     "deformable convolution": _deformable,
-    "convolution by computed weights": _by_computed_weights,
+    "convolution by computed weights": partial(in_float32, _by_computed_weights),
     "random numbers": lambda out, node: plain(f"Random{node['kind'].capitalize()}Like", out, node),
 }

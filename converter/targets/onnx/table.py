@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from unjit.converter.targets.onnx import arithmetic, checks, layers, layout, special
+from unjit.converter.targets.onnx import arithmetic, checks, control, layers, layout, special
 from unjit.converter.targets.onnx.model import Model, Row
 from unjit.passes.small import make
 from unjit.passes.small.graph import Node
@@ -31,7 +31,7 @@ def _widened(row: Row, out: Model, node: Node) -> str | Node:
     inputs = (*node.inputs[:kept], *(make.cast(x, _WIDER.get(x.dtype, x.dtype)) for x in node.inputs[kept:]))
     dtype = node.dtype if node.op in make.COMPARISONS else _WIDER.get(node.dtype, node.dtype)
     attrs = {
-        name: pytree.tree_map_only(Tensor, wider, value) if name in layers.WEIGHTS else value
+        name: pytree.tree_map_only(Tensor, wider, value) if name in make.WEIGHTS else value
         for name, value in node.attrs.items()
     }
     return make.cast(replace(node, inputs=inputs, dtype=dtype, attrs=attrs), node.dtype)
@@ -41,6 +41,7 @@ _COMPUTING = {**arithmetic.ROWS, **layers.ROWS, **special.ROWS, "pad": layout.pa
 
 TABLE: dict[str, Row] = {
     **layout.ROWS,
+    **control.ROWS,
     **{op: partial(_widened, row) for op, row in _COMPUTING.items()},
     "nonzero": lambda out, node: out.add("NonZero", *node.inputs),
 }

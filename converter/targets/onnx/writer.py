@@ -18,6 +18,7 @@ from unjit.converter.targets.onnx.model import Model
 from unjit.converter.targets.onnx.table import TABLE
 from unjit.converter.targets.ports import Ports, is_trivial
 from unjit.converter.values import error_line
+from unjit.converter.verify.comparison import RTOL
 from unjit.converter.wording import listed
 from unjit.passes.fitting.demands import values_in
 from unjit.passes.ir.guards import pinned
@@ -63,7 +64,7 @@ def _axes(job: Job) -> tuple[Axes, Axes]:
 
 def _attempt(job: Job, path: Path, free: Axes, doubtful: Axes) -> Written | None:
     """None if the source does not bear out that the doubtful axes are free."""
-    graph, samples = job.lowered(job.samples, free)
+    graph, samples = job.lowered(job.samples, free, with_blocks=True)
     require_known_sizes(graph)
     names = set(map(job.name_of, doubtful))
     guessed = {leaf for leaf in free_leaves(graph) if leaf.args[0] in names}
@@ -94,6 +95,9 @@ def _written(job: Job, graph: Graph, samples: list[Sample], path: Path, opset: i
             inputs[number].values = values_in([sample.inputs[number] for sample in samples]).wording
     written = Written(inputs, list(map(ports.of, job.output_names, graph.outputs)))
     written.conditions, written.formulas = ports.conditions, ports.wording.formulas
+    if model.narrows:
+        written.rtol = RTOL["float32"]
+        written.notes.append("some of its layers compute in float32, since onnxruntime does not have them in float64")
     try:
         onnx.checker.check_model(file.save(model, results, written.inputs, written.outputs, path))
     except onnx.checker.ValidationError as error:

@@ -5,6 +5,7 @@ from typing import Any
 
 INPUTS: list[dict[str, Any]]
 OUTPUTS: list[dict[str, Any]]
+COUNTS: list[dict[str, Any]]
 ALARMS: list[dict[str, Any]]
 CONDITIONS: list[str]
 FORMULAS: dict[str, str]

@@ -10,13 +10,22 @@ from typing import Any
 import numpy as np
 
 from unjit.converter.targets.running.arrays import save_arrays
-from unjit.converter.targets.running.blanks import ALARMS, CONDITIONS, FORMULAS, INPUTS, OUTPUTS, SETTINGS, start
+from unjit.converter.targets.running.blanks import (
+    ALARMS,
+    CONDITIONS,
+    COUNTS,
+    FORMULAS,
+    INPUTS,
+    OUTPUTS,
+    SETTINGS,
+    start,
+)
 from unjit.converter.targets.running.shapes import Sizes, free_sizes
 
 
 def load(threads: int = 1, **options: bool) -> Callable[..., list[np.ndarray]]:
     """Return the model as a function from arrays to a list of arrays, with the shapes and dtypes of the ports."""
-    run = start(Path(__file__).parent, INPUTS, OUTPUTS + ALARMS, threads, **SETTINGS | options)
+    run = start(Path(__file__).parent, INPUTS, OUTPUTS + COUNTS + ALARMS, threads, **SETTINGS | options)
 
     def model(*arrays: np.ndarray) -> list[np.ndarray]:
         if len(arrays) != len(INPUTS):
@@ -27,7 +36,8 @@ def load(threads: int = 1, **options: bool) -> Callable[..., list[np.ndarray]]:
             for is_raised, meaning in zip(results.pop().flat, port["alarms"], strict=True):
                 if is_raised:
                     raise ValueError(f"the model cannot compute these inputs, since {meaning}")
-        return [from_runtime(result, port, sizes) for result, port in zip(results, OUTPUTS, strict=True)]
+        counts = results.pop().ravel().tolist() if COUNTS else []
+        return [from_runtime(result, port, sizes, counts) for result, port in zip(results, OUTPUTS, strict=True)]
 
     return model
 
@@ -46,9 +56,11 @@ def to_runtime(array: np.ndarray, port: dict[str, Any], sizes: Sizes) -> np.ndar
     return np.asarray(own, port.get("runtime_dtype"), order="C").reshape(shape)
 
 
-def from_runtime(array: np.ndarray, port: dict[str, Any], sizes: Sizes) -> np.ndarray:
+def from_runtime(array: np.ndarray, port: dict[str, Any], sizes: Sizes, counts: list[float]) -> np.ndarray:
     if "runtime_shape" in port and list(array.shape) == list(map(sizes.value, port["runtime_shape"])):
         array = array.reshape(list(map(sizes.value, port["shape"])))
+    for axis, place in port.get("counted", []):
+        array = array.take(range(int(counts[place])), axis)
     return array.astype(port["dtype"]) if "runtime_dtype" in port else array
 
 

@@ -19,7 +19,8 @@ is NCHW. Each port below has its `shape` and `dtype` there, and the runtime's ow
 
 A size that has a name is free: x_2 is axis 2 of the argument x. The model is right only at sizes that meet the
 CONDITIONS, for inputs within their `range` and `values`, and while its last output, if ALARMS lists one, is all zeros.
-This script checks all three, and an app must do the same.
+This script checks all three, and an app must do the same. An output that is `counted` ends in filler: each pair there
+is an axis, and the place in the output that COUNTS lists which has its length.
 """
 
 
@@ -27,8 +28,9 @@ def script_text(script: str, starter: Path, written: Written) -> str:
     title, _, about = docstring_of(starter).partition("\n\n")
     tables = [
         _table("INPUTS", map(_row, written.inputs)),
-        _table("OUTPUTS", (_row(port) for port in written.outputs if not port.alarms)),
-        _table("ALARMS", (_row(port) for port in written.outputs if port.alarms)),
+        _table("OUTPUTS", map(_row, written.outputs)),
+        _table("COUNTS", map(_row, filter(None, [written.counts]))),
+        _table("ALARMS", map(_row, filter(None, [written.alarm]))),
         _table("CONDITIONS", map(_literal, written.conditions)),
         _table("FORMULAS", (": ".join(map(_literal, item)) for item in written.formulas.items()), "{}"),
         f"SETTINGS = {written.settings}",
