@@ -254,6 +254,7 @@ class _Padding:
         if old.op == "softmax":
             return self._same(old, self._filled(source, x, -math.inf, [axis]))
         x = self._lowest(source, x, [axis])
+        x = self._filled(source, x, sub(sub(x, make.unary("abs", x)), 1), [axis])  # a kernel may break a tie either way
         return self._same(
             old, make.pad_axis(x, axis, (0, most(self._shape(old)[axis] - x.shape[axis], 0)), "replicate")
         )

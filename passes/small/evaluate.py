@@ -116,6 +116,11 @@ def _pool(node: Node, x: Tensor) -> Tensor:
     )
 
 
+def _top_k(node: Node, x: Tensor) -> Tensor:
+    axis = node["axis"]
+    return x.argsort(dim=axis, descending=True, stable=True).narrow(axis, 0, int(node.shape[axis]))
+
+
 def _survivors(node: Node, boxes: Tensor) -> Tensor:
     areas, kept, waiting = (boxes[:, 2:] - boxes[:, :2]).prod(1), torch.zeros(len(boxes)), torch.arange(len(boxes))
     while len(waiting):
@@ -148,9 +153,7 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "flip": lambda node, x: x.flip(node["axis"]),
     "take": lambda node, x, indices: x.index_select(node["axis"], indices.long()),
     "gather": lambda node, x, indices: x.gather(node["axis"], indices.long()),
-    "top_k": lambda node, x: x.argsort(dim=node["axis"], descending=True, stable=True).narrow(
-        node["axis"], 0, node.shape[node["axis"]]
-    ),
+    **dict.fromkeys(("top_k", "any top_k"), _top_k),
     "survivors": _survivors,
     "cast": lambda node, x: x.to(node.dtype),
     **{op: _plain(getattr(torch, op, None) or getattr(F, op)) for op in (*make.UNARY, *make.BINARY, *make.COMPARISONS)},

@@ -80,7 +80,9 @@ def _atan2(node: Node, y: Node, x: Node) -> Node:
 
     rise, run = unary("abs", y), unary("abs", x)
     is_even = make.binary("eq", rise, run)  # two zeros, or two infinities
-    angle = unary("atan", make.where(is_even, make.cast(make.binary("gt", run, 0), x.dtype), div(rise, run)))
+    angle = unary(
+        "atan", make.where(is_even, make.cast(make.binary("gt", run, 0), x.dtype), unary("abs", div(rise, run)))
+    )
     angle = make.where(is_negative(x), sub(math.pi, angle), angle)
     return make.where(is_negative(y), unary("neg", angle), angle)
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import torch
 
-from unjit.passes.ir.guards import require
+from unjit.passes.ir.guards import is_certain, require
 from unjit.passes.ir.limit import Limit
 from unjit.passes.ir.sizes import Dim, is_free, product_of
 from unjit.passes.small import make
@@ -53,6 +53,24 @@ def _top_k(node: Node, x: Node) -> Node:
     ranks = make.reduce("sum", _is_ahead(other, make.reshape(places, (1, length, 1)), own, places), [1])
     is_there = holds("eq", ranks, make.reshape(make.arange(count), (1, count, 1)))
     return make.cast(make.reshape(make.reduce("sum", mul(is_there, places), [2]), node.shape), node.dtype)
+
+
+def by_any_top_k(node: Node) -> Node:
+    """For a kernel that leaves equal keys in any order: it sorts again, by each key's rank and then by its place."""
+    if rows := on_rows(node):
+        return rows
+    x, length, wanted = make.cast(node.inputs[0], torch.float32), node.inputs[0].shape[1], node.shape[1]
+    if not is_free(length, wanted) and int(length * wanted) > MOST_PAIRED**2:
+        raise Limit("so many")
+    require("le", length * wanted, MOST_PAIRED**2)
+    count = length if is_certain("le", length, MOST_PAIRED) else wanted
+    places = Node("any top_k", (x,), (x.shape[0], count), node.dtype)
+    keys = make.gather(x, 1, places)
+    ranks = make.along(
+        "cumsum", holds("lt", keys, make.part(make.pad_axis(keys, 1, (1, 0), "replicate"), 1, 0, count)), 1
+    )
+    keys = make.unary("neg", add(mul(ranks, length), places))
+    return make.gather(places, 1, replace(places, inputs=(keys,), shape=node.shape))
 
 
 def _is_ahead(key: Node, place: Node, other_key: Node, other_place: Node) -> Node:

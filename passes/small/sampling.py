@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -17,7 +15,7 @@ from unjit.passes.small.make import add, binary, div, mul, sub, unary
 from unjit.passes.small.ordering import holds
 from unjit.passes.small.resampling import tap_weights
 
-Taps = Sequence[tuple[Node, Node]]  # along one axis: the pixels that each point reads, and their weights
+Taps = tuple[Node, Node]  # along one axis: the pixels that are read, and their weights, as (taps, images, points)
 _FAR = 2.0**22  # from where a float32 has no place between two pixels
 
 
@@ -25,25 +23,27 @@ def _clamped(x: Node, high: Dim) -> Node:
     return binary("minimum", binary("maximum", x, 0), high)
 
 
-def _read(x: Node, images: Node, axes: Sequence[Taps]) -> Node:
-    """The weighted sum over all taps, as (*points, channels). Outside the image there are zeros."""
+def _read(x: Node, axes: Sequence[Taps]) -> Node:
+    """The weighted sum over all taps, as (images, points, channels). Outside the image there are zeros."""
     pixels = make.reshape(make.move(x, 1, x.rank - 1), (x.shape[0] * product_of(x.shape[2:]), x.shape[1]))
-    inside = [
-        [(make.cast(held := _clamped(at, size - 1), torch.int64), mul(w, holds("eq", held, at))) for at, w in taps]
-        for taps, size in zip(axes, x.shape[2:], strict=True)
-    ]
-    terms = []
-    for corner in itertools.product(*inside):
-        places, weight = images, functools.reduce(mul, (weight for _, weight in corner))
-        for (index, _), size in zip(corner, x.shape[2:], strict=True):
-            places = add(mul(places, size), index)
-        terms.append(mul(make.take(pixels, 0, places), make.reshape(weight, (*weight.shape, 1))))
-    return functools.reduce(add, terms)
+    count, points = axes[0][0].shape[1:]
+    places, weights = make.reshape(make.arange(count), (1, count, 1)), None
+    for (at, weight), size in zip(axes, x.shape[2:], strict=True):
+        held = _clamped(at, size - 1)
+        index, weight = (
+            make.reshape(each, (each.shape[0], 1, count, points)) for each in (held, mul(weight, holds("eq", held, at)))
+        )
+        places = make.reshape(add(mul(places, size), make.cast(index, torch.int64)), (-1, count, points))
+        weights = make.reshape(mul(weight, weights) if weights else weight, places.shape)
+    assert weights
+    terms = mul(make.take(pixels, 0, places), make.reshape(weights, (*weights.shape, 1)))
+    return make.reshape(make.reduce("sum", terms, [0]), terms.shape[1:])
 
 
 def _taps(place: Node, mode: str = "linear") -> Taps:
-    below = unary("floor", place)
-    return [(add(below, tap), weight) for tap, weight in tap_weights(sub(place, below), mode)]
+    below = unary("floor", place := make.with_rank(place, 3))
+    offsets, weights = zip(*tap_weights(sub(place, below), mode), strict=True)
+    return add(below, torch.tensor(offsets).view(-1, 1, 1)), make.concat(weights, 0)
 
 
 def _grid_sample(node: Node, x: Node, grid: Node) -> Node:
@@ -63,13 +63,13 @@ def _grid_sample(node: Node, x: Node, grid: Node) -> Node:
         place = mul(mul(share, size - 1), 0.5) if aligns else sub(mul(mul(share, size), 0.5), 0.5)
         place = make.clip(place, -_FAR, _FAR)
         if node["mode"] == "cubic":
-            axes.append([(folded(at, size), weight) for at, weight in _taps(place, "cubic")])
+            at, weights = _taps(place, "cubic")
+            axes.append((folded(at, size), weights))
         elif node["mode"] == "nearest":
-            axes.append([(unary("round", folded(place, size)), make.cast(1, x.dtype))])
+            axes.append((make.with_rank(unary("round", folded(place, size)), 3), make.cast(1, x.dtype)))
         else:
-            axes.append(list(_taps(folded(place, size))))
-    images = make.reshape(make.arange(x.shape[0]), (x.shape[0], 1))
-    return make.reshape(make.swap(_read(x, images, axes), 1, 2), node.shape)
+            axes.append(_taps(folded(place, size)))
+    return make.reshape(make.swap(_read(x, axes), 1, 2), node.shape)
 
 
 def plain_operands(node: Node) -> tuple[Node, Node]:
@@ -92,11 +92,10 @@ def _deformable(node: Node, x: Node, weight: Node, offset: Node, bias: Node, mas
         starts = make.reshape(make.expand(starts, (1, 1, *node.shape[2:])), (1, 1, points))
         usual = make.cast(add(starts, within[None, :, axis, None] * node["dilation"][axis]), x.dtype)
         shift = make.reshape(make.part(shifts, 2, axis, 1), (count * sets, taps, points))
-        axes.append(_taps(make.clip(add(usual, shift), -_FAR, _FAR)))
-    images = make.reshape(make.arange(count * sets), (count * sets, 1, 1))
-    seen = _read(make.reshape(x, (count * sets, channels // sets, *x.shape[2:])), images, axes)
+        axes.append(_taps(make.reshape(make.clip(add(usual, shift), -_FAR, _FAR), (count * sets, taps * points))))
+    seen = _read(make.reshape(x, (count * sets, channels // sets, *x.shape[2:])), axes)
     seen = mul(seen, make.reshape(mask, (*seen.shape[:-1], 1))) if mask else seen
-    columns = make.reshape(make.move(seen, 3, 1), (count, node["groups"], channels // node["groups"] * taps, points))
+    columns = make.reshape(make.swap(seen, 1, 2), (count, node["groups"], channels // node["groups"] * taps, points))
     product = make.matmul(make.reshape(weight, (1, node["groups"], -1, columns.shape[2])), columns)
     return add(make.reshape(product, node.shape), make.reshape(bias, (-1, 1, 1)))
 

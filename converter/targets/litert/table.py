@@ -239,15 +239,21 @@ def _top_k(model: Model, node: Node) -> Held | Node:
 
 
 def _survivors(model: Model, node: Node) -> Held | Node:
-    """The kernel also drops a box at just the threshold, and fills its list up with 0, the box that always stays."""
+    """The kernel also drops a box at just the threshold, and fills its list up with 0, the box that always stays.
+
+    It would choose a box without area again and again. Such a one overlaps nothing, and is kept from it.
+    """
     (boxes,), (count,) = node.inputs, node.shape
     overlap = torch.tensor(node["overlap"]).float().nextafter(torch.tensor(2.0)).clamp_max(1)
-    scores = make.cast(make.sub(count, make.arange(count)), torch.float32)
+    sides = make.sub(make.part(boxes, 1, 2, 2), make.part(boxes, 1, 0, 2))
+    is_flat = make.reshape(ordering.holds("le", make.reduce("prod", sides, [1]), 0), [count])
+    scores = make.sub(make.mul(make.sub(1, is_flat), make.sub(count + 1, make.arange(count))), 1)
     settings = [make.cast(count, torch.int64), make.constant(overlap), make.cast(0, torch.float32)]
     inputs, places = list(map(model.ordered, (boxes, scores, *settings))), Operand(node.shape, torch.int32)
     model.operators.append(Operator("NON_MAX_SUPPRESSION_V4", inputs, places, None, [Operand((), torch.int32)]))
     inputs = [model.reshaped(places, (count, 1)), model.ordered(make.full([count], 1, torch.float32))]
     marks = model.add("SCATTER_ND", [*inputs, [count]], node.shape, torch.float32)
+    marks = model.add("MAXIMUM", [marks, model.ordered(is_flat)], node.shape)
     return _plain(model, node, model.add("MINIMUM", [marks, model.constant(torch.tensor(1.0))], node.shape))
 
 

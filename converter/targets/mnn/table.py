@@ -185,11 +185,6 @@ def _resize(out: Model, node: Node) -> str:
     return layers.resized(out, node)
 
 
-def _top_k(out: Model, node: Node) -> str | Node:
-    keys = make.cast(node.inputs[0], torch.float32)
-    return ordering.on_rows(node) or out.several("TopK", 2, keys, node.shape[1:], axis=-1)[1]
-
-
 def _scatter(out: Model, node: Node) -> str:
     if node["how"] != "none":
         raise Limit("a reduction")
@@ -247,7 +242,8 @@ TABLE: dict[str, Row] = {
     "avg_pool": partial(_pool, "AveragePool"),
     "resize": _resize,
     "recurrent": _recurrent,
-    "top_k": _top_k,
+    "top_k": lambda out, node: ordering.by_any_top_k(node),
+    "any top_k": lambda out, node: out.several("TopK", 2, *node.inputs, node.shape[1:], axis=-1)[1],
     "scatter": _scatter,
     "grid_sample": _grid_sample,
 }

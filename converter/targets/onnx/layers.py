@@ -19,6 +19,8 @@ from unjit.passes.small import make, resampling, windows
 from unjit.passes.small.graph import Graph, Node, in_order
 from unjit.passes.small.moves import MOVES
 
+_NEED_FINITE = {"max_pool", "resize", "recurrent", "top_k", "Fourier transform"}
+_NEED_FINITE |= {"grid_sample", "roi_align", "deformable convolution"}
 _MAKE_NANS = ("log", "sqrt", "rsqrt", "pow", "asin", "acos")
 # For each of ONNX's gates, which of torch's it is.
 _CELLS = {"lstm": ("LSTM", [0, 3, 1, 2]), "gru": ("GRU", [1, 0, 2]), "rnn_tanh": ("RNN", [0]), "rnn_relu": ("RNN", [0])}
@@ -27,9 +29,14 @@ _CELL_SETTINGS: dict[str, dict[str, Any]] = {"gru": {"linear_before_reset": 1}, 
 
 def needing_finite(graph: Graph) -> set[Node]:
     """The nodes that reach a kernel which parts from torch's at an infinity or a NaN."""
-    found = feeding(graph, lambda node: node.op in ("max_pool", "resize", "recurrent"))
+    found = feeding(graph, _needs_finite)
     # Torch's own GELU of an infinity is NaN with some processors.
     return found | feeding(graph, lambda node: node.op == "gelu", ELEMENTWISE | MOVES)
+
+
+def _needs_finite(node: Node) -> bool:
+    is_spectrum = node.origin is not None and node.origin.op == "aten::stft"
+    return node.op in _NEED_FINITE or node.attrs.get("how") in ("max", "min") or is_spectrum
 
 
 def _may_not_be_finite(node: Node) -> bool:

@@ -16,7 +16,7 @@ from unjit.passes.small.graph import Graph, Node
 
 Input: TypeAlias = str | Node | Tensor | Sequence[str | Node | Tensor]
 
-BOOL, INT32, FLOAT32 = 0, 2, 5
+BOOL, INT32, INT64, FLOAT32 = 0, 2, 3, 5
 _TENSOR, _FEED, _FETCH = 7, 9, 10
 _ATTRIBUTES = {int: (0, 3), float: (1, 4), str: (2, 5), list: (3, 6), bool: (6, 10)}  # each kind's number and field
 

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from unjit.converter.targets.paddle_lite.program import BOOL, FLOAT32, INT32, Program
+from unjit.converter.targets.paddle_lite.program import BOOL, FLOAT32, INT32, INT64, Program
 from unjit.converter.targets.writer import cuts_of, image_of, with_kept_sizes, with_one_open
 from unjit.passes.fitting.kernels import Kernels
-from unjit.passes.ir.guards import decide, is_certain
+from unjit.passes.ir.guards import decide, is_certain, require
 from unjit.passes.ir.limit import Limit
 from unjit.passes.ir.sizes import is_free
-from unjit.passes.small import division, expansions, loops, make, moves, resampling
+from unjit.passes.small import division, expansions, loops, make, moves, ordering, resampling, sampling
 from unjit.passes.small.graph import Node
 
 _MOST_AXES = 5
@@ -107,6 +107,7 @@ def _pad(program: Program, node: Node) -> str | Node:
 
 def _take(program: Program, node: Node) -> str:
     x, indices = node.inputs
+    require("le", x.shape[node["axis"]], KERNELS.largest_integer)
     inputs: dict[str, Any] = {"X": x, "Index": program.converted(indices, indices.shape, FLOAT32, INT32)}
     return program.add("gather", inputs, node.shape, {"axis": node["axis"]})
 
@@ -168,11 +169,23 @@ def _softmax(program: Program, node: Node) -> str | Node:
 
 
 def _cumsum(program: Program, node: Node) -> str:
-    if not is_free(node.shape[node["axis"]]):
+    if not is_free(node.shape[node["axis"]]) and program.kinds <= BASIC_OPS:
         raise Limit("a fixed length, for which the default libraries do")
     return _plain(
         "cumsum", {"axis": node["axis"], "exclusive": False, "reverse": False, "flatten": False}, program, node
     )
+
+
+def _any_top_k(program: Program, node: Node) -> str:
+    attributes = {"k": node.shape[1], "axis": 1, "largest": True, "sorted": True}
+    places = program.add("top_k_v2", {"X": node.inputs}, node.shape, attributes, slots=("Indices", "Out"), dtype=INT64)
+    return program.converted(places, node.shape, INT64, FLOAT32)
+
+
+def _grid_sample(program: Program, node: Node) -> str:
+    x, grid = sampling.plain_operands(node)
+    attributes = {"mode": "bilinear", "padding_mode": node["padding"], "align_corners": bool(node["align_corners"])}
+    return program.add("grid_sampler", {"X": x, "Grid": grid}, node.shape, attributes, slots=("Output",))
 
 
 def _normalize(program: Program, node: Node) -> str | Node:
@@ -294,6 +307,9 @@ TABLE: dict[str, Callable[[Program, Node], str | Node]] = {
     **{op: partial(_reduce, op.removeprefix("a")) for op in make.REDUCTIONS},
     "softmax": _softmax,
     "cumsum": _cumsum,
+    "top_k": lambda program, node: ordering.by_any_top_k(node),
+    "any top_k": _any_top_k,
+    "grid_sample": _grid_sample,
     "normalize": _normalize,
     "linear": _linear,
     "matmul": _matmul,

@@ -5,6 +5,7 @@ import math
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torchvision.ops import DeformConv2d, roi_align
 
 
 def rand(*shape):
@@ -40,6 +41,15 @@ class AfterConvolution(nn.Module):
         y = self.conv(x)
         with_numbers = 1 - y, 2 / (y.abs() + 1), y.clamp(max=0), torch.where(y < 0.1, y, y * 2), y != 0.1
         return *with_numbers, self.each - y, self.each > y, x.mean() - y, x.amax() > y
+
+
+class Deformable(nn.Module):
+    def __init__(self, groups):
+        super().__init__()
+        self.conv = DeformConv2d(4, 8, (3, 2), (2, 1), 1, (1, 2), groups)
+
+    def forward(self, x, offset, mask):
+        return self.conv(x, offset.sin() * 4, mask.sigmoid())
 
 
 # A case is a function or a layer, then the shape or the value of each input.
@@ -236,7 +246,71 @@ FAMILIES = {
             torch.tensor([[1, 1, 0, 0], [0, 0, 0, 0], [1, 1, 1, 1]]).bool(),
         ),
     },
+    "ordering": lambda: {
+        "few": (lambda x: (x.sort(dim=0, stable=True), x.sort(dim=2, descending=True, stable=True)), (5, 2, 7)),
+        "many": (lambda x: x.sort(stable=True), (2, 150)),
+        "best": (lambda x: (x.topk(5).values, x.topk(33, largest=False).values, x.topk(1).values), (2, 300)),
+        "integers": (lambda x: x.sort(stable=True), torch.randint(9, (3, 6))),
+        "few_writes": (lambda x, at, y: x.scatter(1, at % 6, y), (3, 6), torch.randint(6, (2, 3)), (2, 3)),
+        "writes": (lambda x, at, y: x.scatter(0, at % 7, y), (7, 3), torch.randint(7, (9, 3)), (9, 3)),
+        "combined": (
+            lambda x, at, y: [x.scatter_reduce(1, at % 5, y, how) for how in ("sum", "amax", "amin")],
+            (2, 5),
+            torch.randint(5, (2, 11)),
+            (2, 11),
+        ),
+        "rows": (lambda x, at, y: x.index_copy(1, at % 6, y), (2, 6, 3), torch.tensor([4]), (2, 1, 3)),
+        "unpooled": (
+            lambda x: torch.ops.aten.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), [4, 6]),
+            (1, 2, 4, 6),
+        ),
+    },
+    "sampling": lambda: {
+        **{
+            f"{mode}_{padding}": (
+                lambda x, grid, how=(mode, padding): [
+                    F.grid_sample(x, grid.sin() * 3, *how, at) for at in (False, True)[: 1 + (how[0] == "bilinear")]
+                ],
+                (2 - (padding == "zeros"), 3, 4, 5),
+                (2 - (padding == "zeros"), 2, 6, 2),
+            )
+            for mode in ("bilinear", "nearest", "bicubic")
+            for padding in ("zeros", "border", "reflection")
+        },
+        "far_away": (
+            lambda x, grid: F.grid_sample(x, grid.clamp(-1e6, 1e6), align_corners=False),
+            (1, 4, 3, 3),
+            (1, 2, 5, 2),
+        ),
+        "volume": (lambda x, grid: F.grid_sample(x, grid.sin(), align_corners=False), (1, 2, 3, 4, 3), (1, 2, 2, 3, 3)),
+        "deformable": (Deformable(groups=1), (1, 4, 5, 6), (1, 12, 3, 6), (1, 6, 3, 6)),
+        "deformable_grouped": (Deformable(groups=2), (2, 4, 5, 6), (2, 24, 3, 6), (2, 12, 3, 6)),
+        "boxes": (
+            lambda x, corners: [
+                roi_align(
+                    x,
+                    torch.cat([torch.tensor([[1.0], [0], [1]]), corners.sin().add(1).cumsum(1) * 3 - 2], 1),
+                    (2, 3),
+                    0.7,
+                    *how,
+                )
+                for how in ((2, False), (-1, True))
+            ],
+            (2, 3, 6, 7),
+            (3, 4),
+        ),
+        "computed_kernel": (lambda x, w: F.conv2d(x, w, None, (1, 2), 1, (2, 1), 2), (1, 4, 6, 7), (6, 2, 2, 3)),
+        "computed_kernel_transposed": (
+            lambda x, w: F.conv_transpose1d(x, w, None, 2, 1, groups=2),
+            (2, 4, 5),
+            (4, 3, 3),
+        ),
+    },
+    "spectra": lambda: {
+        "fft": (lambda x: torch.view_as_real(torch.fft.rfft2(x)), (2, 6, 10)),
+        "long": (lambda x: torch.fft.irfft(torch.fft.rfft(x) * 1j, 200), (2, 200)),
+        "stft": (lambda x: torch.stft(x, 16, 5, 12, torch.hann_window(12), return_complex=True).abs(), (2, 50)),
+        "istft": (lambda x: torch.istft(torch.view_as_complex(x), 16, 5, window=torch.hamming_window(16)), (9, 7, 2)),
+        "fold": (nn.Fold((4, 5), 2, padding=1), (1, 8, 30)),
+    },
 }
-
-_ANGLES = {"asin", "acos", "atan", "atan2"}
-LACKING = {"litert": _ANGLES, "paddle-lite": _ANGLES}

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from tests.converter.targets.devices import DEVICE
-from tests.converter.targets.families import FAMILIES, LACKING, rand
+from tests.converter.targets.families import FAMILIES, rand
 from tests.converter.targets.together import Together
 from unjit.converter.targets.writer import Writer
 from unjit.converter.verify.comparison import Comparison, Tolerance
@@ -43,8 +43,8 @@ INTEGERS = [
 ]
 
 
-def built(family, target=None):
-    cases = {name: case for name, case in FAMILIES[family]().items() if name not in LACKING.get(target, ())}
+def built(family):
+    cases = FAMILIES[family]()
     inputs = {name: [rand(*x) if isinstance(x, tuple) else x for x in case[1:]] for name, case in cases.items()}
     return Together({name: case[0] for name, case in cases.items()}, inputs).eval(), inputs
 
@@ -93,7 +93,7 @@ def differences(case, inputs, got, family, is_coarse):
 @pytest.mark.device
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_family_gives_torchs_results_or_rejects_the_call(exported, delivered, target, family):
-    model, examples = built(family, target)
+    model, examples = built(family)
     result = exported(target, model, model.flat(examples), static=True)
     assert result.status == "verified", "\n".join(result.problems)
     assert all(port.range[1] >= 2**14 for port in result.inputs if port.range and family != "shapes")
@@ -129,6 +129,7 @@ def test_the_families_reach_every_op_of_the_small_set(exported, monkeypatch):
     for family in FAMILIES:
         model, examples = built(family)
         assert exported("ncnn", model, model.flat(examples), verify=False)
-    # test_free_sizes.py has the first, and test_layouts.py the second.
+    # test_free_sizes.py has the first, test_layouts.py the second, and test_counts.py the third.
     elsewhere = {"number", "arange", "ones", "dimension", "exact_div"} | {"quantize", "dequantize", "int_repr"}
+    elsewhere |= {"survivors", "any top_k"}
     assert {*FUNCTIONS, *EXPANSIONS} - reached == elsewhere

@@ -29,6 +29,11 @@ def copied(x):
     return x * torch.tensor([bool(x.amax() > -1)])
 
 
+def ordered_branch(x):
+    numbers: list[float] = x.flatten().tolist()
+    return x * 2 if numbers[0] > -1 else x
+
+
 def padded(x):
     amounts: list[int] = x[0, :2].long().tolist()
     return F.pad(x, amounts) + 1
@@ -37,13 +42,13 @@ def padded(x):
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        *((scripted, VALUES) for scripted in (branch, item, ordered_item, unequal_item, copied)),
+        *((scripted, VALUES) for scripted in (branch, ordered_branch)),
         (padded, VALUES),
-        (lambda x: x[x > -1], VALUES),
+        (lambda x: x.unique(), VALUES),
         (lambda x: x + torch.rand_like(x) * 0, "random numbers"),
         (lambda x: x + torch.randn(3) * 0, "random numbers"),
         (lambda x: F.dropout(x, 1e-9, training=True), "random numbers"),
-        (lambda x: x.double() * 2, "float64"),
+        (lambda x: (x.double() * 2).float(), "float64"),
         (lambda x: x.isnan(), "a test for NaN"),
     ],
 )
@@ -52,6 +57,13 @@ def test_is_refused(exported, function, reason):
     result = exported("ncnn", model, torch.rand(2, 3))
     assert result.status == "unsupported", result.problems
     assert reason in result.problems[1]
+
+
+@pytest.mark.parametrize("function", [item, ordered_item, unequal_item, copied])
+def test_a_number_that_is_read_from_a_tensor_is_not_the_examples(exported, delivered, function):
+    result = exported("ncnn", torch.jit.script(function), torch.rand(2, 3))
+    assert result.status == "verified", result.problems
+    assert not delivered("ncnn", (-torch.ones(2, 3),))[0][0].any()
 
 
 def test_places_from_a_tensor_are_refused(exported):
