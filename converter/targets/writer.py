@@ -143,8 +143,6 @@ class Writer(Generic[T]):
                     require("ge", size, 1)
         if node.dtype.is_complex or (node.dtype == torch.float64 and not self.takes_float64):
             raise Limit(dtype_name(node.dtype))
-        if node.dtype in (torch.quint8, torch.qint8, torch.qint32) and "quantize" not in self._table:
-            raise Limit("a quantized tensor")
 
 
 class Cut(NamedTuple):

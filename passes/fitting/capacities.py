@@ -27,7 +27,7 @@ from unjit.passes.small.graph import Graph, Node, Obstacle, Refusal, Shape, Span
 from unjit.passes.small.make import add, binary, mul, sub
 
 _ROUNDS = 32  # of an NMS that is composed
-_EACH_ALONE = {*ELEMENTWISE, *make.COMPARISONS, *make.BITWISE, "expand"}
+_EACH_ALONE = {*ELEMENTWISE, *make.COMPARISONS, *make.BITWISE, "expand", "quantize"}
 _BY_ROWS = {"linear": -1, "normalize": -1, "Fourier transform": 1, "grid_sample": 1, "roi_align": 1, "resize": 1}
 _BY_ROWS |= dict.fromkeys(("conv", "conv_transpose", "max_pool", "avg_pool", "pixel_shuffle"), 1)
 

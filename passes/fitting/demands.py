@@ -16,7 +16,7 @@ from unjit.passes.small.graph import Graph, Node
 from unjit.passes.small.moves import MOVES
 
 ELEMENTWISE = frozenset({*make.UNARY, *make.BINARY, "cast", "where", "clip", "gelu", "gelu_tanh", "leaky_relu", "elu"})
-_ENDS_INFINITY = {*make.COMPARISONS, "clip", "sigmoid", "tanh", "erf", "hardsigmoid", "argmax", "top_k"}
+_ENDS_INFINITY = {*make.COMPARISONS, "clip", "sigmoid", "tanh", "erf", "hardsigmoid", "argmax", "top_k", "quantize"}
 _KEEPS_SIGN = MOVES | {"cast", "add", "where", "maximum", "minimum", "amax", "amin", "max_pool", "relu"}
 _PASSES_INFINITY = {"abs", "neg", "sub", "mul", "div", "floor", "ceil", "round", "sqrt", "rsqrt", "exp", "log"}
 _PASSES_INFINITY |= {"leaky_relu", "pow"}
@@ -31,7 +31,7 @@ _JUMPS = {
     "argmax",
     "top_k",
     "survivors",
-    "quantize",
+    "int_repr",
 }
 
 

@@ -224,6 +224,7 @@ _RULES: dict[str, Callable[..., Range]] = {
     "resize": lambda node, x: FINITE if "cubic" in node["mode"] else x,
     **dict.fromkeys(("take", "gather"), lambda node, x, indices: x),
     "scatter": _scatter,
+    "quantize": lambda node, x: Range(*node["grid"].bounds),
     "survivors": lambda node, boxes: Range(0, 1),
     "number": lambda node: range_of_size(node["value"]) if node.dtype == torch.int64 else _unknown(node),
     "arange": lambda node: Range(0, range_of_size(node.shape[0]).high - 1),

@@ -24,6 +24,7 @@ from unjit.passes.lower.walk import Walk
 from unjit.passes.lower.whole import Keeper, Whole, observed
 from unjit.passes.small.graph import Graph
 from unjit.passes.small.pairs import without_complex
+from unjit.passes.small.quantized import tidied
 from unjit.passes.small.simplify import settled
 
 # Makes the call that takes these tensors, and returns its results.
@@ -44,7 +45,7 @@ def lower(
     with torch.inference_mode(), torch.random.fork_rng(devices=[]):
         inputs = tape.inputs(examples, free)
         results = run(Walk(Effects(program), tape, Recorder(tape), Control(tape) if with_blocks else None), inputs)
-        return settled(without_complex(tape.graph(list(map(tape.node_of, results)))))
+        return tidied(settled(without_complex(tape.graph(list(map(tape.node_of, results))))))
 
 
 def lower_whole(

@@ -33,9 +33,11 @@ from unjit.passes.ir.sizes import (
 from unjit.passes.lower import layouts, views
 from unjit.passes.lower.memory import Derive
 from unjit.passes.lower.mode import Mode
+from unjit.passes.lower.quantized import Quantized
 from unjit.passes.lower.stand_ins import StandIn, for_torch, from_torch, stand_in
 from unjit.passes.lower.tape import Tape, changed, shares_memory, tensors_in
 from unjit.passes.ops import Trait, record_of
+from unjit.passes.ops.quantized import kernel_of_layer
 from unjit.passes.ops.record import Result
 from unjit.passes.small import make
 from unjit.passes.small.graph import REFUSED, Node, Obstacle, Refusal, Shape, in_order, stamp
@@ -52,6 +54,7 @@ class Recorder(Mode):
         self._tape, self._memory = tape, tape.memory
         self._ops: list[OpOverload] = []  # the model's own, then those that it is being taken apart into
         self._followed: dict[Node, Any] = {}
+        self._quantized = Quantized(tape, self._inside)
 
     def shape_of(self, tensor: Tensor) -> Shape:
         return self._tape.shape_of(tensor)
@@ -71,6 +74,12 @@ class Recorder(Mode):
             named = {formal.name for formal in arguments_of(op.kind) if formal.kwarg_only}
             given = [arg for name, arg in args.items() if name not in named]
             return self.record(kernel_of(op.kind), given, {name: args[name] for name in named})
+        if op.kind == "prim::CallLayer" and op.layer and "quantized" in op.layer.class_name:
+            kernel, settings = kernel_of_layer(op.layer)
+            return self.record(kernel, [subject, *settings], {})
+        helper = op.callee.__name__ if op.kind == "prim::CallPython" else ""
+        if (result := self._quantized.of_onnx(helper, args, run)) is not None:
+            return result
         with _WithoutReads(self._memory.is_traced):
             return self._inside(run, args)
 
@@ -144,6 +153,8 @@ class Recorder(Mode):
 
     def _record(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         kind, tensors = op.name(), tensors_in((args, kwargs))
+        if self._quantized.takes(op, tensors):
+            return self._quantized.record(op, args, kwargs, partial(_functional, op))
         record, free, is_random = (
             record_of(kind),
             self._free_in(args, kwargs),
@@ -162,7 +173,8 @@ class Recorder(Mode):
         if not (is_traced or op.is_view or is_random or (op._schema.is_mutable and self._memory.blocks)):
             if op._schema.is_mutable:
                 self._memory.forget_constants()
-            return run().zero_() if "empty" in kind.partition(".")[0] else run()  # or it would store stray memory
+            is_unset = "empty" in op._schema.name and "quantized" not in kind
+            return run().zero_() if is_unset else run()  # or a file would get stray memory
         if op is aten._local_scalar_dense.default:
             return self.numbers_in(None, self.record(aten.reshape.default, [args[0], []], {}))
         if traits.written_arguments(kind) in (("self",), ("out",)):

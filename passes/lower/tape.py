@@ -19,12 +19,14 @@ from unjit.passes.ir.sizes import (
 from unjit.passes.lower.memory import Memory
 from unjit.passes.small import make
 from unjit.passes.small.graph import Graph, Node, Origin, Shape, stamp
+from unjit.passes.small.grids import Weights8
 
 
 class Tape:
     def __init__(self, examples: int) -> None:
         self.memory, self.guards = Memory(), Guards(examples)
         self.readings: dict[Term, Node] = {}
+        self.weights8 = Weights8()
         self.origin = self._last = Origin("forward")
         self._inputs: list[Node] = []
         self._turns: Counter[tuple[str, str]] = Counter()
@@ -85,7 +87,7 @@ class Tape:
         return stamp(make.cast(result, torch.full((), example(result)).dtype), self.origin)
 
     def graph(self, outputs: list[Node]) -> Graph:
-        return Graph(self._inputs, outputs, self.guards, self.readings)
+        return Graph(self._inputs, outputs, self.guards, self.readings, self.weights8)
 
 
 def changed(change: Callable[[Any], Any], value: Any) -> Any:

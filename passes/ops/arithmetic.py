@@ -129,17 +129,6 @@ def _where(out: Result, condition: Node, *branches: Any) -> Node:
     return make.where(make.cast(condition, torch.bool), *(make.cast(x, out.dtype) for x in branches))
 
 
-def _quantize(out: Result, x: Node, scale: Any, zero_point: Any, _: Any) -> Node:
-    if any(isinstance(arg, Node) and arg.data is None for arg in (scale, zero_point)):
-        raise Limit("a scale that is computed from the input")
-    scale, zero_point = (arg["data"].item() if isinstance(arg, Node) else arg for arg in (scale, zero_point))
-    return make.quantize(x, float(scale), int(zero_point), out.dtype)
-
-
-def _unquantized(op: str, out: Result, x: Node) -> Node:
-    return x if x.dtype.is_floating_point else Node(op, (x,), x.shape, out.dtype)
-
-
 _LOGIC = {"and": "minimum", "or": "maximum", "xor": "ne"}
 _PROMOTED = OP(dtype=dtypes.promoted)
 _PLAIN = _PROMOTED(Trait.ROUNDS_ONCE)
@@ -185,7 +174,6 @@ RECORDS = {
         dtype=dtypes.kept,
         lower=lambda out, x, mask, value: _where(out, mask, value, x),
     ),
-    "quantize_per_tensor": OP(rank=ranks.same, lower=_quantize),
-    "dequantize": OP(Trait.UNDECLARED_VIEW, rank=ranks.same, lower=partial(_unquantized, "dequantize")),
-    "int_repr": OP(lower=partial(_unquantized, "int_repr")),
+    "quantize_per_tensor": OP(rank=ranks.same),
+    "dequantize": OP(Trait.UNDECLARED_VIEW, rank=ranks.same),
 }

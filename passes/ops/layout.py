@@ -15,7 +15,6 @@ from unjit.passes.analysis import shape_rules
 from unjit.passes.analysis.forms import dtypes, ranks
 from unjit.passes.ir import identity
 from unjit.passes.ir.guards import pinned, require
-from unjit.passes.ir.limit import Limit
 from unjit.passes.ir.sizes import Dim, Symbolic, is_free, least, most, product_of
 from unjit.passes.ops.record import (
     OP,
@@ -37,8 +36,6 @@ def _pad(out: Result, x: Node, amounts: Sequence[Dim], mode: str, value: Any = N
     if mode == "circular":  # the one mode that crops first
         x = make.pad(x, [(least(before, 0), least(after, 0)) for before, after in sides])
         sides = [(most(before, 0), most(after, 0)) for before, after in sides]
-    if x.dtype in (torch.quint8, torch.qint8) and value:
-        raise Limit("a quantized tensor filled with another value than 0")
     for size, pair in zip(x.shape[x.rank - len(sides) :], sides, strict=True):
         require_room(size, pair, mode)
     return make.pad(x, sides, mode, pinned(value) or 0)
@@ -63,8 +60,6 @@ def _pad_settings(mode: str, axes: int, fill: str) -> Reader:
 
 
 def _cat(out: Result, parts: Sequence[Node], dim: int) -> Node:
-    if out.dtype in (torch.quint8, torch.qint8):
-        raise Limit("quantized tensors")
     return make.concat([make.cast(x, out.dtype) for x in parts if x.rank == len(out.shape)], axis_of(out, dim))
 
 

@@ -11,7 +11,7 @@ import torch
 
 from unjit.passes.ir.limit import Limit
 from unjit.passes.ir.sizes import product_of
-from unjit.passes.small import division, fourier, loops, make, moves, ordering, resampling, sampling, windows
+from unjit.passes.small import division, fourier, loops, make, moves, ordering, quantized, resampling, sampling, windows
 from unjit.passes.small.graph import Node, Shape
 from unjit.passes.small.make import add, div, mul, sub, unary
 from unjit.passes.small.moves import around
@@ -173,6 +173,7 @@ EXPANSIONS: dict[str, Callable[..., Node]] = {
     **moves.EXPANSIONS,
     **windows.EXPANSIONS,
     **ordering.EXPANSIONS,
+    **quantized.EXPANSIONS,
     **sampling.EXPANSIONS,
     "Fourier transform": fourier.by_matrices,
     "resize": resampling.by_matrices,
@@ -204,4 +205,5 @@ EXPANSIONS: dict[str, Callable[..., Node]] = {
     "argmax": _argmax,
     "cumsum": _cumsum,
     "normalize": _normalize,
+    "spread": spread,
 }

@@ -12,6 +12,7 @@ import torch
 from unjit.passes.ir.guards import Guards
 from unjit.passes.ir.limit import SIZED_BY_VALUES, Limit
 from unjit.passes.ir.sizes import Dim, Term, leaves_in
+from unjit.passes.small.grids import Weights8
 
 Shape: TypeAlias = tuple[Dim, ...]
 
@@ -89,6 +90,7 @@ class Graph:
     outputs: list[Node]
     guards: Guards
     readings: dict[Term, Node]  # for each leaf of the sizes, the node of one element that has its value
+    weights8: Weights8 = field(default_factory=Weights8)
 
     def nodes(self) -> list[Node]:
         return in_order([*self.outputs, *(node for leaf, node in self.readings.items() if leaf.from_data)])

@@ -18,6 +18,7 @@ from unjit.passes.ir.guards import decide, is_certain, require
 from unjit.passes.ir.limit import Limit
 from unjit.passes.ir.sizes import LEAF, Dim, Size, Symbolic, Term, apply, example, is_free, least, most, product_of
 from unjit.passes.small.graph import Node, Shape, Span
+from unjit.passes.small.grids import Grid
 
 Operand: TypeAlias = Node | Tensor | Symbolic | complex
 Amounts: TypeAlias = Sequence[tuple[Dim, Dim]]  # before and after, for each axis
@@ -358,9 +359,9 @@ def _broadcast(op: str, operands: Sequence[Node], dtype: torch.dtype) -> Node:
     return Node(op, tuple(operands), shape, dtype)
 
 
-def quantize(x: Node, scale: float, zero_point: int, dtype: torch.dtype) -> Node:
-    """The result is quint8 or qint8, which layout ops keep. `int_repr` and `dequantize` lead back."""
-    return Node("quantize", (x,), x.shape, dtype, {"scale": scale, "zero_point": zero_point})
+def quantize(x: Node, grid: Grid) -> Node:
+    """Floats, rounded to the grid. `int_repr` has their integers."""
+    return like("quantize", x, x.shape, grid=grid)
 
 
 # Along axes

@@ -7,45 +7,22 @@ when an operator needs another.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from unjit.converter.targets.litert.fusing import Integers, with_fused_activations
+from unjit.converter.targets.litert.operands import Block, Operand, Operator
 from unjit.converter.targets.writer import Writer, as_int32, with_one_open
 from unjit.passes.ir.sizes import Dim, example, is_free, product_of
 from unjit.passes.small import make
 from unjit.passes.small.graph import Graph, Node, Shape
+from unjit.passes.small.grids import Weight8
 
 Order = tuple[int, ...]  # of axes
 
 _SMALL = 64  # elements of a constant that stays float32 at fp16
-_QUANTIZED = {torch.quint8: torch.uint8, torch.qint8: torch.int8}
-
-
-@dataclass(eq=False)
-class Operand:
-    shape: Shape
-    dtype: torch.dtype
-    data: Tensor | None = None
-    quantizer: tuple[float, int] | None = None  # the scale and the zero point
-    name: str = ""
-
-
-class Operator(NamedTuple):
-    kind: str
-    inputs: list[Operand]
-    output: Operand
-    options: tuple[str, dict[str, Any]] | None  # the schema's table, and its fields
-    more: Sequence[Operand] = ()  # further outputs
-    blocks: Sequence[Block] = ()  # a loop's condition and body
-
-
-class Block(NamedTuple):
-    operators: list[Operator]
-    inputs: list[Operand]
-    outputs: list[Operand]
 
 
 class Held(NamedTuple):
@@ -65,8 +42,8 @@ class Model(Writer[Held]):
         self._forms: dict[Any, Operand] = {}
 
     def dtype(self, dtype: torch.dtype) -> torch.dtype:
-        if dtype == torch.bool or dtype in _QUANTIZED:
-            return _QUANTIZED.get(dtype, dtype)
+        if dtype == torch.bool:
+            return dtype
         if self._only_moves and dtype in (torch.float16, torch.uint8, torch.int8):
             return dtype
         return torch.float32 if dtype.is_floating_point else torch.int32
@@ -91,6 +68,18 @@ class Model(Writer[Held]):
         if not isinstance(rows[0], tuple):
             return self.ordered(self.vector(rows))
         return self.reshaped(self._integers([size for row in rows for size in row]), (len(rows), len(rows[0])))
+
+    def stored(self, weight: Weight8) -> Operand:
+        weight = weight.symmetric()
+        key = id(self.weights.first_like(weight.integers)), id(self.weights.first_like(weight.scales))
+        return self._forms.setdefault(key, Operand.of(weight))
+
+    def kernel(self, data: Tensor, axis: int) -> Operand:
+        """A layer's weight, whose outputs lie along this axis."""
+        weight = self.graph.weights8.of(data, axis)
+        return (
+            self.add("DEQUANTIZE", [self.stored(weight)], data.shape, torch.float32) if weight else self.constant(data)
+        )
 
     def constant(self, data: Tensor) -> Operand:
         dtype = self.dtype(data.dtype)
@@ -130,11 +119,8 @@ class Model(Writer[Held]):
         for operand in self.each(self.graph.outputs, self.ordered):
             is_taken = operand.data is not None or operand in outputs or (operand in inputs and not self._is_inner)
             outputs.append(self.copied(operand, operand.shape) if is_taken else operand)
-        read = set(outputs)
-        for operator in reversed(self.operators):
-            if not read.isdisjoint((operator.output, *operator.more)):
-                read.update((*operator.inputs, operator.output))
-        return Block([operator for operator in self.operators if operator.output in read], inputs, outputs)
+        fused = Integers(with_fused_activations(_needed(self.operators, outputs), outputs), outputs)
+        return Block(_needed(fused.operators, outputs), inputs, outputs)
 
     def inner_block(self, inputs: list[Node], outputs: list[Node]) -> Block:
         inner = Model(self._table, Graph(inputs, outputs, self.graph.guards, {}), half=self._half)
@@ -149,3 +135,11 @@ class Model(Writer[Held]):
             if computed
             else tuple(range(node.rank))
         )
+
+
+def _needed(operators: Sequence[Operator], outputs: Sequence[Operand]) -> list[Operator]:
+    read = set(outputs)
+    for operator in reversed(operators):
+        if not read.isdisjoint((operator.output, *operator.more)):
+            read.update((*operator.inputs, operator.output))
+    return [operator for operator in operators if operator.output in read]

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import torch
 
-from unjit.converter.targets.litert.model import Operand, Operator
+from unjit.converter.targets.litert.operands import Operand, Operator
 from unjit.converter.targets.results import Nnapi
 from unjit.converter.values import dtype_name
 from unjit.passes.ir.sizes import is_free
@@ -155,7 +155,7 @@ def _case_level(operator: Operator, x: Operand) -> int:
         case "QUANTIZE" | "CAST" if output.dtype == torch.int8:
             return 4
         case "DEQUANTIZE" if x.dtype == torch.int8:
-            return 4 if x.quantizer and x.quantizer[1] else 3
+            return 4 if x.quantizer and x.quantizer.zero_points[0] else 3
         case "HARD_SWISH" if len(x.shape) > 4:
             return 4
         case "SOFTMAX" if len(x.shape) not in (2, 4):

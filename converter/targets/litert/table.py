@@ -10,14 +10,16 @@ from typing import Any
 import torch
 
 from unjit.converter.targets.litert import masks
-from unjit.converter.targets.litert.model import Held, Model, Operand, Operator, Order
+from unjit.converter.targets.litert.model import Held, Model, Order
+from unjit.converter.targets.litert.operands import Operand, Operator, Quantizer
 from unjit.converter.targets.writer import OPEN_END, cuts_of, image_of
 from unjit.passes.fitting.float16 import LARGEST_HALF
 from unjit.passes.fitting.kernels import Kernels
 from unjit.passes.ir.limit import Limit
 from unjit.passes.ir.sizes import is_free, least, most, product_of
-from unjit.passes.small import expansions, loops, make, moves, ordering, resampling
+from unjit.passes.small import expansions, loops, make, moves, ordering, quantized, resampling
 from unjit.passes.small.graph import Node
+from unjit.passes.small.grids import Grid
 
 _NHWC = (0, 2, 3, 1)
 _SAME, _VALID = 0, 1
@@ -199,19 +201,36 @@ def _clip(model: Model, node: Node) -> Held:
 
 def _sigmoid(model: Model, node: Node) -> Held:
     """With AVX-512 the kernel gives NaN from 1e27 on. The result is 0 or 1 long before."""
-    x, order = model[make.clip(node.inputs[0], -128, 128)]
+    x, order = model[node.inputs[0] if quantized.grid_of(node.inputs[0]) else make.clip(node.inputs[0], -128, 128)]
     return Held(model.add("LOGISTIC", [x], x.shape), order)
 
 
+def _integers(model: Model, x: Node, grid: Grid) -> Held:
+    """Kernels with a scale for each channel want int8. A graph that has none keeps the source's dtype."""
+    (floats, order), grid = model[x], grid.signed if model.graph.weights8 else grid
+    integers = model.add("QUANTIZE", [floats], floats.shape, grid.dtype)
+    integers.quantizer = Quantizer((grid.scale,), (grid.zero_point,))
+    return Held(integers, order)
+
+
 def _quantize(model: Model, node: Node) -> Held:
-    held = _anyhow(model, node, "QUANTIZE")
-    held.operand.quantizer = node["scale"], node["zero_point"]
-    return held
+    integers, order = _integers(model, node.inputs[0], node["grid"])
+    return Held(model.add("DEQUANTIZE", [integers], integers.shape, torch.float32), order)
 
 
 def _int_repr(model: Model, node: Node) -> Held:
     """An output keeps its scale and zero point. Whatever else reads it gets plain integers."""
-    return model[node.inputs[0]] if node in model.only_returned else _anyhow(model, node, "CAST")
+    if node not in model.only_returned or (model.graph.weights8 and node.dtype == torch.uint8):
+        raise Limit("integers that are computed with")
+    return _integers(model, node.inputs[0], node["grid"])
+
+
+def _integer_rows(model: Model, node: Node) -> Held:
+    table = Operand(
+        tuple(node["table"].shape), torch.int8, model.weights.first_like(node["table"]), Quantizer((1.0,), (0,))
+    )
+    rows = model.add("GATHER", [table, model.ordered(node.inputs[0])], node.shape, options=("Gather", {"axis": 0}))
+    return _plain(model, node, model.add("DEQUANTIZE", [rows], node.shape, torch.float32))
 
 
 # Along axes
@@ -279,10 +298,16 @@ def _softmax(model: Model, node: Node) -> Held | Node:
 # Layers
 
 
-def _linear(model: Model, node: Node) -> Held:
-    inputs = [model.ordered(node.inputs[0]), model.constant(node["weight"]), model.constant(node["bias"])]
-    rows = (product_of(node.shape[:-1]), node.shape[-1])
-    return _plain(model, node, model.add("FULLY_CONNECTED", inputs, rows, options=("FullyConnected", {})))
+def _linear(model: Model, node: Node) -> Held | Node:
+    """With integer weights and a float input, the kernel finds a scale for that in each call."""
+    found, rows = model.graph.weights8.of(node["weight"]), (product_of(node.shape[:-1]), node.shape[-1])
+    if found and quantized.grid_of(node.inputs[0]):
+        return quantized.as_convolution(node)
+    is_dynamic = bool(found and found.is_dynamic)
+    weight = model.stored(found) if found and is_dynamic else model.kernel(node["weight"], 0)
+    inputs = [model.ordered(node.inputs[0]), weight, model.constant(node["bias"])]
+    options = "FullyConnected", {"asymmetricQuantizeInputs": is_dynamic}
+    return _plain(model, node, model.add("FULLY_CONNECTED", inputs, rows, options=options))
 
 
 def _matmul(model: Model, node: Node) -> Held | Node:
@@ -320,10 +345,10 @@ def _conv(model: Model, node: Node) -> Held:
     x, options = _padded(model, node, reach, 0)
     options |= dict(zip(("dilationHFactor", "dilationWFactor"), node["dilation"], strict=True))
     if node["groups"] == channels > 1:
-        inputs = [x, model.constant(weight.permute(1, 2, 3, 0)), model.constant(node["bias"])]
+        inputs = [x, model.kernel(weight.permute(1, 2, 3, 0), 3), model.constant(node["bias"])]
         options["depthMultiplier"] = len(weight) // channels
         return _image(model, node, "DEPTHWISE_CONV_2D", inputs, ("DepthwiseConv2D", options))
-    inputs = [x, model.constant(weight.permute(_NHWC)), model.constant(node["bias"])]
+    inputs = [x, model.kernel(weight.permute(_NHWC), 0), model.constant(node["bias"])]
     return _image(model, node, "CONV_2D", inputs, ("Conv2D", options))
 
 
@@ -333,13 +358,14 @@ def _conv_transpose(model: Model, node: Node) -> Held:
     if node["groups"] > 1 or max(node["dilation"]) > 1 or height > weight.shape[2] or width > weight.shape[3]:
         raise Limit("this case")
     x, shape = model.ordered(node.inputs[0], _NHWC), _in_order(node.shape, _NHWC)
-    inputs = [shape, model.constant(weight.permute(_NHWC)), x, model.constant(node["bias"])]
+    inputs = [shape, model.kernel(weight.permute(_NHWC), 0), x, model.constant(node["bias"])]
     options = {"padding": _VALID, "strideH": height, "strideW": width}
     return _image(model, node, "TRANSPOSE_CONV", inputs, ("TransposeConv", options))
 
 
 def _pool(kind: str, model: Model, node: Node) -> Held:
-    x, options = _padded(model, node, node["kernel"], KERNELS.lowest_pooled)
+    grid = quantized.grid_of(node.inputs[0])  # whose lowest value may be zero, the one fill that stays in integers
+    x, options = _padded(model, node, node["kernel"], 0 if grid and not grid.steps[0] else KERNELS.lowest_pooled)
     options |= dict(zip(("filterHeight", "filterWidth"), node["kernel"], strict=True))
     return _image(model, node, kind, [x], ("Pool2D", options))
 
@@ -413,7 +439,7 @@ TABLE: dict[str, Callable[[Model, Node], Held | Node]] = {
     "take": _take,
     "cast": _cast,
     "quantize": _quantize,
-    "dequantize": partial(_elementwise, "DEQUANTIZE", None),
+    "integer rows": _integer_rows,
     "int_repr": _int_repr,
     **{op: partial(_elementwise, op.upper(), None) for op in _SAME_NAME},
     **{op: partial(_elementwise, kind, None) for op, kind in _RENAMED.items()},

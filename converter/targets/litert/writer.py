@@ -14,7 +14,8 @@ from unjit.converter.errors import UnsupportedError
 from unjit.converter.targets.interface import Written
 from unjit.converter.targets.job import Job
 from unjit.converter.targets.litert import nnapi
-from unjit.converter.targets.litert.model import Block, Model, Operand, Operator
+from unjit.converter.targets.litert.model import Model
+from unjit.converter.targets.litert.operands import Block, Operand, Operator
 from unjit.converter.targets.litert.table import KERNELS, TABLE
 from unjit.converter.targets.lowered import Lowered
 from unjit.converter.values import dtype_name
@@ -101,8 +102,8 @@ def _tensor(operand: Operand, number: int, buffers: dict[int | None, Any]) -> An
             buffers[id(data)] = len(buffers), _AlignedBuffer(data=np.frombuffer(data.numpy().tobytes(), np.uint8))
         tensor.buffer = buffers[id(data)][0]
     if operand.quantizer:
-        scale, zero_point = operand.quantizer
-        tensor.quantization = schema.QuantizationParametersT(scale=[scale], zeroPoint=[zero_point])
+        scales, zeros, axis = operand.quantizer
+        tensor.quantization = schema.QuantizationParametersT(scale=scales, zeroPoint=zeros, quantizedDimension=axis)
     return tensor
 
 

@@ -1,5 +1,6 @@
 """MNN, through its native converter. It is given ONNX that holds only the cases that it gets right."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -31,10 +32,14 @@ def write(job: Job, folder: Path) -> Written:
         raise UnsupportedError("the weights take more than the 2 GB of a flatbuffer")
     file.save(model, results, list(map(declared, written.inputs)), written.all_outputs, source)
     options = ["--modelFile", source, "--MNNModel", result, *["--fp16"] * half]
+    if scales := model.scales.as_json():
+        (folder / "scales.json").write_text(json.dumps(scales))
+        options = ["--modelFile", source, "--MNNModel", result, "--compressionParamsFile", folder / "scales.json"]
     printed = RUNTIME.call(Path(__file__).with_name("convert.py"), *options)
     if not result.exists():  # the converter reports success regardless
         raise RuntimeFailure(f"MNN's converter failed: {last_words(printed)}")
     source.unlink()
+    (folder / "scales.json").unlink(missing_ok=True)
     return written
 
 

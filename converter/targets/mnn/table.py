@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from unjit.converter.targets.mnn.integers import Scales
 from unjit.converter.targets.onnx import layers, layout
 from unjit.converter.targets.onnx.arithmetic import plain, reduced
-from unjit.converter.targets.onnx.model import Model, Row
+from unjit.converter.targets.onnx.model import Model
+from unjit.converter.targets.onnx.quantized import integer_rows
 from unjit.converter.targets.results import Port
 from unjit.converter.targets.writer import as_int32, image_of, with_kept_sizes, with_one_open
 from unjit.passes.fitting.kernels import Kernels
 from unjit.passes.ir.limit import Limit
 from unjit.passes.ir.sizes import is_free, product_of
-from unjit.passes.small import division, expansions, make, moves, ordering, resampling, sampling
+from unjit.passes.small import division, expansions, make, moves, ordering, quantized, resampling, sampling
 from unjit.passes.small.graph import Node, Shape
 
 OPSET = 17
@@ -41,6 +45,10 @@ class Dialect(Model):
 
     takes_empty = takes_float64 = False
     largest_size = KERNELS.largest_integer
+
+    @cached_property
+    def scales(self) -> Scales:
+        return Scales(self.graph)
 
     def constant(self, data: Tensor, name: str = "") -> str:
         """The converter makes the weights float16. It would cut their digits off, for several times the error."""
@@ -154,8 +162,10 @@ def _normalize(out: Model, node: Node) -> str:
     return out.add("LayerNormalization", node.inputs[0], *weights, axis=-1, epsilon=float(node["epsilon"]))
 
 
-def _linear(out: Model, node: Node) -> str | Node:
+def _linear(out: Dialect, node: Node) -> str | Node:
     (x,), weight, bias = node.inputs, node["weight"], node["bias"]
+    if out.graph.weights8.of(weight):
+        return quantized.as_convolution(node)
     if x.rank != 2:
         return make.reshape(make.linear(make.reshape(x, (-1, x.shape[-1])), weight, bias), node.shape)
     return out.add("Gemm", x, weight, bias, transB=1)
@@ -167,11 +177,17 @@ def _matmul(out: Model, node: Node) -> str | Node:
     return _of_floats("MatMul", out, node)
 
 
-def _conv(out: Model, node: Node) -> str:
+def _conv(out: Dialect, node: Node) -> str:
     image_of(node)
     if node.op == "conv_transpose" and node["groups"] > 1:
         raise Limit("groups")
-    return layers.convolved(out, node)
+    if node.op == "conv" and out.scales.is_static(out, node):
+        return out.scales.convolved(out, node)
+    kind, weight = layers.kernel_of(node)
+    name = out.add(kind, node.inputs[0], weight, node["bias"], **layers.geometry(node))
+    if out.graph.weights8.of(node["weight"]):
+        out.scales.add_weights(name)
+    return name
 
 
 def _pool(kind: str, out: Model, node: Node) -> str:
@@ -206,7 +222,7 @@ _SAME_NAME = ["abs", "neg", "floor", "ceil", "sqrt", "exp", "log", "erf", "sin",
 _SAME_NAME += ["sigmoid", "tanh"]
 _COMPARISONS = {"le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
 
-TABLE: dict[str, Row] = {
+TABLE: dict[str, Callable[[Any, Node], str | Node]] = {
     **{op: layout.ROWS[op] for op in ("arange", "slice", "concat")},
     "input": _input,
     "dimension": _dimension,
@@ -242,6 +258,9 @@ TABLE: dict[str, Row] = {
     "avg_pool": partial(_pool, "AveragePool"),
     "resize": _resize,
     "recurrent": _recurrent,
+    "quantize": lambda out, node: out.scales.rounded(out, node),
+    "rough_round": partial(plain, "Round"),  # which takes a half away from zero
+    "integer rows": integer_rows,
     "top_k": lambda out, node: ordering.by_any_top_k(node),
     "any top_k": lambda out, node: out.several("TopK", 2, *node.inputs, node.shape[1:], axis=-1)[1],
     "scatter": _scatter,

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
+from unjit.converter.targets.ncnn import integers
 from unjit.converter.targets.ncnn.files import raw
 from unjit.converter.targets.ncnn.net import Blob, Net
 from unjit.passes.ir.limit import Limit
 from unjit.passes.ir.sizes import Dim, is_free, product_of
-from unjit.passes.small import make, resampling, windows
+from unjit.passes.small import make, quantized, resampling, windows
 from unjit.passes.small.graph import Node, Shape
 
 
@@ -21,15 +22,24 @@ def _merged(sizes: Sequence[Dim]) -> Shape:
     return (product_of(sizes),) * (product_of(sizes) != 1)
 
 
-def _linear(net: Net, node: Node) -> Blob:
+def _stored(net: Net, node: Node) -> tuple[dict[int, Any], list[bytes]]:
+    return integers.stored(node) if "integers" in node.attrs else ({}, [net.tagged(node["weight"]), raw(node["bias"])])
+
+
+def _linear(net: Net, node: Node) -> Blob | Node:
     (x,), weight, bias = node.inputs, node["weight"], node["bias"]
-    rows = _merged(x.shape[:-1])
-    if net.is_shared(weight):
+    rows, found = _merged(x.shape[:-1]), net.graph.weights8.of(weight)
+    if found and found.is_dynamic:
+        return integers.dynamic_linear(node, found)
+    if integers.is_static(net, node):
+        return integers.around_zero(net, node)
+    if net.is_shared(weight) and not found:
         shape = (product_of(rows), len(weight))
         operands = [net.floats(x, (shape[0], x.shape[-1])), net.floats(make.constant(weight), weight.shape)]
         product = net.add("MatMul", operands, shape, {0: 1})
         return net.add("BinaryOp", [product, net.floats(make.constant(bias), (1, len(bias)))], shape, {0: 0})
-    settings, weights = {0: len(weight), 1: 1, 2: weight.numel()}, [net.tagged(weight), raw(bias)]
+    settings, weights = _stored(net, node)
+    settings |= {0: len(weight), 1: 1, 2: weight.numel()}
     return net.add("InnerProduct", [net.floats(x, (*rows, x.shape[-1]))], (*rows, len(weight)), settings, weights)
 
 
@@ -53,6 +63,10 @@ def _spatial(
 def _conv(net: Net, node: Node) -> Blob | Node:
     if node.shape[0] != 1:
         return windows.batch_as_height(node)
+    if node.op == "conv" and integers.is_static(net, node):
+        if node.rank != 4:
+            raise Limit("integers over these axes")
+        return quantized.group_by_group(node) or integers.around_zero(net, node)  # a group has only one scale
     weight, is_grouped = node["weight"], node["groups"] > 1
     settings = {0: len(weight), 5: 1, 6: weight.numel()} | ({7: node["groups"]} if is_grouped else {})
     settings |= by_axis((1, 11, 21), weight.shape[2:])
@@ -61,10 +75,11 @@ def _conv(net: Net, node: Node) -> Blob | Node:
         before, after = zip(*node["padding"], strict=True)
         settings |= by_axis((4, 14, 24), before) | by_axis((15, 16, 17), after)
     kind = ("Convolution" if node.op == "conv" else "Deconvolution") + "DepthWise" * is_grouped
-    if node.op == "conv" and node.rank < 5 and net.is_shared(weight):
+    if node.op == "conv" and node.rank < 5 and net.is_shared(weight) and "integers" not in node.attrs:
         data = [net.floats(make.constant(x), x.shape) for x in (weight, node["bias"])]
         return _spatial(kind, net, node, settings | {19: 1}, more=data)
-    return _spatial(kind, net, node, settings, [net.tagged(weight), raw(node["bias"])])
+    more, weights = _stored(net, node)
+    return _spatial(kind, net, node, settings | more, weights)
 
 
 def _by_computed_weights(net: Net, node: Node) -> Blob:
@@ -143,4 +158,5 @@ ROWS: dict[str, Callable[[Net, Node], Blob | Node]] = {
     "resize": _resize,
     "pixel_shuffle": _pixel_shuffle,
     "recurrent": _recurrent,
+    **integers.ROWS,
 }

@@ -61,7 +61,16 @@ def _layers(model: Lowered, *, half: bool) -> tuple[list[Layer], list[Blob], lis
     names = dict(zip((blob.name for blob in inputs + outputs), model.input_names + model.output_names, strict=True))
     for layer in net.layers:
         layer.inputs, layer.outputs = ([names.get(name, name) for name in own] for own in (layer.inputs, layer.outputs))
-    return net.layers, inputs, outputs
+    return _needed(net.layers, model.output_names), inputs, outputs
+
+
+def _needed(layers: list[Layer], outputs: Collection[str]) -> list[Layer]:
+    read, needed = set(outputs), []
+    for layer in reversed(layers):
+        if layer.type == "Input" or not read.isdisjoint(layer.outputs):
+            read.update(layer.inputs)
+            needed.append(layer)
+    return needed[::-1]
 
 
 def _allow(precision: Precision, layers: list[Layer], tame: Collection[Node]) -> None:

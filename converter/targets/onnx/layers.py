@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from unjit.converter.targets.onnx import quantized
 from unjit.converter.targets.onnx.arithmetic import SHORT, plain, reduced
 from unjit.converter.targets.onnx.model import Input, Model, Row
 from unjit.passes.fitting.demands import ELEMENTWISE, feeding
@@ -18,8 +19,9 @@ from unjit.passes.ir.sizes import is_free, product_of
 from unjit.passes.small import make, resampling, windows
 from unjit.passes.small.graph import Graph, Node, in_order
 from unjit.passes.small.moves import MOVES
+from unjit.passes.small.quantized import grid_of
 
-_NEED_FINITE = {"max_pool", "resize", "recurrent", "top_k", "Fourier transform"}
+_NEED_FINITE = {"max_pool", "resize", "recurrent", "quantize", "top_k", "Fourier transform"}
 _NEED_FINITE |= {"grid_sample", "roi_align", "deformable convolution"}
 _MAKE_NANS = ("log", "sqrt", "rsqrt", "pow", "asin", "acos")
 # For each of ONNX's gates, which of torch's it is.
@@ -60,11 +62,15 @@ def geometry(node: Node) -> dict[str, Any]:
     return attributes | {"pads": [pair[side] for side in (0, 1) for pair in padding]}
 
 
-def convolved(out: Model, node: Node) -> str:
-    kind, weight = "Conv", node["weight"]
-    if node.op == "conv_transpose":
-        kind, weight = "ConvTranspose", weight.unflatten(0, (node["groups"], -1)).transpose(1, 2).flatten(0, 1)
-    return out.add(kind, node.inputs[0], weight, node["bias"], **geometry(node))
+def kernel_of(node: Node) -> tuple[str, torch.Tensor]:
+    if node.op == "conv":
+        return "Conv", node["weight"]
+    return "ConvTranspose", node["weight"].unflatten(0, (node["groups"], -1)).transpose(1, 2).flatten(0, 1)
+
+
+def _convolved(out: Model, node: Node) -> str:
+    kind, weight = kernel_of(node)
+    return out.add(kind, node.inputs[0], *quantized.operands(out, node, weight, int(kind != "Conv")), **geometry(node))
 
 
 def _max_pool(out: Model, node: Node) -> str | Node:
@@ -111,11 +117,18 @@ def _normalize_rows(out: Model, node: Node) -> str:
     return out.add("InstanceNormalization", centered, torch.ones(1), torch.zeros(1), epsilon=node["epsilon"])
 
 
-def _linear(out: Model, node: Node) -> str:
-    (x,), weight, bias = node.inputs, node["weight"], node["bias"]
-    if x.rank == 2:
-        return out.add("Gemm", x, weight, bias, transB=1)
-    product = out.add("MatMul", x, weight.T)
+def _linear(out: Model, node: Node) -> str | Node:
+    (x,), weight, bias, found = node.inputs, node["weight"], node["bias"], out.graph.weights8.of(node["weight"])
+    if found and found.is_dynamic:
+        product = quantized.dynamic_product(out, node, found)
+    elif x.rank == 2:
+        return out.add("Gemm", x, *quantized.operands(out, node, weight, 0), transB=1)
+    elif found and (grid := grid_of(x)):  # only Gemm adds its bias before it rounds
+        return make.reshape(
+            make.linear(make.quantize(make.reshape(x, (-1, x.shape[-1])), grid), weight, bias), node.shape
+        )
+    else:
+        product = out.add("MatMul", x, quantized.operands(out, node, weight.T, 1)[0])
     return out.add("Add", product, out.weight(bias, "bias")) if bias.any() else product
 
 
@@ -174,7 +187,7 @@ ROWS: dict[str, Row] = {
     "matmul": lambda out, node: plain("MatMul", out, node),
     "normalize": _normalize,
     "normalize rows": _normalize_rows,
-    **dict.fromkeys(("conv", "conv_transpose"), partial(in_float32, convolved)),
+    **dict.fromkeys(("conv", "conv_transpose"), partial(in_float32, _convolved)),
     "max_pool": _max_pool,
     "avg_pool": partial(in_float32, _avg_pool),
     "resize": _resize,

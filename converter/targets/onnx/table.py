@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from unjit.converter.targets.onnx import arithmetic, checks, control, layers, layout, special
+from unjit.converter.targets.onnx import arithmetic, checks, control, layers, layout, quantized, special
 from unjit.converter.targets.onnx.model import Model, Row
 from unjit.passes.small import make
 from unjit.passes.small.graph import Node
@@ -42,6 +42,7 @@ _COMPUTING = {**arithmetic.ROWS, **layers.ROWS, **special.ROWS, "pad": layout.pa
 TABLE: dict[str, Row] = {
     **layout.ROWS,
     **control.ROWS,
+    **quantized.ROWS,
     **{op: partial(_widened, row) for op, row in _COMPUTING.items()},
     "nonzero": lambda out, node: out.add("NonZero", *node.inputs),
 }

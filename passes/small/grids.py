@@ -1,0 +1,117 @@
+"""Quantization in the small op set.
+
+A quantized tensor is a float one whose values lie on a grid: a `quantize` node rounds to it. A quantized weight is its
+float value too, and the graph's `Weights8` knows the integers behind it. So every analysis holds as it is, and a
+writer chooses an integer kernel wherever a layer's operands allow one.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_LARGEST_BIAS = 2**30  # in steps of the sum, which has 32 bits
+
+
+class Grid(NamedTuple):
+    scale: float
+    zero_point: int
+    dtype: torch.dtype  # uint8 or int8
+
+    @property
+    def steps(self) -> tuple[int, int]:
+        """From zero to either end."""
+        info = torch.iinfo(self.dtype)
+        return info.min - self.zero_point, info.max - self.zero_point
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        return self.steps[0] * self.scale, self.steps[1] * self.scale
+
+    @property
+    def signed(self) -> Grid:
+        return Grid(self.scale, self.zero_point - 128 * (self.dtype == torch.uint8), torch.int8)
+
+    def rounded(self, x: Tensor) -> Tensor:
+        return (x / self.scale).round().clamp(*self.steps) * self.scale
+
+
+class Weight8(NamedTuple):
+    """A weight is `(integers - zero_points) * scales`. The last two have one number for each index along `axis`."""
+
+    integers: Tensor  # int8
+    scales: Tensor
+    zero_points: Tensor
+    axis: int
+    is_dynamic: bool  # its layer rounds its input to a grid that it finds in each call
+
+    def spread(self, values: Tensor) -> Tensor:
+        return values.view([-1 if at == self.axis else 1 for at in range(self.integers.dim())])
+
+    @property
+    def floats(self) -> Tensor:
+        return (self.integers.float() - self.spread(self.zero_points)) * self.spread(self.scales)
+
+    def symmetric(self) -> Weight8:
+        """From -127 to 127 around zero, as the edge runtimes want. A channel with a zero point is rounded again."""
+        weight = self.floats
+        widest = weight.abs().movedim(self.axis, 0).reshape(len(self.scales), -1).amax(1) / 127
+        return self._at(torch.where((self.zero_points != 0) & (widest > 0), widest, self.scales))
+
+    def with_bias(self, bias: Tensor, given: Grid) -> tuple[Weight8, Tensor]:
+        """The bias in int32. A channel whose weights are next to nothing gets coarser steps, so that its bias fits."""
+        least = bias.abs() / (given.scale * _LARGEST_BIAS)
+        weight = self if (self.scales >= least).all() else self.symmetric()._at(self.symmetric().scales.maximum(least))
+        return weight, (bias.double() / (weight.scales.double() * given.scale)).round().int()
+
+    def _at(self, scales: Tensor) -> Weight8:
+        integers = (self.floats / self.spread(scales)).round().clamp(-127, 127).to(torch.int8)
+        return self._replace(integers=integers, scales=scales, zero_points=torch.zeros_like(self.zero_points))
+
+
+@dataclass
+class Weights8:
+    """Finds the integers of a weight, or of any view of it, by its memory."""
+
+    _known: dict[int, tuple[Tensor, Weight8]] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return bool(self._known)
+
+    def copy(self) -> Weights8:
+        return Weights8(dict(self._known))
+
+    def add(
+        self, integers: Tensor, scales: Tensor, zero_points: Tensor, axis: int, *, is_dynamic: bool = False
+    ) -> Tensor:
+        """Returns the float weight. There may be one scale and one zero point for all."""
+        shift, count = 128 * (integers.dtype == torch.uint8), integers.size(axis)
+        integers, zero_points = ((x.int() - shift).to(torch.int8).contiguous() for x in (integers, zero_points))
+        scales, zero_points = (x.flatten().expand(count).contiguous() for x in (scales.float(), zero_points))
+        weight = Weight8(integers, scales, zero_points, axis % integers.dim(), is_dynamic)
+        floats = weight.floats
+        self._known[floats.untyped_storage().data_ptr()] = floats, weight
+        return floats
+
+    def of(self, view: Tensor, axis: int | None = 0) -> Weight8 | None:
+        """None unless it is quantized, with scales that change only along this axis, or along any one."""
+        if (known := self._known.get(view.untyped_storage().data_ptr())) is None or not view.dim():
+            return None
+        whole = known[1]
+        channels = (
+            whole.spread(torch.arange(len(whole.scales), dtype=torch.int32)).expand_as(whole.integers).contiguous()
+        )
+        integers, channels = (
+            x.as_strided(view.shape, view.stride(), view.storage_offset()) for x in (whole.integers, channels)
+        )
+        is_uniform = all(bool((x == x[0]).all()) for x in (whole.scales, whole.zero_points))
+        for at in range(view.dim()) if axis is None else [axis]:
+            rows = channels.movedim(at, 0).reshape(view.size(at), -1)
+            if is_uniform or bool((rows == rows[:, :1]).all()):
+                return Weight8(
+                    integers.contiguous(), whole.scales[rows[:, 0]], whole.zero_points[rows[:, 0]], at, whole.is_dynamic
+                )
+        return None
