@@ -82,7 +82,7 @@ class Conversion:
     notes: list[str] = field(default_factory=list)
     targets: list[TargetResult] = field(default_factory=list)
     kept: list[TargetResult] = field(default_factory=list)  # from an earlier conversion into the same folder
-    stores_examples: bool = False  # reference.pt holds values that the user gave
+    stores_examples: bool = False  # reference.pt and the targets' raw files hold values that the user gave
     seconds: float = 0.0
 
 
@@ -106,6 +106,7 @@ class Inspection:
     modules: list[ModuleSummary] = field(default_factory=list)
     ops: dict[str, int] = field(default_factory=dict)
     obstacles: list[str] = field(default_factory=list)  # what would block a conversion
+    blockers: dict[str, list[str]] = field(default_factory=dict)  # what would block each target that was asked about
     notes: list[str] = field(default_factory=list)
 
 

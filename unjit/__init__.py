@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from unjit.converter.errors import InputError, MismatchError, TargetError, UnjitError, UnsupportedError
 from unjit.converter.results import Conversion, Fault, Inspection, LayerError, ModuleSummary, Options, Verdict
-from unjit.converter.targets.results import Defaults, Nnapi, Port, TargetResult
+from unjit.converter.targets.results import Calibration, Defaults, Ends, Image, Nnapi, Port, TargetResult
 
 if TYPE_CHECKING:
     from unjit.converter.api.checking import check
@@ -13,9 +13,12 @@ if TYPE_CHECKING:
     from unjit.converter.api.inspection import inspect
 
 __all__ = [
+    "Calibration",
     "Conversion",
     "Defaults",
+    "Ends",
     "Fault",
+    "Image",
     "InputError",
     "Inspection",
     "LayerError",

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from unjit.converter.api.earlier import keep_targets
+from unjit.converter.api.wishes import Wish, require_choice, target_names
 from unjit.converter.build import Build, build
 from unjit.converter.errors import InputError, MismatchError, TargetError
 from unjit.converter.inputs.calls import (
@@ -30,7 +31,6 @@ from unjit.converter.output.report import sha256, write_report
 from unjit.converter.progress import Progress, silent
 from unjit.converter.results import Conversion, Level, Options, Verdict
 from unjit.converter.sources.interface import Source, open_source
-from unjit.converter.targets import OPSETS, TARGETS, usual_name
 from unjit.converter.targets.order import Order
 from unjit.converter.targets.results import Precision, TargetResult
 from unjit.converter.verify.blame import explain_failure, without_faulty_pass
@@ -55,6 +55,9 @@ def convert(
     to: Sequence[str] = (),
     precision: Precision = "fp32",
     opset: int | None = None,
+    until: str | None = None,
+    fix: Sequence[str] = (),
+    image: str | None = None,
     libraries: Sequence[str] = (),
     verify: bool = True,
     force: bool = False,
@@ -65,22 +68,14 @@ def convert(
     `inputs` has one item per argument: a spec such as `"1x3x224x224"`, or the value itself. Each of
     `examples` is a whole call: a tuple of arguments, a file that holds one, or `{method: arguments}`.
     `inputs2` gives a second size, like `inputs`. The axes that differ stay free in the targets.
+    The targets end at the module `until`, hold the arguments in `fix`, and take bytes as `image` says.
 
     Raises `InputError`, `UnsupportedError`, or `MismatchError` if the result differs from the source.
     If one of the targets in `to` fails, the rest is written, and `TargetError` is raised.
     """
     started, path = time.monotonic(), Path(model)
-    to = list(map(usual_name, [to] if isinstance(to, str) else to))
-    _require_choice("optimize", optimize, typing.get_args(Level))
-    _require_choice("precision", precision, typing.get_args(Precision))
-    for name in to:
-        _require_choice("a target", name, list(TARGETS))
-    if precision != "fp32" and not to:
-        raise InputError("the precision is that of a target, and none is given", "Add one with --to.")
-    if opset is not None and "onnx" not in to:
-        raise InputError("the opset is that of an ONNX file, and none is written", "Add --to onnx.")
-    if opset is not None and opset not in OPSETS:
-        raise InputError(f"the opset is a whole number from {OPSETS[0]} to {OPSETS[-1]}, not {opset!r}")
+    require_choice("optimize", optimize, typing.get_args(Level))
+    wish = Wish(target_names(to), precision, opset, until, [fix] if isinstance(fix, str) else fix, image)
     if static and inputs2:
         raise InputError("--static fixes all sizes, and --input2 leaves some free", "Give one of them.")
     options = Options(optimize, flat, static, libraries=tuple(map(_portable, libraries)))
@@ -91,11 +86,12 @@ def convert(
         source = open_source(path, options.libraries)
         destination.check()
         source_hash = background.submit(sha256, path)
-        calls = given_examples(source, inputs, examples)
+        calls = given_examples(source, inputs, examples, progress)
         program = source.program()
         calls = with_second_size(source, with_recorded(source, program, calls), inputs2)
         if verify or static or to:
             require_examples(source, calls, ["convert", str(path)])
+        wish.require_examples(calls)
         with destination.staging() as scratch:
             made = build(program, options, calls, scratch, progress)  # before the source runs, which may change it
             del program
@@ -113,10 +109,16 @@ def convert(
                 recording = reference.recording
                 if to:
                     recording = recording or record_source(source, calls, second_size=not static)
-                    order = Order(source, [example.call for example in calls], made.options, precision, opset)
-                    conversion.targets = _targets(order, made.folder, recording, to, verify, progress)
+                    given = {
+                        "-o": [output] * (output is not None),
+                        "--input": inputs,
+                        "--input2": inputs2,
+                        "--example": examples,
+                    }
+                    order = wish.order(source, calls, made.options, given, force=force)
+                    conversion.targets = _targets(order, made.folder, recording, wish.names, verify, progress)
                 keep_targets(conversion, made.folder, source_hash.result(), recording, progress)
-            conversion.stores_examples = verify and any(example.is_given for example in calls)
+            conversion.stores_examples = bool(verify or to) and any(example.is_given for example in calls)
             progress(f"Finishing {conversion.folder}")
             _complete(made.folder, source, reference, conversion, source_hash.result())
             destination.receive(made.folder)
@@ -126,11 +128,6 @@ def convert(
     if not all(conversion.targets):
         raise TargetError(conversion)
     return conversion
-
-
-def _require_choice(what: str, given: str, choices: Sequence[str]) -> None:
-    if given not in choices:
-        raise InputError(f"{what} is one of {', '.join(choices)}, not {given!r}")
 
 
 def _verify(

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from unjit.converter.api.measure import measure, unpacked
+from unjit.converter.api.wishes import target_names
 from unjit.converter.errors import UnsupportedError
 from unjit.converter.inputs.calls import given_examples
 from unjit.converter.inputs.specs import TensorSpec
@@ -32,11 +33,25 @@ def inspect(
     model: str | os.PathLike[str],
     *,
     inputs: Sequence[Any] = (),
+    to: Sequence[str] = (),
     libraries: Sequence[str] = (),
     progress: Progress = silent,
 ) -> Inspection:
-    """Describe a model file. None of its code runs, unless `inputs` are given: those add shapes and FLOPs."""
-    path = Path(model)
+    """Describe a model file. None of its code runs, unless `inputs` are given, which add shapes and FLOPs, or
+    targets in `to`, for which it lists what would block them.
+    """
+    path, names = Path(model), target_names(to)
+    found = _described(path, inputs, libraries, progress)
+    if names and not found.obstacles:
+        from unjit.converter.api.blockers import blockers  # only a target pays for its imports
+
+        found.notes.clear()
+        with working_conditions(), _noting_obstacles(found):
+            found.blockers = blockers(open_source(path, libraries), inputs, names, progress)
+    return found
+
+
+def _described(path: Path, inputs: Sequence[Any], libraries: Sequence[str], progress: Progress) -> Inspection:
     progress(f"Reading {path}")
     if identify(path) == "onnx":
         return _inspect_onnx(path, inputs, progress)

@@ -37,6 +37,7 @@ class Optimize(enum.StrEnum):
 class Precision(enum.StrEnum):
     FP32 = "fp32"
     FP16 = "fp16"
+    INT8 = "int8"
 
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="The TorchScript or ONNX file.", readable=False)]
@@ -53,7 +54,7 @@ Examples = Annotated[
     typer.Option(
         "--example",
         metavar="[METHOD=]FILE",
-        help="One whole call: a .pt with the tuple of arguments, a .npz or a .safetensors. May be repeated.",
+        help="One whole call: a .pt with the tuple of arguments, a .npz or a .safetensors. Or a folder of such.",
     ),
 ]
 Libraries = Annotated[
@@ -102,9 +103,24 @@ def convert(
         list[str] | None,
         typer.Option(metavar="TARGET", help=f"Also write, and verify: {', '.join(TARGETS)}. May be repeated."),
     ] = None,
-    precision: Annotated[Precision, typer.Option(help="Of the weights in a target's files.")] = Precision.FP32,
+    precision: Annotated[
+        Precision, typer.Option(help="Of a target's weights. int8 is calibrated on the examples.")
+    ] = Precision.FP32,
     opset: Annotated[
         int | None, typer.Option(metavar="N", help="Of model.onnx. By default, the lowest that the model needs.")
+    ] = None,
+    until: Annotated[
+        str | None, typer.Option(metavar="MODULE", help="The targets end at this module's output.")
+    ] = None,
+    fix: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ARGUMENT", help="The targets hold it at the example's value. May be repeated."),
+    ] = None,
+    image: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SPEC", help="The targets take HWC bytes, and scale them: imagenet, or MEAN/STD as in 0.5/0.5."
+        ),
     ] = None,
     libraries: Libraries = None,
     no_verify: Annotated[bool, typer.Option("--no-verify", help="Do not run the models. Needs no input.")] = False,
@@ -131,6 +147,9 @@ def convert(
                 to=to or (),
                 precision=precision.value,
                 opset=opset,
+                until=until,
+                fix=fix or (),
+                image=image,
                 libraries=libraries or (),
                 verify=not no_verify,
                 force=force,
@@ -180,13 +199,24 @@ def check(
 
 
 @app.command()
-def inspect(model: Model, inputs: Inputs = None, libraries: Libraries = None, json: Json = False) -> None:
+def inspect(
+    model: Model,
+    inputs: Inputs = None,
+    to: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TARGET", help="Also list what would block this target. May be repeated."),
+    ] = None,
+    libraries: Libraries = None,
+    json: Json = False,
+) -> None:
     """Show what a file holds, and what would block its conversion."""
     with working(json=json) as progress:
         identify(model)
         from unjit.converter.api import inspection
 
-        result = inspection.inspect(model, inputs=inputs or (), libraries=libraries or (), progress=progress)
+        result = inspection.inspect(
+            model, inputs=inputs or (), to=to or (), libraries=libraries or (), progress=progress
+        )
     if json:
         show_json(result)
     else:

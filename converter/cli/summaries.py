@@ -9,10 +9,10 @@ from pathlib import Path
 from rich.text import Text
 
 from unjit.converter.results import Conversion, Fault, Inspection, Verdict
-from unjit.converter.targets.results import TargetResult
+from unjit.converter.targets.results import Calibration, TargetResult
 from unjit.converter.wording import counted, in_units, listed
 
-_TREE_ROWS = 60
+_TREE_ROWS, _MOST_SIZES = 60, 4
 _ONNX_RUNNERS = {
     "onnxruntime": "onnxruntime",
     "onnx.reference": "ONNX's reference evaluator, since onnxruntime cannot run this file",
@@ -38,7 +38,8 @@ def of_conversion(result: Conversion) -> Iterator[Text]:
         wrote.append(f"extra/ ({counted(extra, 'file')})")
     yield row("wrote", ", ".join(wrote))
     if result.stores_examples:
-        yield row("stored", "reference.pt holds the values of your examples, so mind who gets the folder")
+        holders = "reference.pt and the .raw files hold" if any(result.targets) else "reference.pt holds"
+        yield row("stored", f"{holders} the values of your examples, so mind who gets the folder")
     yield from (row("note", note, "yellow") for note in result.notes)
     for target in result.targets:
         yield from of_target(target)
@@ -62,7 +63,11 @@ def of_target(target: TargetResult) -> Iterator[Text]:
         yield _verified(target)
         beside = f", the source {target.source_milliseconds:,.2f} ms" if target.source_milliseconds else ""
         yield row("", f"a call takes {target.milliseconds:,.2f} ms{beside}")
-    yield row("", f"wrote {', '.join(target.files)}")
+    if target.calibration:
+        yield from (row("", line) for line in _calibrated(target, target.calibration))
+    raws = [name for name in target.files if name.endswith(".raw")]
+    others = [name for name in target.files if name not in raws]
+    yield row("", f"wrote {', '.join(others)}" + f", and the example in {counted(len(raws), '.raw file')}" * bool(raws))
     if free := [f"{port.name} [{', '.join(map(str, port.shape))}]" for port in target.inputs if port.example]:
         yield row("", f"it has free sizes: {listed(free, 3)}")
     if nnapi := target.nnapi:
@@ -70,11 +75,23 @@ def of_target(target: TargetResult) -> Iterator[Text]:
         relaxed = "fit float16" if nnapi.fits_float16 else "exceed float16, so do not relax the precision"
         yield row("", f"NNAPI, by a static check: {level}; its values {relaxed}")
     if (defaults := target.defaults) is not None:
-        yield row("", f"{defaults.how}: error {closeness(defaults.error, defaults.tolerance)}")
+        error = f"{defaults.error:.1%}" if target.measure == "rms" else closeness(defaults.error, defaults.tolerance)
+        yield row("", f"{defaults.how}: error {error}")
     if target.name == "ncnn" and target.precision == "fp32":
         yield row("", "its layers are marked as float32, and so run on the CPU; --precision fp16 frees those that can")
     yield from (row("", note) for note in target.notes)
     yield from duties(target)
+
+
+def _calibrated(target: TargetResult, facts: Calibration) -> Iterator[str]:
+    yield f"calibrated on {counted(facts.examples, 'example')}, with {len(facts.held_out)} more kept for the verdict"
+    if facts.bytes and facts.float32_bytes:
+        size = f"{in_units(facts.bytes)}, which is {facts.bytes / facts.float32_bytes:.2f} of the size in float32"
+        speed = facts.float32_milliseconds and target.milliseconds and facts.float32_milliseconds / target.milliseconds
+        yield size + (f", and {speed:.1f} times as fast here" if speed else "")
+    yield f"most of the error comes from {', '.join(f'{name} ({cost:.1%})' for name, cost in facts.costs.items())}"
+    if facts.floats:
+        yield f"these would spoil the result, and stay float: {listed(facts.floats, 12)}"
 
 
 def duties(target: TargetResult) -> Iterator[Text]:
@@ -83,7 +100,11 @@ def duties(target: TargetResult) -> Iterator[Text]:
 
 def _verified(target: TargetResult) -> Text:
     error = f"error {closeness(target.error, target.tolerance)}" if target.error else "no error"
-    sizes = " and ".join(dict.fromkeys(target.checked))
+    if target.measure == "rms":
+        error = f"an average error of {target.error:.1%}, where {target.tolerance:.1%} is allowed"
+    sizes = " and ".join(list(dict.fromkeys(target.checked))[:_MOST_SIZES]) + " and more" * (
+        len(set(target.checked)) > _MOST_SIZES
+    )
     return row(target.name, f"verified at {sizes}: {error} ({target.precision})", "bold green")
 
 
@@ -119,7 +140,11 @@ def evidence(verdict: Verdict) -> Iterator[Text]:
     if verdict:
         for method, calls in verdict.checked.items():
             sizes = list(dict.fromkeys(calls))
-            at = "" if sizes == ["()"] else f" at {' and '.join(sizes)}"
+            at = (
+                ""
+                if sizes == ["()"]
+                else f" at {' and '.join(sizes[:_MOST_SIZES])}" + " and more" * (len(sizes) > _MOST_SIZES)
+            )
             yield row("checked", f"{method}, on {counted(len(calls), 'call')}{' in a row' * (len(calls) > 1)}{at}")
     if verdict and verdict.executor == "optimising":
         yield row("executor", f"agrees with the {verdict.executor} executor; the plain one gives other results")
@@ -159,6 +184,9 @@ def of_inspection(result: Inspection) -> Iterator[Text]:
     ops = ", ".join(f"{name.removeprefix('aten::')} {count:,}" for name, count in result.ops.items())
     yield row("ops", ops or "none")
     yield from (row("blocked by", obstacle, "red") for obstacle in result.obstacles)
+    for name, lines in result.blockers.items():
+        yield row(name, "blocked by:", "red") if lines else row(name, "nothing blocks it", "green")
+        yield from (row("", line) for line in lines)
     if result.modules:
         yield Text()
         yield from (Text(f"  {line}") for line in _tree(result))

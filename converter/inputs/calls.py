@@ -12,9 +12,10 @@ from typing import Any, TypeAlias
 import torch
 
 from unjit.converter.errors import InputError
-from unjit.converter.inputs.files import read_example
+from unjit.converter.inputs.files import examples_in, read_example
 from unjit.converter.inputs.specs import TensorSpec, parse_input
 from unjit.converter.inputs.values import embedding_rows, make_tensor, with_token_range
+from unjit.converter.progress import Progress, counting, silent
 from unjit.converter.sources.interface import Parameter, Signature, Source
 from unjit.converter.values import Call, describe, dtype_name, kind_of, map_tensors, outline, tensors
 from unjit.converter.wording import counted
@@ -33,15 +34,18 @@ class Example:
     # Where values were made up: the call with tamer ones, for a model that rejects those or makes NaNs of them.
     tame: Call | None = None
     is_given: bool = False  # it has tensors with the user's own values
+    is_made_up: bool = False  # and, or instead, tensors with random ones
 
 
-def given_examples(source: Source, inputs: Sequence[Any], examples: Sequence[GivenExample]) -> list[Example]:
+def given_examples(
+    source: Source, inputs: Sequence[Any], examples: Sequence[GivenExample], progress: Progress = silent
+) -> list[Example]:
     found = [_from_inputs(source, inputs, "--input")] if inputs else []
     for example in examples:
         if isinstance(example, Mapping):
             found += [_from_value(source, _method(source, name), args, "the example") for name, args in example.items()]
         elif isinstance(example, str | os.PathLike):
-            found.append(_from_file(source, os.fspath(example)))
+            found += _from_path(source, os.fspath(example), progress)
         else:
             found.append(_from_value(source, _method(source), example, "the example"))
     return found
@@ -171,13 +175,28 @@ def _made_up(signature: Signature, args: Sequence[Any], origin: str, rows: Mappi
         return spec if spec.span or spec.is_integral else replace(spec, span=(0.05, 0.95))
 
     bold = call(lambda spec, name: spec if "mask" in name.lower() else with_token_range(spec, rows.get(name)))
-    return Example(bold, origin, call(tame), is_given=any(tensor.dim() for tensor in tensors(args)))
+    return Example(
+        bold,
+        origin,
+        call(tame),
+        is_given=any(tensor.dim() for tensor in tensors(args)),
+        is_made_up=len(list(tensors(args))) < len(list(tensors(bold.args))),
+    )
 
 
-def _from_file(source: Source, text: str) -> Example:
+def _from_path(source: Source, text: str, progress: Progress) -> list[Example]:
     method, separator, file = text.partition("=")
     names_method = separator and method.isidentifier() and not os.path.exists(text)
     signature, file = (_method(source, method), file) if names_method else (_method(source), text)
+    if not os.path.isdir(file):
+        return [_from_file(source, signature, file)]
+    return [
+        _from_file(source, signature, str(path))
+        for path in counting(progress, f"Reading {file}", examples_in(Path(file)))
+    ]
+
+
+def _from_file(source: Source, signature: Signature, file: str) -> Example:
     example = _from_value(source, signature, read_example(Path(file)), f"the example in {file}")
     if Path(file).suffix.lower() in (".npy", ".npz"):
         recorded = dict(enumerate(source.recorded_inputs.get(signature.name, ())))
@@ -244,4 +263,4 @@ def _detached(tensor: torch.Tensor) -> torch.Tensor:
 
 def named_files(inputs: Sequence[Any], examples: Sequence[GivenExample]) -> list[Path]:
     words = [os.fspath(given) for given in (*inputs, *examples) if isinstance(given, str | os.PathLike)]
-    return [Path(name) for word in words for name in (word, word.partition("=")[2]) if os.path.isfile(name)]
+    return [Path(name) for word in words for name in (word, word.partition("=")[2]) if os.path.exists(name)]

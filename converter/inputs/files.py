@@ -17,10 +17,25 @@ from unjit.converter import limits
 from unjit.converter.errors import InputError, UnjitError
 from unjit.converter.values import error_line
 
+_SUFFIXES = (".pt", ".pth", ".npy", ".npz", ".safetensors")
+
 
 def read_array(path: Path) -> torch.Tensor:
     with _reading(path, "a NumPy array"):
         return _from_numpy(np.load(path, mmap_mode="r"))
+
+
+def examples_in(folder: Path) -> list[Path]:
+    """Its files of calls, by name. Hidden ones are an operating system's."""
+    paths = sorted(
+        path for path in folder.glob("*") if path.suffix.lower() in _SUFFIXES and not path.name.startswith(".")
+    )
+    if not paths:
+        raise InputError(
+            f"{folder} holds no {', '.join(_SUFFIXES)} file",
+            "Save each call's arguments there as tensors, scaled as the model takes them.",
+        )
+    return paths
 
 
 def read_example(path: Path) -> Any:

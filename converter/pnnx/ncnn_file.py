@@ -64,6 +64,10 @@ def ncnn_script(place: Path, param: Path, weights: Path, specs: Sequence[TensorS
     if alarm := result.alarm:
         message = f"ncnn cannot compute these inputs, since one of these holds: {'; '.join(alarm.alarms or [])}"
         steps += [f"if fetch(extractor, {alarm.name!r}).any():", f"    raise ValueError({message!r})"]
+    if counts := result.counts:
+        steps.append(f"counts = fetch(extractor, {counts.name!r}).flatten().long().tolist()")
+        cuts = ((port.name, *pair) for port in result.outputs for pair in port.counted or ())
+        steps += [f"{name} = {name}.narrow({axis}, 0, counts[{place}])" for name, axis, place in cuts]
     return formatted(
         _TEXT.format(
             drawing=textwrap.indent("\n".join(drawing_lines(specs)), " " * 4),

@@ -5,15 +5,27 @@ from __future__ import annotations
 import enum
 import inspect
 import itertools
+import operator
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from unjit.converter.errors import UnsupportedError
+from unjit.converter.errors import InputError, UnsupportedError
+from unjit.converter.targets.ends import (
+    Reached,
+    after_each_module,
+    fits_image,
+    from_pixels,
+    require_one_call,
+    to_pixels,
+)
+from unjit.converter.targets.results import Ends
 from unjit.converter.values import describe, is_ordinary, map_tensors, outline, tensors, typed_arguments
 from unjit.converter.verify.comparison import identical
 from unjit.converter.verify.judging import load_model
@@ -33,10 +45,11 @@ class Calls:
     """Inputs are the tensors among the arguments, then the state that the model keeps between calls.
 
     Outputs are the tensors and numbers in the result, then the arguments that were written to, then the next state.
+    The `ends` take some inputs away, turn others into bytes, and put a module's output in the result's place.
     """
 
-    def __init__(self, folder: Path, recording: Recording) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, recording: Recording, ends: Ends) -> None:
+        self.folder, self.recording, self.ends = folder, recording, ends
         forwards = itertools.takewhile(lambda row: row[0].method == "forward", recording)
         calls = [(call, seen) for call, seen in forwards if seen.raised is None]
         if not calls:
@@ -47,6 +60,14 @@ class Calls:
         state, self.settled = _initial_state(model, calls)
         self._model, self.written, self.state = model, sorted(seen.written), list(state)
         self._first = calls[0]
+        arguments = dict(zip(_parameter_names(model), call.args, strict=False))
+        given = [
+            (key, name, x) for key, arg in arguments.items() for name, x in _leaves(arg, key) if isinstance(x, Tensor)
+        ]
+        self._held, self._images = _held(given, ends.fix, arguments), _images(given, ends)
+        self._initial = list(state.values())
+        if ends.until:
+            require_one_call(ends.until, self.finished_modules())
         self.samples = list(self.samples_of(calls, list(state.values())))
         if not all(map(is_ordinary, itertools.chain(*self.samples[0]))):
             raise UnsupportedError("a target takes and returns plain tensors, not quantized, sparse or nested ones")
@@ -56,11 +77,17 @@ class Calls:
         if not self.samples[0].outputs:
             raise UnsupportedError("the model returns no tensor")
 
-        arguments = dict(zip(_parameter_names(model), call.args, strict=False))
+        result = (
+            self._result(self.filled(x.clone() for x in self.samples[0].inputs), self._initial)
+            if ends.until
+            else seen.result
+        )
+        self.kept_inputs = [at for at in range(len(given)) if at not in self._held]  # of the model's own
+        self.image_inputs = [self.kept_inputs.index(at) for at in self._images]
         names = _unique(
-            [name for key, arg in arguments.items() for name, leaf in _leaves(arg, key) if isinstance(leaf, Tensor)],
+            [given[at][1] for at in self.kept_inputs],
             list(state),
-            [name for name, _ in _leaves(seen.result, "output")],
+            [name for name, _ in _leaves(result, "output")],
             [name for index in sorted(seen.written) for name, _ in _leaves(call.args[index], f"written_{index}")],
             [f"next_{path}" for path in state],
         )
@@ -70,11 +97,29 @@ class Calls:
         self.state_count = len(state)
         self.initial_state = dict(zip(self.input_names[count - len(state) :], state.values(), strict=True))
         self.fixed = [setting for key, arg in arguments.items() for setting in _settings(arg, key)]
+        self.fixed += [
+            f"{given[at][1]}={x.item()!r}" if x.numel() == 1 else f"the example's {given[at][1]}"
+            for at, x in self._held.items()
+        ]
 
-    def filled(self, inputs: Iterable[Tensor]) -> tuple[Any, ...]:
-        """The arguments of a call that has these inputs."""
-        given = iter(inputs)
-        return map_tensors(lambda _: next(given), self.arguments)
+    def filled(self, inputs: Iterable[Tensor], apply: Callable[..., Tensor] = operator.call) -> tuple[Any, ...]:
+        """The arguments of a call that has these inputs. `apply` calls a function of one."""
+        given, places = iter(inputs), itertools.count()
+
+        def argument(_: Tensor) -> Tensor:
+            if (at := next(places)) in self._held:
+                return self._held[at].clone()
+            return apply(partial(from_pixels, self.ends.image), next(given)) if at in self._images else next(given)  # type: ignore[arg-type]
+
+        return map_tensors(argument, self.arguments)
+
+    def inputs_of(self, args: tuple[Any, ...]) -> list[Tensor] | None:
+        """None if the call has another value than the one that is held."""
+        given = list(tensors(args))
+        if not all(identical(given[at], x) for at, x in self._held.items()):
+            return None
+        own = ((at, x) for at, x in enumerate(given) if at not in self._held)
+        return [to_pixels(self.ends.image, x) if at in self._images else x for at, x in own]  # type: ignore[arg-type]
 
     def samples_of(self, calls: Recording, state: list[Tensor]) -> Iterator[Sample]:
         """Each call starts from the recorded state, so none depends on how a target did on the one before."""
@@ -85,18 +130,80 @@ class Calls:
                     raise UnsupportedError("the model's state changes its kind or its size from call to call")
                 return  # a state may have the sizes of the arguments
             after = [seen.state[path] for path in self.state]
-            if outline(call.args) == outline(first_call.args):
+            if outline(call.args) == outline(first_call.args) and (inputs := self.inputs_of(call.args)) is not None:
                 written = [seen.written.get(index, call.args[index]) for index in self.written]
-                yield Sample([*tensors(call.args), *state], as_outputs((seen.result, written, after)))
+                is_other = self.ends.until or self._images
+                yield Sample(
+                    [*inputs, *state],
+                    self.outputs_for([*inputs, *state]) if is_other else as_outputs((seen.result, written, after)),
+                )
             state = after
+
+    @torch.no_grad()
+    def outputs_for(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return [x.clone() for x in self.computed([x.clone() for x in inputs])]
 
     def computed(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """What model.py gives for a target's inputs, to which it may write."""
         args, places = self.filled(inputs), [_place(self._model, path) for path in self.state]
-        for (holder, name), value in zip(places, inputs[len(inputs) - len(places) :], strict=True):
-            holder[name] = value
-        result = self._model(*typed_arguments(self._model.forward, args))
+        result = self._result(args, inputs[len(inputs) - len(places) :])
         return as_outputs((result, [args[index] for index in self.written], [holder[name] for holder, name in places]))
+
+    def _result(
+        self, args: tuple[Any, ...], state: Sequence[Tensor], note: Callable[[str, Any], None] | None = None
+    ) -> Any:
+        def stop(path: str, output: Any) -> None:
+            if path == self.ends.until:
+                raise Reached(output)
+
+        for path, value in zip(self.state, state, strict=True):
+            holder, name = _place(self._model, path)
+            holder[name] = value.clone()
+        try:
+            with after_each_module(self._model, note or stop):
+                return self._model(*typed_arguments(self._model.forward, args))
+        except Reached as reached:
+            return reached.output
+
+    @torch.no_grad()
+    def finished_modules(self) -> list[str]:
+        """Those that give tensors on the first call, in the order in which they end."""
+        finished: list[str] = []
+        args = map_tensors(torch.clone, self.arguments)
+        self._result(
+            args, self._initial, lambda path, output: finished.extend([path] * bool(path and items_of(output)))
+        )
+        return finished
+
+    def modules_called_once(self) -> list[str]:
+        finished = self.finished_modules()
+        finished = finished[: finished.index(self.ends.until) + 1] if self.ends.until else finished
+        return [path for path, count in Counter(finished).items() if count == 1]
+
+
+Given = Sequence[tuple[str, str, Tensor]]  # each tensor among the arguments: its argument's name, its own, and itself
+
+
+def _held(given: Given, names: Sequence[str], arguments: Collection[str]) -> dict[int, Tensor]:
+    if unknown := [name for name in names if name not in arguments and all(name != own for _, own, _ in given)]:
+        raise InputError(f"--fix {unknown[0]} is no argument of forward", f"It has: {', '.join(arguments)}")
+    held = {at: x for at, (*own, x) in enumerate(given) if not set(own).isdisjoint(names)}
+    if held and len(held) == len(given):
+        raise InputError("--fix holds every tensor, so the target would have no input")
+    return held
+
+
+def _images(given: Given, ends: Ends) -> list[int]:
+    if ends.image is None:
+        return []
+    found = [at for at, (*own, x) in enumerate(given) if fits_image(ends.image, x) and set(own).isdisjoint(ends.fix)]
+    if not found:
+        channels = "1, 3 or 4 channels" if len(ends.image.mean) == 1 else f"{len(ends.image.mean)} channels"
+        raise InputError(
+            f"--image needs a float32 argument with {channels}, a height and a width",
+            f"The model takes {describe(tuple(x for *_, x in given))}",
+        )
+    return found
 
 
 def _settings(value: Any, name: str) -> list[str]:

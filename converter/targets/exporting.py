@@ -6,6 +6,8 @@ import copy
 import functools
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -13,12 +15,14 @@ import torch
 from unjit.converter.errors import InputError, NotInstalledError, UnsupportedError, place_of_bug
 from unjit.converter.progress import Progress, silent
 from unjit.converter.sources.interface import Source
+from unjit.converter.targets.app import write_app
+from unjit.converter.targets.detours import first_module_apart, ways_around
 from unjit.converter.targets.interface import RuntimeFailure, Target
 from unjit.converter.targets.job import Job
 from unjit.converter.targets.judging import judge
 from unjit.converter.targets.order import Order
 from unjit.converter.targets.refusals import refusal
-from unjit.converter.targets.results import STATE_FILE, TargetResult
+from unjit.converter.targets.results import STATE_FILE, Calibration, Ends, TargetResult
 from unjit.converter.targets.running.arrays import save_arrays
 from unjit.converter.targets.running.child import typical_seconds
 from unjit.converter.values import Call, error_line
@@ -40,9 +44,14 @@ def export(
 
     A target that fails leaves no file and raises nothing: its result says why.
     """
-    job = functools.cache(lambda: Job(folder, recording, order))
+    job = functools.cache(lambda: Job(folder, recording, replace(order, progress=progress)))
+    if order.ends != Ends():
+        with suppress(UnsupportedError):
+            job()  # a wrong name is bad usage, and no fault of a target
     return [
-        _export(TargetResult(name, "not verified", order.precision), target, job, verify, folder, progress)
+        _export(
+            TargetResult(name, "not verified", order.precision, ends=order.ends), target, job, verify, folder, progress
+        )
         for name, target in targets.items()
     ]
 
@@ -67,20 +76,13 @@ def _export(
                 target.runtime.require()
             progress(f"Writing {result.name}")
             job = get_job()
-            try:
-                written = target.write(job, scratch)
-            except Refusal as refused:
-                raise refusal(job, result.name, refused.obstacles) from None
-            target.runtime.write_script(scratch, written)
-            result.inputs, result.outputs = written.inputs, written.outputs
-            result.counts, result.alarm, result.rtol = written.counts, written.alarm, written.rtol
-            result.notes, result.nnapi, result.defaults = written.notes, written.nnapi, written.defaults
-            result.duties = [*_duties_of_ports(result), *written.duties]
-            result.conditions, result.formulas = written.conditions, written.formulas
-            _add_calling_notes(job, result, scratch)
-            if verify:
-                progress(f"Running {result.name}")
-                judge(target, job, scratch, result, written.further)
+            _write(result, target, job, scratch, verify)
+            if result.status == "failed" and result.measure == "largest" and not job.order.as_pnnx and target.lines:
+                _locate(result, target, job)
+            if result.calibration and result:
+                _compare_with_float32(result, result.calibration, target, job, scratch)
+            if result and target.lines and not job.order.as_pnnx:
+                write_app(scratch, result, job.samples[0], target.lines)
         except UnsupportedError as error:
             result.status, result.problems = "unsupported", [error.message, *error.details]
         except NotInstalledError as error:
@@ -94,6 +96,48 @@ def _export(
         if result:
             result.files = [path.replace(folder / path.name).name for path in sorted(scratch.iterdir())]
     return result
+
+
+def _write(result: TargetResult, target: Target, job: Job, folder: Path, verify: bool) -> None:
+    try:
+        written = target.write(job, folder)
+    except Refusal as refused:
+        raise explained(refused, job, result.name, target) from None
+    target.runtime.write_script(folder, written)
+    written.fill_in(result)
+    result.duties = [*_duties_of_ports(result), *written.duties]
+    _add_calling_notes(job, result, folder)
+    if verify:
+        job.order.progress(f"Running {result.name}")
+        judge(target, job, folder, result, written.further)
+    if result.calibration and not result:
+        result.problems.append(
+            "Give more examples, or use --precision fp16. If it sorts its results, end it before that with --until."
+        )
+
+
+def explained(refused: Refusal, job: Job, name: str, target: Target) -> UnsupportedError:
+    error = refusal(job, name, refused.obstacles)
+    job.order.progress(f"Looking for a way to {name}")
+    return UnsupportedError(error.message, *error.details, *ways_around(job, name, target, refused.obstacles))
+
+
+def _locate(result: TargetResult, target: Target, job: Job) -> None:
+    result.parts_at = first_module_apart(job, result.name, target)
+    if result.parts_at:
+        result.problems.append(f"The first module whose output parts from model.py is {result.parts_at}.")
+
+
+def _compare_with_float32(result: TargetResult, facts: Calibration, target: Target, job: Job, folder: Path) -> None:
+    job.order.progress(f"Writing {result.name} in float32, to compare")
+    with tempfile.TemporaryDirectory() as place, job.at_precision("fp32"):
+        twin = Path(place)
+        target.runtime.write_script(twin, target.write(job, twin))
+        facts.bytes, facts.float32_bytes = (
+            sum(path.stat().st_size for path in own.glob("model.*")) for own in (folder, twin)
+        )
+        if result.status == "verified":
+            facts.float32_milliseconds = target.runtime.run(twin, [job.samples[facts.held_out[0]].inputs]).seconds * 1e3
 
 
 def _duties_of_ports(result: TargetResult) -> Iterator[str]:
@@ -115,6 +159,10 @@ def _duties_of_ports(result: TargetResult) -> Iterator[str]:
 
 
 def _add_calling_notes(job: Job, result: TargetResult, folder: Path) -> None:
+    if job.ends.until:
+        result.notes.append(f"it ends at the output of {job.ends.until}")
+    if images := [result.inputs[at].name for at in job.image_inputs]:
+        result.notes.append(f"it takes {listed(images)} as bytes, by height, width and channel, and scales them itself")
     if job.fixed:
         result.notes.append(f"it holds only for {', '.join(job.fixed)}")
     if count := job.state_count:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
 from unjit.converter.targets import TARGETS
+from unjit.converter.targets.app import Lines
 from unjit.converter.targets.calls import Sample
 from unjit.converter.targets.job import Job
-from unjit.converter.targets.results import Defaults, Nnapi, Port
+from unjit.converter.targets.results import Calibration, Defaults, Nnapi, Port, TargetResult
 
 
 @dataclass
@@ -23,9 +24,11 @@ class Written:
     inputs: list[Port]
     outputs: list[Port]
     notes: list[str] = field(default_factory=list)
-    counts: Port | None = None  # these three as a `TargetResult` has them
+    counts: Port | None = None  # these five as a `TargetResult` has them
     alarm: Port | None = None
     rtol: float | None = None
+    measure: Literal["largest", "rms"] = "largest"
+    calibration: Calibration | None = None
     nnapi: Nnapi | None = None
     defaults: Defaults | None = None
     duties: list[str] = field(default_factory=list)  # beyond what the ports say
@@ -37,6 +40,10 @@ class Written:
     @property
     def all_outputs(self) -> list[Port]:
         return [*self.outputs, *filter(None, (self.counts, self.alarm))]
+
+    def fill_in(self, result: TargetResult) -> None:
+        for shared in {each.name for each in fields(self)} & {each.name for each in fields(result)}:
+            setattr(result, shared, getattr(self, shared))
 
 
 class Ran(NamedTuple):
@@ -63,6 +70,8 @@ class Runtime(Protocol):
 class Target:
     write: Callable[[Job, Path], Written]  # into an empty folder; raises a `Refusal` for what it lacks
     runtime: Runtime
+    lines: Lines | None = None  # of C++
+    walk: Callable[[Job], object] | None = None  # raises what `write` would refuse, and is faster
     # If the script sets options: the runtime without them, and what an app must do where that gives other results.
     with_defaults: tuple[Runtime, str] | None = None
 

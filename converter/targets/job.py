@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -12,12 +13,15 @@ from torch import Tensor
 
 from unjit.converter.targets.calls import Calls, Sample, items_of
 from unjit.converter.targets.order import Order
-from unjit.converter.values import Call, refreshed, tensors
+from unjit.converter.targets.results import Precision
+from unjit.converter.targets.weights import bytes_of
+from unjit.converter.values import Call, outline, refreshed, tensors
 from unjit.converter.verify.observing import Recording, Subject
 from unjit.converter.verify.sizes import stretched_to
-from unjit.passes.analysis.interpreter import Interpreter
 from unjit.passes.ir import Program
 from unjit.passes.lower import lower
+from unjit.passes.lower.ending import Ended, mark_end
+from unjit.passes.lower.walk import Walk
 from unjit.passes.pipeline import prepare_for_lowering
 from unjit.passes.small.graph import Graph
 
@@ -32,20 +36,27 @@ class Lowering(NamedTuple):
 
 class Job(Calls):
     def __init__(self, folder: Path, recording: Recording, order: Order) -> None:
-        super().__init__(folder, recording)
+        super().__init__(folder, recording, order.ends)
         self.order, self.precision = order, order.precision
         self._lowerings: dict[tuple[Axes, tuple[Shapes, ...], bool], Graph] = {}
         self._further: dict[Shapes, Sample | None] = {}
+        self.quantizers: dict[int, tuple[Graph, Any]] = {}  # by the graph that each has calibrated
         own = None if order.as_pnnx else order.source.port_names
-        self.has_own_names = own is not None and tuple(map(len, own)) == tuple(map(len, self.samples[0]))
+        counts = len(list(tensors(self.arguments))) + self.state_count, len(self.output_names)
+        self.has_own_names = (
+            own is not None and len(own[0]) == counts[0] and (bool(self.ends.until) or len(own[1]) == counts[1])
+        )
         if own and self.has_own_names:
-            self.input_names, self.output_names = own
+            self.input_names = [own[0][at] for at in self.kept_inputs]
+            self.output_names = self.output_names if self.ends.until else own[1]
         elif order.as_pnnx:
             self.input_names, self.output_names = numbered_names(*map(len, self.samples[0]))
 
     @cached_property
     def program(self) -> Program:
         program = self.order.source.program()
+        if self.ends.until:
+            mark_end(program, self.ends.until)
         prepare_for_lowering(program, [self.arguments], self.order.options.skip)
         return program
 
@@ -53,10 +64,35 @@ class Job(Calls):
     def given_samples(self) -> list[Sample]:
         """Those at the user's own sizes."""
         count = len(self.input_names) - self.state_count
-        given = {shapes_of(list(tensors(call.args))) for call in self.order.calls if call.method == "forward"}
+        given = set(map(shapes_of, self._inputs_in(self.order.calls)))
         given = set() if self.order.options.static else given
         given.add(shapes_of(self.samples[0].inputs[:count]))
         return [sample for sample in self.samples if shapes_of(sample.inputs[:count]) in given]
+
+    @cached_property
+    def real_samples(self) -> list[Sample]:
+        """Those whose values are the user's own, each once."""
+        count = len(self.input_names) - self.state_count
+        wanted = set(map(_fingerprint, self._inputs_in(self.order.examples)))
+        found = {_fingerprint(sample.inputs[:count]): sample for sample in reversed(self.samples)}
+        own = {id(sample) for key, sample in found.items() if key in wanted}
+        return [sample for sample in self.samples if id(sample) in own]
+
+    def _inputs_in(self, calls: Sequence[Call]) -> list[list[Tensor]]:
+        alike = (call for call in calls if call.method == "forward" and outline(call.args) == outline(self.arguments))
+        return list(filter(None, (self.inputs_of(call.args) for call in alike)))
+
+    def declared_axes(self) -> Axes | None:
+        """Those that an ONNX source leaves free."""
+        if (declared := self.order.source.free_axes) is None or not self.has_own_names:
+            return None
+        own = [(self.kept_inputs.index(number), axis) for number, axis in declared if number in self.kept_inputs]
+        ranks = [x.dim() for x in self.samples[0].inputs]
+        return frozenset(
+            (at, axis - (at in self.image_inputs and axis > ranks[at] - 3))
+            for at, axis in own
+            if at not in self.image_inputs or axis != ranks[at] - 3
+        )
 
     def lowered(self, samples: Sequence[Sample], free: Axes, *, with_blocks: bool = False) -> Lowering:
         """From those samples that differ from the first only in the free axes. Raises a `Refusal`."""
@@ -72,14 +108,25 @@ class Job(Calls):
         self._lowerings[key].guards.rewind()
         return Lowering(self._lowerings[key], samples)
 
-    def _run(self, interpreter: Interpreter, inputs: Sequence[Tensor]) -> list[Any]:
+    def _run(self, interpreter: Walk, inputs: Sequence[Tensor]) -> list[Any]:
         stored = {each.path: each for module in self.program.root.walk() for each in module.attributes.values()}
         state = dict(zip(self.state, inputs[len(inputs) - self.state_count :], strict=True))
         interpreter.state |= {stored[path]: value for path, value in (self.settled | state).items() if path in stored}
-        args, forward = self.filled(inputs), self.program.root.methods["forward"]
-        results = interpreter.call(forward, dict(zip(forward.keywords, args, strict=False)))
+        args, forward = self.filled(inputs, interpreter.apply), self.program.root.methods["forward"]
+        try:
+            results = interpreter.call(forward, dict(zip(forward.keywords, args, strict=False)))
+        except Ended as ended:
+            results = ended.results
         after = [interpreter.state[stored[path]] if path in stored else state[path] for path in state]
         return items_of((results, [args[index] for index in self.written], after))
+
+    @contextmanager
+    def at_precision(self, precision: Precision) -> Iterator[None]:
+        self.precision = precision
+        try:
+            yield
+        finally:
+            self.precision = self.order.precision
 
     def name_of(self, axis: tuple[int, int]) -> str:
         """The name of a free size."""
@@ -97,11 +144,15 @@ class Job(Calls):
         if shapes not in self._further:
             source, generator = self.order.source, torch.Generator().manual_seed(2)
             inputs = map(stretched_to, self.samples[0].inputs, shapes)
-            call = refreshed(Call("forward", self.filled(inputs)), generator)
+            call = Call("forward", self.filled(refreshed(Call("forward", tuple(inputs)), generator).args))
             seen = Subject(source.load(source.executors[0])).run(call)
             found = self.samples_of([(call, seen)] * (seen.raised is None), list(self.initial_state.values()))
             self._further[shapes] = next((each for each in found if shapes_of(each.inputs) == shapes), None)
         return self._further[shapes]
+
+
+def _fingerprint(inputs: Sequence[Tensor]) -> Any:
+    return shapes_of(inputs), *(hash(bytes_of(x).numpy().tobytes()) for x in inputs)
 
 
 def numbered_names(inputs: int, outputs: int) -> tuple[list[str], list[str]]:

@@ -14,9 +14,11 @@ from torch.utils import _pytree as pytree
 from unjit.converter.errors import NotInstalledError
 from unjit.converter.progress import Progress
 from unjit.converter.targets.calls import Calls, Sample
+from unjit.converter.targets.int8 import distance_of
 from unjit.converter.targets.interface import RuntimeFailure, Target, named
 from unjit.converter.targets.results import STATE_FILE, Defaults, TargetResult
 from unjit.converter.targets.running.shapes import free_sizes
+from unjit.converter.targets.ties import unsettled
 from unjit.converter.values import describe, dtype_name, error_line
 from unjit.converter.verify.comparison import RTOL, Comparison, Tolerance, identical
 from unjit.converter.verify.observing import Recording
@@ -25,6 +27,7 @@ from unjit.converter.wording import listed
 from unjit.passes.lower.mode import Mode
 
 _MOST_ROUNDING = 1e-3  # of a channel's magnitude, that the source's own rounding may account for
+_MOST_UNSETTLED = 0.5
 DEFAULTS_TOLERANCE = 2e-2  # for a runtime's defaults, which trade digits for speed
 
 Results = Sequence[torch.Tensor]
@@ -35,16 +38,8 @@ def judge(target: Target, job: Calls, folder: Path, result: TargetResult, furthe
     samples = [*_fitting(job, result), *filter(None, [further])]
     calls, expected = [sample.inputs for sample in samples], [sample.outputs for sample in samples]
     ran = target.runtime.run(folder, calls)
-    tolerance = Tolerance(RTOL["float16"] if result.precision == "fp16" else result.rtol)
-    comparison = compare(job, ran.outputs, expected, tolerance)
-    if comparison.differences and 0 < comparison.error < _MOST_ROUNDING:
-        wide = _in_float64(job, samples, ran.outputs)
-        if wide is not None and not wide.differences:
-            result.notes.append(
-                f"that error is against model.py in float64: the source's own rounding is larger, "
-                f"and puts it {comparison.error:.1e} away"
-            )
-            comparison = wide
+    tolerance = Tolerance(result.rtol or (RTOL["float16"] if result.precision == "fp16" else None))
+    comparison = _compared(job, samples, ran.outputs, tolerance, result)
     result.status = "failed" if comparison.differences else "verified"
     result.problems, result.error = comparison.differences[:5], comparison.error
     result.tolerance = comparison.bound if comparison.error else tolerance.rtol or RTOL["float32"]
@@ -53,11 +48,68 @@ def judge(target: Target, job: Calls, folder: Path, result: TargetResult, furthe
         result.notes.append(f"nearly zero in every call, which proves little: {listed(faint)}")
     if result and target.with_defaults:
         runtime, duty = target.with_defaults
-        comparison = compare(job, runtime.run(folder, calls).outputs, expected, Tolerance(DEFAULTS_TOLERANCE))
+        loose = max(DEFAULTS_TOLERANCE, result.rtol or 0)
+        comparison = _compared(
+            job, samples, runtime.run(folder, calls).outputs, Tolerance(loose), replace(result, notes=[])
+        )
         agrees = not comparison.differences
-        result.defaults = Defaults("with no option set", agrees, comparison.error, DEFAULTS_TOLERANCE)
+        result.defaults = Defaults("with no option set", agrees, comparison.error, loose)
         if not agrees:
             result.duties.append(duty)
+
+
+def _compared(
+    job: Calls, samples: Sequence[Sample], got: Sequence[Results], tolerance: Tolerance, result: TargetResult
+) -> Comparison:
+    expected = [sample.outputs for sample in samples]
+    comparison = compare(job, got, expected, tolerance)
+    if result.measure == "rms" and tolerance.rtol:
+        return _on_average(job, got, expected, tolerance.rtol)
+    settled = _without_ties(job, samples, got) if comparison.differences else None
+    if settled and not (again := compare(job, settled[0], expected, tolerance)).differences:
+        result.notes.append(f"{settled[1]:.1%} of the results hang on the order of near ties, and were not compared")
+        return again
+    if comparison.differences and 0 < comparison.error < _MOST_ROUNDING:
+        wide = _in_float64(job, samples, got)
+        if wide is not None and not wide.differences:
+            result.notes.append(
+                f"that error is against model.py in float64: the source's own rounding is larger, "
+                f"and puts it {comparison.error:.1e} away"
+            )
+            return wide
+    return comparison
+
+
+def _on_average(job: Calls, got: Sequence[Results], expected: Sequence[Results], rtol: float) -> Comparison:
+    errors = dict(
+        zip(job.output_names, map(distance_of, zip(*got, strict=True), zip(*expected, strict=True)), strict=True)
+    )
+    differences = [
+        f"{name} is off by {error:.1%} on average, where {rtol:.1%} is allowed"
+        for name, error in errors.items()
+        if error > rtol
+    ]
+    return Comparison(None, differences, max(errors.values()), rtol)
+
+
+def _without_ties(job: Calls, samples: Sequence[Sample], got: Sequence[Results]) -> tuple[list[Results], float] | None:
+    """With the expected value wherever the order of nearly equal scores decides, and the share of such places."""
+    try:
+        masks = [unsettled(job, sample) for sample in samples]
+    except Exception:  # model.py is its owner's to edit
+        return None
+    share = sum(int(mask.sum()) for own in masks for mask in own) / max(
+        sum(mask.numel() for own in masks for mask in own), 1
+    )
+    if not 0 < share <= _MOST_UNSETTLED:
+        return None
+    return [
+        [
+            torch.where(mask, x, ours) if ours.shape == x.shape else ours
+            for mask, x, ours in zip(own, sample.outputs, results, strict=True)
+        ]
+        for own, sample, results in zip(masks, samples, got, strict=True)
+    ], share
 
 
 def check_again(
@@ -68,12 +120,14 @@ def check_again(
         replace(target, status="not verified", problems=[], checked=[], error=None, milliseconds=None, notes=[])
         for target in targets
     ]
-    try:
-        job = Calls(folder, recording)
-    except Exception as error:  # model.py is its owner's to edit
-        return [replace(result, problems=[f"its calls cannot be made: {error_line(error)}"]) for result in results]
+    jobs: dict[str, Calls] = {}
     for result in results:
         progress(f"Running {result.name}")
+        try:
+            job = jobs[repr(result.ends)] = jobs.get(repr(result.ends)) or Calls(folder, recording, result.ends)
+        except Exception as error:  # model.py is its owner's to edit
+            result.problems = [f"its calls cannot be made: {error_line(error)}"]
+            continue
         try:
             target = named(result.name)
             if missing := [name for name in result.files if not (folder / name).is_file()]:
@@ -135,7 +189,8 @@ def _in_float64(job: Calls, samples: Sequence[Sample], got: Sequence[Results]) -
 
 
 def _fitting(job: Calls, result: TargetResult) -> list[Sample]:
-    return [each for each in job.samples if _fits(each.inputs, result)]
+    held_out = result.calibration.held_out if result.calibration else range(len(job.samples))
+    return [each for at, each in enumerate(job.samples) if at in held_out and _fits(each.inputs, result)]
 
 
 def _fits(inputs: Sequence[torch.Tensor], result: TargetResult) -> bool:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from unjit.converter.targets.further import further_sample, further_sizes
+from unjit.converter.targets.int8 import in_integers
 from unjit.converter.targets.interface import Written
 from unjit.converter.targets.job import Job, varying
 from unjit.converter.targets.judging import DEFAULTS_TOLERANCE, compare
@@ -25,6 +26,7 @@ from unjit.passes.fitting.kernels import Kernels
 from unjit.passes.fitting.narrowing import in_float32, is_float64_model
 from unjit.passes.fitting.ranges import Range, range_of_dtype
 from unjit.passes.ir.sizes import Dim
+from unjit.passes.quantizing.layers import Style
 from unjit.passes.small.graph import Node
 
 Form = tuple[Sequence[Dim], torch.dtype]  # of a runtime's tensor
@@ -33,10 +35,12 @@ Form = tuple[Sequence[Dim], torch.dtype]  # of a runtime's tensor
 class Lowered:
     """An axis is free if it differs between the calls that the user gave."""
 
-    def __init__(self, job: Job, kernels: Kernels, forbidden: str = "(?!)") -> None:
+    def __init__(self, job: Job, kernels: Kernels, style: Style | None, forbidden: str = "(?!)") -> None:
         """`forbidden` matches what the format cannot have in a name."""
         self._job = job
         graph, self._samples = job.lowered(job.given_samples, varying(job.given_samples))
+        self._integers = in_integers(job, graph, self._samples, style)
+        graph = self._integers.graph
         self._is_narrowed = is_float64_model(graph)
         graph = in_float32(graph) if self._is_narrowed else graph
         self.examples = [
@@ -44,6 +48,7 @@ class Lowered:
         ]
         self._exact = made_exact(graph, kernels, self.examples)
         self.graph = self._exact.graph
+        self.images = [self.graph.inputs[at] for at in job.image_inputs]
         names: list[str] = []
         further = ["counts"] * any(self._exact.counted) + ["alarms"] * bool(self._exact.alarms)
         for name in (*job.input_names, *job.output_names, *further):
@@ -75,6 +80,7 @@ class Lowered:
                     port.dtype, port.runtime_dtype = "float64", "float32"
         written.conditions, written.formulas = ports.conditions, ports.wording.formulas
         written.further = further_sample(self._job, graph, further_sizes(graph))
+        self._integers.describe(written)
         if ports.notable:
             written.duties.append(f"keep to sizes where {listed(ports.notable, 4)}")
         return written

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from unjit.converter.progress import Progress, silent
 from unjit.converter.results import Options
 from unjit.converter.sources.interface import Source
-from unjit.converter.targets.results import Precision
+from unjit.converter.targets.results import Ends, Precision
 from unjit.converter.values import Call
 
 
@@ -18,6 +19,8 @@ class Order:
     options: Options
     precision: Precision = "fp32"
     opset: int | None = None
-    as_pnnx: bool = (
-        False  # which names the ports in0, out0 and so on, and frees only the sizes that the calls differ in
-    )
+    ends: Ends = field(default_factory=Ends)
+    examples: Sequence[Call] = ()  # those of the calls whose values are the user's own
+    command: Sequence[str] = ()  # that asks for all this, less its --to and --until. Empty if it has no such form.
+    progress: Progress = silent
+    as_pnnx: bool = False  # which names the ports in0, out0 and so on, and frees only sizes that the calls differ in

@@ -50,6 +50,17 @@ def refusal(job: Job, target: str, obstacles: Sequence[Obstacle]) -> Unsupported
     return UnsupportedError(f"the model uses what unjit cannot write for {target}", *lines)
 
 
+def modules_before(job: Job, obstacles: Sequence[Obstacle]) -> list[str]:
+    """Those with weights that end before the first obstacle, from the last one back."""
+    watcher = _Watcher(job)
+    steps, once = watcher.steps(), set(job.modules_called_once())
+    places = [_step_of(obstacle.origin, steps) for obstacle in obstacles]
+    first = next((at for at, step in enumerate(steps) if any(step is place for place in places)), len(steps))
+    ended = [(path, has_weights) for path, has_weights, at in watcher.ended if at <= first and path in once]
+    last = max((at for at, (_, has_weights) in enumerate(ended) if has_weights), default=len(ended))
+    return [path for path, _ in reversed(ended[: last + 1])]
+
+
 def _place(origin: Origin, steps: Sequence[_Step]) -> str:
     step = _step_of(origin, steps)
     where = f"{step.method}, line {step.line} of model.py" if step else ""
@@ -79,6 +90,7 @@ class _Watcher(Lines):
         super().__init__()
         self._job, self._modules = job, [""]
         self._steps: list[_Step] = []
+        self.ended: list[tuple[str, bool, int]] = []  # each module, whether it has weights, and the steps by then
         nodes = ast.walk(ast.parse((job.folder / "model.py").read_bytes()))
         self._statements = {node.lineno: _STATEMENTS[type(node)] for node in nodes if type(node) in _STATEMENTS}  # type: ignore[attr-defined]
 
@@ -86,13 +98,16 @@ class _Watcher(Lines):
         model = self.load(self._job.folder)
         for path, module in model.named_modules():
             module.register_forward_pre_hook(lambda *_, path=path: self._modules.append(path))
-            module.register_forward_hook(lambda *_: self._modules.__delitem__(-1))
+            module.register_forward_hook(lambda module, *_: self._end(module))
         # In inference mode, ops such as `linear` arrive whole. What ran before an error is still of use.
         with torch.inference_mode(), torch.random.fork_rng(devices=[]), suppress(RuntimeError):
             args = self._job.filled(x.clone() for x in self._job.samples[0].inputs)
             with _Noting(self):
                 model(*typed_arguments(model.forward, args))
         return self._steps
+
+    def _end(self, module: torch.nn.Module) -> None:
+        self.ended.append((self._modules.pop(), any(True for _ in module.parameters()), len(self._steps)))
 
     def at(self, line: int) -> None:
         super().at(line)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Precision = Literal["fp32", "fp16"]
+Precision = Literal["fp32", "fp16", "int8"]
 STATE_FILE = "initial_state.npz"  # which all targets of a folder share
 
 
@@ -20,6 +20,7 @@ class Port:
     batch_axis: int | None = None  # an axis of size 1 that the runtime's tensor lacks
     runtime_shape: list[int | str] | None = None  # these two are given where the runtime's tensor is of another kind
     runtime_dtype: str | None = None
+    runtime_axes: list[int] | None = None  # the order in which that tensor has the axes, if it is another
     # An input's values, where the target does not take all that its dtype holds.
     range: list[int] | None = None  # the least and the greatest integer
     values: str | None = None  # "finite", "finite or -inf" or "free of NaN"
@@ -53,6 +54,36 @@ class Nnapi:
 
 
 @dataclass
+class Image:
+    """How a target scales the bytes of each channel: it subtracts the mean, and divides by the deviation."""
+
+    mean: list[float]
+    deviation: list[float]
+
+
+@dataclass
+class Ends:
+    """The values of `--until`, `--fix` and `--image`."""
+
+    until: str | None = None
+    fix: list[str] = field(default_factory=list)
+    image: Image | None = None
+
+
+@dataclass
+class Calibration:
+    """How `--precision int8` came to a target, and what that gained."""
+
+    examples: int  # that it was calibrated on
+    held_out: list[int]  # the others, on which it is judged, by their places among the recorded calls
+    floats: list[str]  # the layers that stay float, since they would spoil the result
+    costs: dict[str, float]  # the int8 layers that cause the most error, with an estimate of what each does alone
+    bytes: int | None = None
+    float32_bytes: int | None = None
+    float32_milliseconds: float | None = None
+
+
+@dataclass
 class TargetResult:
     """The outcome of one `--to`. It is true if the files were written."""
 
@@ -74,6 +105,10 @@ class TargetResult:
     counts: Port | None = None  # these two are further outputs, behind `outputs`
     alarm: Port | None = None
     rtol: float | None = None  # that it is held to, where the dtype's own does not apply
+    measure: Literal["largest", "rms"] = "largest"  # of the errors. Integer layers go by their root mean square.
+    calibration: Calibration | None = None
+    ends: Ends = field(default_factory=Ends)
+    parts_at: str | None = None  # the first module whose output differs from model.py's, if it failed
     duties: list[str] = field(default_factory=list)  # what an app must do, and the script does
     conditions: list[str] = field(default_factory=list)  # on the free sizes, in Python's syntax
     formulas: dict[str, str] = field(default_factory=dict)  # for the names in those and in shapes that no input has
@@ -81,8 +116,16 @@ class TargetResult:
     @classmethod
     def from_json(cls, row: dict[str, Any]) -> TargetResult:
         parts: dict[str, Any] = {side: [Port(**port) for port in row[side]] for side in ("inputs", "outputs")}
-        for name, kind in (("nnapi", Nnapi), ("defaults", Defaults), ("counts", Port), ("alarm", Port)):
+        for name, kind in (
+            ("nnapi", Nnapi),
+            ("defaults", Defaults),
+            ("counts", Port),
+            ("alarm", Port),
+            ("calibration", Calibration),
+        ):
             parts[name] = row.get(name) and kind(**row[name])
+        ends = row.get("ends", {})
+        parts["ends"] = Ends(**ends | {"image": ends.get("image") and Image(**ends["image"])})
         return cls(**row | parts)
 
     def __bool__(self) -> bool:

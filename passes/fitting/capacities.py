@@ -20,7 +20,7 @@ import torch
 from unjit.passes.fitting.demands import ELEMENTWISE
 from unjit.passes.fitting.kernels import Kernels
 from unjit.passes.ir.guards import bounds_of, is_certain
-from unjit.passes.ir.limit import SIZED_BY_VALUES, Limit
+from unjit.passes.ir.limit import READS_VALUES, SIZED_BY_VALUES, Limit
 from unjit.passes.ir.sizes import LEAF, Dim, Size, Term, apply, least, leaves_in, most, product_of, value_of
 from unjit.passes.small import make, numbers, ordering
 from unjit.passes.small.graph import Graph, Node, Obstacle, Refusal, Shape, Span, in_order, stamp
@@ -172,6 +172,8 @@ class _Padding:
         return self._same(old, *inputs)
 
     def _number(self, old: Node) -> Node:
+        if old.dtype == torch.float64:  # Python's own arithmetic
+            raise Limit(READS_VALUES)
         value = old["value"]
         number = self.count(value) if isinstance(value, Size) else self._readings[value]
         return make.reshape(make.cast(number, old.dtype), ())

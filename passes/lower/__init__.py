@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from unjit.passes.analysis.effects import Effects
-from unjit.passes.analysis.interpreter import Interpreter
 from unjit.passes.ir import Program
 from unjit.passes.lower.control import Control
 from unjit.passes.lower.recorder import Recorder
@@ -28,7 +27,7 @@ from unjit.passes.small.quantized import tidied
 from unjit.passes.small.simplify import settled
 
 # Makes the call that takes these tensors, and returns its results.
-Run: TypeAlias = Callable[[Interpreter, Sequence[Tensor]], Any]
+Run: TypeAlias = Callable[[Any, Sequence[Tensor]], Any]
 # The name of each free axis, by the number of its input and its own.
 AxisNames: TypeAlias = Mapping[tuple[int, int], str]
 

@@ -97,9 +97,9 @@ class Control:
 
     def branch(self, op: Op, condition: Term, sides: Sequence[Body]) -> list[Any]:
         outcomes, taken = [], int(not condition.values[0])
-        for side, assumed in zip(sides, (condition, apply("not", condition)), strict=True):
+        for body, assumed in zip(sides, (condition, apply("not", condition)), strict=True):
             with self._block(assumed) as writes:
-                outcomes.append(self._outcome(side([]), writes))
+                outcomes.append(self._outcome(body([]), writes))
         control = Node("if", (), (), torch.bool, {"scopes": tuple(each.scope for each in outcomes)}, self._tape.origin)
         pairs: list[Sequence[Node]] = []
 

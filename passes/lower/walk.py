@@ -26,6 +26,7 @@ from unjit.passes.ir.sizes import (
 )
 from unjit.passes.lower import numbers
 from unjit.passes.lower.control import Control
+from unjit.passes.lower.ending import ENDS, Ended
 from unjit.passes.lower.tape import Tape
 from unjit.passes.small.graph import Obstacle, Refusal, Shape
 
@@ -79,6 +80,11 @@ class Walk(Interpreter):
             self._tape.memory.store(value, arg.path)
         return value
 
+    def apply(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """Record what a function of torch's ops does, as a part of the model."""
+        self._tape.begin("the scaling of an image", "", on_tensors=False)
+        return self._scribe.tensor_op(Op("prim::Apply", {}), {"x": x}, lambda args: function(args["x"]))
+
     def plain(self, number: Any) -> Any:
         if isinstance(number, Symbolic):
             self._tape.begin("a loop", self._module, on_tensors=False)
@@ -95,6 +101,10 @@ class Walk(Interpreter):
         try:
             if next(self._count) > _MOST_OPS:
                 raise Limit(f"more than {_MOST_OPS:,} ops in one call")
+            if ENDS in args:
+                if self._tape.origin.scope:
+                    raise Limit("an end that is reached only for some values")
+                raise Ended(args["items"])
             if self._control and (results := self._controlled(self._control, op, args, values)) is not None:
                 return results
             if op.kind == "prim::If":

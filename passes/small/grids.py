@@ -35,8 +35,19 @@ class Grid(NamedTuple):
     def signed(self) -> Grid:
         return Grid(self.scale, self.zero_point - 128 * (self.dtype == torch.uint8), torch.int8)
 
+    @property
+    def unsigned(self) -> Grid:
+        return Grid(self.scale, self.signed.zero_point + 128, torch.uint8)
+
     def rounded(self, x: Tensor) -> Tensor:
         return (x / self.scale).round().clamp(*self.steps) * self.scale
+
+
+def grid_over(low: float, high: float, *, is_symmetric: bool = False) -> Grid:
+    """The finest that has zero and both bounds."""
+    low, high = min(low, 0), max(high, 0)
+    scale = torch.tensor(max(-low, high) / 127 if is_symmetric else (high - low) / 255).clamp_min(1e-20).item()
+    return Grid(scale, 0, torch.int8) if is_symmetric else Grid(scale, min(round(-low / scale), 255), torch.uint8)
 
 
 class Weight8(NamedTuple):
@@ -81,16 +92,13 @@ class Weights8:
     def __bool__(self) -> bool:
         return bool(self._known)
 
-    def copy(self) -> Weights8:
-        return Weights8(dict(self._known))
-
     def add(
         self, integers: Tensor, scales: Tensor, zero_points: Tensor, axis: int, *, is_dynamic: bool = False
     ) -> Tensor:
         """Returns the float weight. There may be one scale and one zero point for all."""
         shift, count = 128 * (integers.dtype == torch.uint8), integers.size(axis)
         integers, zero_points = ((x.int() - shift).to(torch.int8).contiguous() for x in (integers, zero_points))
-        scales, zero_points = (x.flatten().expand(count).contiguous() for x in (scales.float(), zero_points))
+        scales, zero_points = (x.flatten().expand(count).contiguous() for x in (scales.detach().float(), zero_points))
         weight = Weight8(integers, scales, zero_points, axis % integers.dim(), is_dynamic)
         floats = weight.floats
         self._known[floats.untyped_storage().data_ptr()] = floats, weight

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import torch
 
-from unjit.passes.ir.guards import is_certain, require
+from unjit.passes.ir.guards import require
 from unjit.passes.ir.limit import Limit
-from unjit.passes.ir.sizes import Dim, is_free, product_of
+from unjit.passes.ir.sizes import Dim, example, is_free, product_of
 from unjit.passes.small import make
 from unjit.passes.small.graph import Node, Span
 from unjit.passes.small.make import add, binary, mul, sub
@@ -60,10 +60,10 @@ def by_any_top_k(node: Node) -> Node:
     if rows := on_rows(node):
         return rows
     x, length, wanted = make.cast(node.inputs[0], torch.float32), node.inputs[0].shape[1], node.shape[1]
-    if not is_free(length, wanted) and int(length * wanted) > MOST_PAIRED**2:
+    if is_free(wanted) or int(example(length) * wanted) > MOST_PAIRED**2:
         raise Limit("so many")
     require("le", length * wanted, MOST_PAIRED**2)
-    count = length if is_certain("le", length, MOST_PAIRED) else wanted
+    count = length if not is_free(length) and int(length) <= MOST_PAIRED else wanted
     places = Node("any top_k", (x,), (x.shape[0], count), node.dtype)
     keys = make.gather(x, 1, places)
     ranks = make.along(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -91,6 +92,7 @@ def group_by_group(node: Node) -> Node | None:
     (x,), groups = node.inputs, node.attrs.get("groups", 1)
     if groups == 1 or groups == x.shape[1] == node.shape[1]:
         return None
+    geometry: Any
     width, geometry = x.shape[1] // groups, (node["stride"], node["padding"], node["dilation"], 1)
     parts = enumerate(zip(node["weight"].chunk(groups), node["bias"].chunk(groups), strict=True))
     return make.concat([make.conv(make.part(x, 1, at * width, width), *own, *geometry) for at, own in parts], 1)

@@ -10,21 +10,32 @@ import torch
 
 from unjit.converter.targets.litert.operands import Operand, Operator, Quantizer
 from unjit.converter.targets.writer import with_one_open
-from unjit.passes.ir.sizes import is_free
+from unjit.passes.ir.sizes import example, is_free, product_of
 from unjit.passes.small.grids import Grid
 
 _ACTIVATIONS = {"RELU": 1, "RELU_N1_TO_1": 2, "RELU6": 3}
 _LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
 # The first input of these is data, and has the scale and the zero point of their result.
-_MOVES = ("RESHAPE", "TRANSPOSE", "PAD", "MIRROR_PAD", "SLICE", "STRIDED_SLICE", "MAX_POOL_2D", "DEPTH_TO_SPACE")
+_MOVES: tuple[str, ...] = (
+    "RESHAPE",
+    "TRANSPOSE",
+    "PAD",
+    "MIRROR_PAD",
+    "SLICE",
+    "STRIDED_SLICE",
+    "MAX_POOL_2D",
+    "DEPTH_TO_SPACE",
+)
 _MOVES += ("RESIZE_NEAREST_NEIGHBOR",)
 _AVERAGES = ("AVERAGE_POOL_2D", "RESIZE_BILINEAR")
 _RESCALING = ("ADD", "SUB", "MUL", "MEAN", "HARD_SWISH", "LEAKY_RELU", "RELU", "RELU6")
+_SMALL = 2**17  # elements, which take no time as floats
 _FIXED = {"LOGISTIC": Quantizer((1 / 256,), (-128,)), "TANH": Quantizer((1 / 128,), (0,))}
 
 
 def with_fused_activations(operators: Sequence[Operator], outputs: Sequence[Operand]) -> list[Operator]:
-    uses, result = Counter([*outputs, *(x for operator in operators for x in operator.inputs)]), []
+    uses = Counter([*outputs, *(x for operator in operators for x in operator.inputs)])
+    result: list[Operator] = []
     places: dict[Operand, int] = {}  # of the operators that can take an activation, by their results
     for operator in operators:
         if operator.kind in _ACTIVATIONS and (x := operator.inputs[0]) in places and uses[x] == 1:
@@ -101,6 +112,12 @@ class Integers:
             return None
         if kind == "CONCATENATION":
             return self._add(operator, [self._requantized(each, wanted) for each in operands], wanted)
+        if (
+            kind == "MEAN"
+            and example(product_of(operands[0].shape)) <= _SMALL
+            and operands[0].quantizer != wanted.quantizer
+        ):
+            return None  # NNAPI has it only without a change of scale
         if kind in _RESCALING or (kind in _FIXED and _FIXED[kind] == wanted.quantizer):
             return self._add(operator, operands, wanted)
         is_average = kind in _AVERAGES and operands[0].quantizer == wanted.quantizer

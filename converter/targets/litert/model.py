@@ -34,6 +34,7 @@ class Model(Writer[Held]):
     def __init__(self, table: Mapping[str, Callable[[Model, Node], Held | Node]], graph: Graph, *, half: bool) -> None:
         super().__init__(table, graph)
         self.operators: list[Operator] = []
+        self.images: Sequence[Node] = ()  # the inputs that stay bytes
         self.needs_float32 = False  # on a GPU, whatever the examples show
         self._half, self._is_inner = half, False
         self.only_returned = set(graph.outputs) - {source for node in graph.nodes() for source in node.inputs}

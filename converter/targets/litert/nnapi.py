@@ -23,7 +23,7 @@ _LARGEST = torch.finfo(torch.float16).max
 
 
 class Support(NamedTuple):
-    """The level from which an operator takes each dtype, if any does. Quantized arithmetic is not listed."""
+    """The level from which an operator takes each dtype, if any does."""
 
     float32: int | None = None
     int32: int | None = None
@@ -67,6 +67,21 @@ _SUPPORT = {
     **dict.fromkeys(("TRANSPOSE_CONV", "RESIZE_NEAREST_NEIGHBOR"), Support(3)),
     "BATCH_MATMUL": Support(6, int32=6),
 }
+# Before level 3, quantized arithmetic has no scales by channel, and limits on those that it has.
+_IN_INTEGERS: tuple[str, ...] = (
+    "CONV_2D",
+    "DEPTHWISE_CONV_2D",
+    "TRANSPOSE_CONV",
+    "ADD",
+    "SUB",
+    "MUL",
+    "MEAN",
+    "QUANTIZE",
+    "HARD_SWISH",
+)
+_IN_INTEGERS += ("AVERAGE_POOL_2D", "MAX_POOL_2D", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "DEPTH_TO_SPACE")
+_IN_INTEGERS += ("RELU", "RELU6", "LOGISTIC", "TANH", "LEAKY_RELU")
+_SUPPORT |= {kind: _SUPPORT[kind]._replace(uint8=3) for kind in _IN_INTEGERS}
 _DATA_INPUT = {"TRANSPOSE_CONV": 2, "SELECT": 1}  # the one whose dtype counts, where it is not the first
 _CONSTANT_INPUTS = {
     **dict.fromkeys(("RESHAPE", "TRANSPOSE", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"), (1,)),
@@ -141,6 +156,8 @@ def _operand_obstacle(operator: Operator, x: Operand, support: Support, weights:
         return "on a float16 constant"
     if any(inputs[at].data is None and inputs[at] not in weights for at in _CONSTANT_INPUTS.get(kind, ())):
         return "with a computed parameter"
+    if kind == "MEAN" and x.quantizer != operator.output.quantizer:
+        return "that changes the scale"
     if kind == "CAST" and x.dtype != dtype and (torch.int8 in (x.dtype, dtype) or not support.level(dtype)):
         return f"from {dtype_name(x.dtype)} to {dtype_name(dtype)}"  # NNAPI casts int8 only to itself
     return None
@@ -156,6 +173,8 @@ def _case_level(operator: Operator, x: Operand) -> int:
             return 4
         case "DEQUANTIZE" if x.dtype == torch.int8:
             return 4 if x.quantizer and x.quantizer.zero_points[0] else 3
+        case "FULLY_CONNECTED" if operator.inputs[1].quantizer:  # whose weights the delegate turns into floats
+            return 3
         case "HARD_SWISH" if len(x.shape) > 4:
             return 4
         case "SOFTMAX" if len(x.shape) not in (2, 4):

@@ -17,6 +17,7 @@ from unjit.passes.fitting.float16 import LARGEST_HALF
 from unjit.passes.fitting.kernels import Kernels
 from unjit.passes.ir.limit import Limit
 from unjit.passes.ir.sizes import is_free, least, most, product_of
+from unjit.passes.quantizing.layers import Style
 from unjit.passes.small import expansions, loops, make, moves, ordering, quantized, resampling
 from unjit.passes.small.graph import Node
 from unjit.passes.small.grids import Grid
@@ -27,6 +28,7 @@ _INT32 = 2
 _MOST_AXES = 5
 _STRIDED: tuple[str, dict[str, Any]] = ("StridedSlice", {})
 
+STYLE = Style("all")
 KERNELS = Kernels(
     largest_integer=2**31 - 1,
     exact=frozenset({"div"}),
@@ -301,7 +303,7 @@ def _softmax(model: Model, node: Node) -> Held | Node:
 def _linear(model: Model, node: Node) -> Held | Node:
     """With integer weights and a float input, the kernel finds a scale for that in each call."""
     found, rows = model.graph.weights8.of(node["weight"]), (product_of(node.shape[:-1]), node.shape[-1])
-    if found and quantized.grid_of(node.inputs[0]):
+    if found and not found.is_dynamic and quantized.grid_of(node.inputs[0]):
         return quantized.as_convolution(node)
     is_dynamic = bool(found and found.is_dynamic)
     weight = model.stored(found) if found and is_dynamic else model.kernel(node["weight"], 0)
@@ -426,7 +428,9 @@ _RENAMED |= {"eq": "EQUAL", "ne": "NOT_EQUAL", "lt": "LESS", "le": "LESS_EQUAL",
 _REDUCTIONS = {"sum": "SUM", "mean": "MEAN", "prod": "REDUCE_PROD", "amax": "REDUCE_MAX", "amin": "REDUCE_MIN"}
 
 TABLE: dict[str, Callable[[Model, Node], Held | Node]] = {
-    "input": lambda model, node: _plain(model, node, Operand(node.shape, model.dtype(node.dtype))),
+    "input": lambda model, node: _plain(
+        model, node, Operand(node.shape, node.dtype if node in model.images else model.dtype(node.dtype))
+    ),
     "constant": lambda model, node: _plain(model, node, model.ordered(node)),
     "dimension": _dimension,
     "arange": _arange,

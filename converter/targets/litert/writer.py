@@ -16,7 +16,7 @@ from unjit.converter.targets.job import Job
 from unjit.converter.targets.litert import nnapi
 from unjit.converter.targets.litert.model import Model
 from unjit.converter.targets.litert.operands import Block, Operand, Operator
-from unjit.converter.targets.litert.table import KERNELS, TABLE
+from unjit.converter.targets.litert.table import KERNELS, STYLE, TABLE
 from unjit.converter.targets.lowered import Lowered
 from unjit.converter.values import dtype_name
 from unjit.passes.fitting import float16
@@ -28,8 +28,9 @@ _HEADROOM = 16  # times as large as on the examples, that a float may get. Masks
 
 
 def write(job: Job, folder: Path) -> Written:
-    lowered = Lowered(job, KERNELS)
+    lowered = Lowered(job, KERNELS, STYLE)
     model = Model(TABLE, lowered.graph, half=job.precision == "fp16")
+    model.images = lowered.images
     main = model.block()
     for operand, name in zip(main.inputs + main.outputs, lowered.input_names + lowered.output_names, strict=True):
         operand.name = name
@@ -42,8 +43,13 @@ def write(job: Job, folder: Path) -> Written:
         written.notes.append("the GPU accelerator wants fixed sizes, so this file is for the CPU")
     peaks = float16.peaks(lowered.graph, lowered.examples, model.instead)
     written.nnapi = nnapi.check(main.operators, peaks.size)
-    written.defaults = lowered.in_float16("on a GPU", lambda node: True, model.instead, sums=True)
-    if model.needs_float32 or not written.defaults or peaks.high > float16.LARGEST_HALF / _HEADROOM:
+    if written.measure != "rms":  # whose own rounding is far coarser
+        written.defaults = lowered.in_float16("on a GPU", lambda node: True, model.instead, sums=True)
+    if (
+        model.needs_float32
+        or (written.defaults is not None and not written.defaults)
+        or peaks.high > float16.LARGEST_HALF / _HEADROOM
+    ):
         written.duties.append("set enforce_f32 if it uses the GPU accelerator, since float16 is not enough")
         written.settings["enforce_f32"] = True
     return written

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from unjit.converter.targets.onnx import layers
 from unjit.converter.targets.onnx.model import Model
 from unjit.passes.small import make, quantized
@@ -21,6 +23,8 @@ class Scales:
         self._layers: dict[Node, dict[str, Any]] = {}  # the scales of its operands, by the graph's own node
         self._entries: list[dict[str, Any]] = []
         self._roundings: dict[Node, Node] = {}  # the `quantize` that follows a layer, or its activation
+        self._results: dict[Node, str] = {}  # for such a `quantize`, the tensor that stays in integers
+        self.has_dynamic = False
         uses = graph.uses()
         for node in (node for node in uses if node.op == "quantize" and uses[node.inputs[0]] == 1):
             layer = _before_activation(node.inputs[0])
@@ -39,7 +43,9 @@ class Scales:
         given, found = grid_of(x), out.graph.weights8.of(node["weight"])
         assert given and found and out.current
         weight, _ = found.symmetric().with_bias(bias, given)
-        name = out.add("Conv", unrounded(x), weight.floats, bias, **layers.geometry(node))
+        name = out.add(
+            "Conv", self._results.get(x) or _as_floats(out, unrounded(x)), weight.floats, bias, **layers.geometry(node)
+        )
         steps = {"name": "", "bits": 8, "scales": weight.scales.tolist(), "clampMin": -127, "clampMax": 127}
         self._layers[out.current] = {"input": [_entry(given)], "weight": [steps]}
         self._add(name, out.current)
@@ -51,6 +57,7 @@ class Scales:
 
     def add_weights(self, name: str) -> None:
         """The converter finds their scales again."""
+        self.has_dynamic = True
         weight = {"name": "", "bits": 8, "asymmetric": False, "blockSize": -1}
         self._entries.append({"opName": name, "weight": [weight]})
 
@@ -61,7 +68,8 @@ class Scales:
             return quantized.rounded(node, x, "rough_round")
         result = out[make.unary("relu", x) if x is layer and not node["grid"].steps[0] else x]
         self._add(result, layer)
-        return result
+        self._results[node] = result
+        return _as_floats(out, result)
 
     def as_json(self) -> dict[str, Any] | None:
         return (
@@ -69,6 +77,11 @@ class Scales:
             if self._entries
             else None
         )
+
+
+def _as_floats(out: Model, x: str | Node) -> str:
+    """MNN would keep the integers through a max pool or a resize, and is wrong in both. This op has only floats."""
+    return out.add("Max", x, torch.tensor(-3e38))
 
 
 def _before_activation(x: Node) -> Node:

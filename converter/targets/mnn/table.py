@@ -177,7 +177,7 @@ def _matmul(out: Model, node: Node) -> str | Node:
     return _of_floats("MatMul", out, node)
 
 
-def _conv(out: Dialect, node: Node) -> str:
+def _conv(out: Dialect, node: Node) -> str | Node:
     image_of(node)
     if node.op == "conv_transpose" and node["groups"] > 1:
         raise Limit("groups")

@@ -38,6 +38,7 @@ class Net(Writer[Blob]):
         self.layers: list[Layer] = []
         self.uses = graph.uses()
         self.producers: dict[str, Layer] = {}
+        self.images: dict[Node, Node] = {}  # for an input of bytes, the planes of floats that `from_pixels` makes of it
         self._half = half
         self._forms: dict[Any, Blob] = {}
         self._repeats: Counter[int] = Counter()

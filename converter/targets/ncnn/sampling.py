@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -43,15 +43,16 @@ def _take(net: Net, node: Node) -> Blob | Node:
     return make.move(make.reshape(picked, (*others, words)), x.rank - 1, axis)
 
 
-def _sampled(net: Net, node: Node, x: Node, grid: Node, settings: dict[int, int]) -> Blob:
-    return net.add("GridSample", [net.floats(each, each.shape[1:]) for each in (x, grid)], node.shape[1:], settings)
+def _sampled(net: Net, node: Node, operands: Sequence[Node], settings: dict[int, int]) -> Blob:
+    return net.add("GridSample", [net.floats(each, each.shape[1:]) for each in operands], node.shape[1:], settings)
 
 
 def _grid_sample(net: Net, node: Node) -> Blob:
-    x, grid = sampling.plain_operands(node)
     if node.shape[0] != 1:
         raise Limit("a batch")
-    return _sampled(net, node, x, grid, {0: 1, 1: 1 + (node["padding"] == "border"), 2: node["align_corners"]})
+    return _sampled(
+        net, node, sampling.plain_operands(node), {0: 1, 1: 1 + (node["padding"] == "border"), 2: node["align_corners"]}
+    )
 
 
 def _deformable(net: Net, node: Node) -> Blob:
@@ -68,7 +69,7 @@ def _deformable(net: Net, node: Node) -> Blob:
 
 ROWS: dict[str, Callable[[Net, Node], Blob | Node]] = {
     "take": _take,
-    "nearest pixels": lambda net, node: _sampled(net, node, *node.inputs, settings={0: 2, 1: 2}),  # type: ignore[misc]
+    "nearest pixels": lambda net, node: _sampled(net, node, node.inputs, {0: 2, 1: 2}),
     "grid_sample": _grid_sample,
     "deformable convolution": _deformable,
 }

@@ -31,7 +31,17 @@ KERNELS = Kernels(
 )
 
 
-def _input(net: Net, node: Node) -> Blob:
+def planar_axes(rank: int) -> list[int]:
+    return [*range(rank - 3), rank - 1, rank - 3, rank - 2]
+
+
+def planar(image: Node) -> Node:
+    return Node("input", (), tuple(image.shape[axis] for axis in planar_axes(image.rank)), torch.float32)
+
+
+def _input(net: Net, node: Node) -> Blob | Node:
+    if node in net.images:
+        return make.move(net.images[node], node.rank - 3, node.rank - 1)
     blob = net.add("Input", [], mat_shape(node.shape), {} if is_free(node.shape) else sizes(mat_shape(node.shape)))
     return blob._replace(is_int32=not node.dtype.is_floating_point and node.dtype != torch.bool)
 
@@ -56,6 +66,8 @@ def _is_one_image(x: Node) -> bool:
 
 def _transpose(net: Net, node: Node) -> Blob:
     (x,), order = node.inputs, node["order"]
+    if x in net.images and list(order) == planar_axes(x.rank):
+        return net[net.images[x]]
     moved = [axis for axis in order if x.shape[axis] != 1]
     if moved == sorted(moved):
         return net[x]

@@ -13,14 +13,21 @@ from unjit.converter.targets.job import Job, numbered_names
 from unjit.converter.targets.lowered import Lowered
 from unjit.converter.targets.ncnn.files import Layer, Precision, param_text
 from unjit.converter.targets.ncnn.net import Blob, Net, mat_shape, spare_axes
-from unjit.converter.targets.ncnn.table import KERNELS, TABLE
+from unjit.converter.targets.ncnn.table import KERNELS, TABLE, planar, planar_axes
 from unjit.passes.fitting.float16 import tame_nodes
+from unjit.passes.quantizing.layers import Style
 from unjit.passes.small.graph import Node
+
+_STYLE = Style("inputs", is_symmetric=True, layers=("conv", "linear"))
+
+
+def walk(job: Job) -> None:
+    _layers(Lowered(job, KERNELS, _STYLE), half=False)
 
 
 def write(job: Job, folder: Path) -> Written:
     """ncnn computes in float16 wherever a layer does not forbid it. At fp32 every layer does."""
-    model, half = Lowered(job, KERNELS, r"[^!-~]|#|(?<=^.{200}).+"), job.precision == "fp16"
+    model, half = Lowered(job, KERNELS, _STYLE, r"[^!-~]|#|(?<=^.{200}).+"), job.precision == "fp16"
     if not job.has_own_names:
         model.input_names, model.output_names = numbered_names(len(model.input_names), len(model.output_names))
     layers, *blobs = _layers(model, half=half)
@@ -29,6 +36,8 @@ def write(job: Job, folder: Path) -> Written:
         [*written.inputs, *written.all_outputs], [*model.graph.inputs, *model.graph.outputs], strict=True
     ):
         port.batch_axis = 0 if spare_axes(node.shape) else None
+    for at in job.image_inputs:
+        written.inputs[at].runtime_axes = planar_axes(model.graph.inputs[at].rank)
     is_free = any(port.example for port in written.inputs)
     written.duties.insert(0, f"feed exactly {'the fixed' if is_free else 'these'} sizes, which ncnn does not check")
     if half:
@@ -50,8 +59,9 @@ def write(job: Job, folder: Path) -> Written:
 
 def _layers(model: Lowered, *, half: bool) -> tuple[list[Layer], list[Blob], list[Blob]]:
     graph, net = model.graph, Net(TABLE, model.graph, half=half)
+    net.images = {node: planar(node) for node in model.images}
     net.write()
-    inputs = [net[node] for node in graph.inputs]
+    inputs = [net[net.images.get(node, node)] for node in graph.inputs]
     outputs = net.each(graph.outputs, lambda node: net.floats(node, mat_shape(node.shape)))
     # An output needs a blob of its own.
     uses = Counter(

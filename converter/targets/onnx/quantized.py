@@ -1,4 +1,7 @@
-"""The rows for quantized tensors, as the pairs of QuantizeLinear and DequantizeLinear that runtimes fuse."""
+"""The rows for quantized tensors, as the pairs of QuantizeLinear and DequantizeLinear that runtimes fuse.
+
+All are uint8. With int8 weights, onnxruntime's sums saturate on an x86 processor that lacks VNNI.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ def _parameters(grid: Grid) -> tuple[torch.Tensor, torch.Tensor]:
 
 def _integers(out: Model, node: Node) -> str:
     """An activation is applied to the integers, or it would stand between a layer and its rounding."""
-    (x,), grid = node.inputs, node["grid"]
+    (x,), grid = node.inputs, node["grid"].unsigned if node.op == "quantize" else node["grid"]
     if x.op not in CLAMPS or node.op != "quantize":
         return out.add("QuantizeLinear", x, *_parameters(grid))
     integers = out.add("QuantizeLinear", x.inputs[0], *_parameters(grid))
@@ -29,10 +32,18 @@ def _integers(out: Model, node: Node) -> str:
     return out.add("Clip", integers, *(bounds + grid.zero_point).to(grid.dtype))
 
 
+def _unsigned(x: torch.Tensor) -> torch.Tensor:
+    return x.view(torch.uint8) ^ 128 if x.dtype == torch.int8 else x
+
+
 def _dequantized(out: Model, weight: Weight8, role: str) -> str:
     out.needs(13)
     return out.add(
-        "DequantizeLinear", out.weight(weight.integers, role), weight.scales, weight.zero_points, axis=weight.axis
+        "DequantizeLinear",
+        out.weight(_unsigned(weight.integers), role),
+        weight.scales,
+        _unsigned(weight.zero_points),
+        axis=weight.axis,
     )
 
 
@@ -53,7 +64,7 @@ def operands(out: Model, node: Node, weight: torch.Tensor, axis: int) -> tuple[s
 def dynamic_product(out: Model, node: Node, weight: Weight8) -> str:
     """Of a linear layer, without its bias."""
     x, scale, zero_point = out.several("DynamicQuantizeLinear", 3, node.inputs[0])
-    sums = out.add("MatMulInteger", x, weight.integers.T, zero_point, weight.zero_points)
+    sums = out.add("MatMulInteger", x, _unsigned(weight.integers).T, zero_point, _unsigned(weight.zero_points))
     return out.add("Mul", out.cast(sums, torch.float32), out.add("Mul", scale, weight.scales))
 
 
@@ -62,7 +73,9 @@ def integer_rows(out: Model, node: Node) -> str:
 
 
 ROWS: dict[str, Row] = {
-    "quantize": lambda out, node: out.add("DequantizeLinear", _integers(out, node), *_parameters(node["grid"])),
+    "quantize": lambda out, node: out.add(
+        "DequantizeLinear", _integers(out, node), *_parameters(node["grid"].unsigned)
+    ),
     "int_repr": _integers,
     "integer rows": integer_rows,
 }

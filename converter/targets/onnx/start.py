@@ -12,17 +12,13 @@ from typing import Any
 import numpy as np
 
 
-def start(
-    folder: Path, inputs: list[Any], outputs: list[Any], threads: int, wide_sums: bool = False
-) -> Callable[..., Any]:
+def start(folder: Path, inputs: list[Any], outputs: list[Any], threads: int) -> Callable[..., list[np.ndarray]]:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime reads it when it is imported
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4  # or it would print each error as well as raise it
-    if wide_sums:  # on x86 without VNNI, its integer kernels would saturate at 16 bits
-        options.add_session_config_entry("session.x64quantprecision", "1")
     session = onnxruntime.InferenceSession(folder / "model.onnx", options, providers=["CPUExecutionProvider"])
 
     def run(arrays: list[np.ndarray]) -> list[np.ndarray]:

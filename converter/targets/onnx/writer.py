@@ -9,6 +9,7 @@ import onnx
 from unjit.converter.targets import OPSETS
 from unjit.converter.targets.calls import Sample
 from unjit.converter.targets.further import free_leaves, further_sample, further_sizes
+from unjit.converter.targets.int8 import in_integers
 from unjit.converter.targets.interface import RuntimeFailure, Written
 from unjit.converter.targets.job import Axes, Job, varying
 from unjit.converter.targets.onnx import file
@@ -23,6 +24,7 @@ from unjit.converter.wording import listed
 from unjit.passes.fitting.demands import values_in
 from unjit.passes.ir.guards import pinned
 from unjit.passes.ir.sizes import value_of
+from unjit.passes.quantizing.layers import Style
 from unjit.passes.small.graph import Graph, Refusal, require_known_sizes
 from unjit.passes.small.simplify import settled
 
@@ -52,14 +54,15 @@ def _axes(job: Job) -> tuple[Axes, Axes]:
     The lowering finds out which of the latter have to move together. An axis of 1 behind the first is left alone,
     since it is a channel, or is there to be broadcast.
     """
-    declared, known = job.order.source.free_axes, varying(job.samples)
+    declared, known = job.declared_axes(), varying(job.samples)
     if job.order.options.static or job.order.as_pnnx:
         return varying(job.given_samples), frozenset()
-    if declared is not None and job.has_own_names:
+    if declared is not None:
         return known | declared, frozenset()
     arguments = job.samples[0].inputs[: len(job.input_names) - job.state_count]
     sizes = ((number, axis, size) for number, x in enumerate(arguments) for axis, size in enumerate(x.shape))
-    return known, frozenset((number, axis) for number, axis, size in sizes if size > (axis > 0)) - known
+    channels = {(number, arguments[number].dim() - 1) for number in job.image_inputs}
+    return known, frozenset((number, axis) for number, axis, size in sizes if size > (axis > 0)) - known - channels
 
 
 def _attempt(job: Job, path: Path, free: Axes, doubtful: Axes) -> Written | None:
@@ -76,8 +79,10 @@ def _attempt(job: Job, path: Path, free: Axes, doubtful: Axes) -> Written | None
     further = further_sample(job, graph, sizes)
     if further is None and not guessed.isdisjoint(free_leaves(graph)):
         return None
-    written = _written(job, graph, samples, path, job.order.opset or OPSETS[0])
+    integers = in_integers(job, graph, samples, Style("all", layers=("conv", "linear")))
+    written = _written(job, integers.graph, samples, path, job.order.opset or OPSETS[0])
     written.further = further
+    integers.describe(written)
     return written
 
 

@@ -13,6 +13,7 @@ from unjit.converter.errors import NotInstalledError
 from unjit.converter.targets.interface import Target, Written
 from unjit.converter.targets.job import Job
 from unjit.converter.targets.lowered import Lowered
+from unjit.converter.targets.paddle_lite.app import LINES
 from unjit.converter.targets.paddle_lite.program import Program
 from unjit.converter.targets.paddle_lite.table import BASIC_OPS, KERNELS, TABLE
 from unjit.converter.targets.running.runtime import ChildRuntime
@@ -44,7 +45,7 @@ RUNTIME = PaddleRuntime("paddlelite", "", Path(__file__).with_name("start.py"), 
 
 
 def write(job: Job, folder: Path) -> Written:
-    model = Lowered(job, KERNELS, r"#|(?<=^feed)$|(?<=^fetch)$")
+    model = Lowered(job, KERNELS, None, r"#|(?<=^feed)$|(?<=^fetch)$")
     graph, program = model.graph, Program(TABLE, model.graph, half=job.precision == "fp16")
     program.save(model.input_names, model.output_names, folder / "model.pdmodel", folder / "model.pdiparams")
     RUNTIME.call(Path(__file__).with_name("optimize.py"), folder)
@@ -53,6 +54,8 @@ def write(job: Job, folder: Path) -> Written:
     )
     notes = written.notes
     notes.append("model.nb is for x86. For ARM, run Paddle-Lite's opt on model.pdmodel; that build is not verified")
+    if graph.weights8:
+        notes.append("it rounds as the quantized source does, but stores and computes floats")
     if job.precision == "fp16":
         notes.append("the weights are rounded to float16 but stored as float32: Paddle-Lite has float16 only on ARM")
     if "conv2d" in program.kinds and any(port.example for port in written.inputs):
@@ -63,4 +66,6 @@ def write(job: Job, folder: Path) -> Written:
     return written
 
 
-TARGET = Target(write, RUNTIME)
+TARGET = Target(
+    write, RUNTIME, LINES, lambda job: Program(TABLE, Lowered(job, KERNELS, None).graph, half=False).write()
+)

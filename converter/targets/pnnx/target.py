@@ -18,7 +18,7 @@ from unjit.converter.targets.pnnx import files
 from unjit.converter.targets.pnnx.builder import Builder
 from unjit.converter.targets.pnnx.keeping import Keeper
 from unjit.converter.targets.pnnx.running import Runner
-from unjit.converter.targets.results import Port
+from unjit.converter.targets.results import Ends, Port
 from unjit.converter.values import dtype_name, error_line, plain, tensors
 from unjit.converter.wording import listed
 from unjit.passes.analysis.interpreter import Interpreter
@@ -44,6 +44,8 @@ class _Format:
         self._modules: dict[str, Callable[..., Any]] = {}
 
     def write(self, job: Job, folder: Path) -> Written:
+        if job.ends != Ends() or job.precision == "int8":
+            raise UnsupportedError("a pnnx graph is the whole model, without --until, --fix, --image or int8")
         if job.state_count:
             raise UnsupportedError("a pnnx graph cannot keep state between calls", *job.state)
         samples = job.given_samples

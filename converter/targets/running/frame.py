@@ -52,6 +52,7 @@ def to_runtime(array: np.ndarray, port: dict[str, Any], sizes: Sizes) -> np.ndar
         is_allowed = {"finite": np.isfinite(own), "finite or -inf": own < np.inf, "free of NaN": ~np.isnan(own)}
         if not is_allowed[port["values"]].all():
             raise ValueError(f"{port['name']} must be {port['values']}")
+    own = own.transpose(port["runtime_axes"]) if "runtime_axes" in port else own
     shape = list(map(sizes.value, port.get("runtime_shape", own.shape)))
     return np.asarray(own, port.get("runtime_dtype"), order="C").reshape(shape)
 

@@ -129,7 +129,7 @@ def test_the_families_reach_every_op_of_the_small_set(exported, monkeypatch):
     for family in FAMILIES:
         model, examples = built(family)
         assert exported("ncnn", model, model.flat(examples), verify=False)
-    # test_free_sizes.py has the first, test_layouts.py the second, and test_counts.py the third.
-    elsewhere = {"number", "arange", "ones", "dimension", "exact_div"} | {"quantize", "dequantize", "int_repr"}
+    # test_free_sizes.py has the first, test_quantized.py the second, and test_counts.py the third.
+    elsewhere = {"number", "arange", "ones", "dimension"} | {"quantize", "int_repr", "integer rows"}
     elsewhere |= {"survivors", "any top_k"}
     assert {*FUNCTIONS, *EXPANSIONS} - reached == elsewhere

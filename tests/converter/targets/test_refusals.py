@@ -29,9 +29,8 @@ def copied(x):
     return x * torch.tensor([bool(x.amax() > -1)])
 
 
-def ordered_branch(x):
-    numbers: list[float] = x.flatten().tolist()
-    return x * 2 if numbers[0] > -1 else x
+def scaled(x):
+    return x * (x.amax() + 1).item()
 
 
 def padded(x):
@@ -42,7 +41,7 @@ def padded(x):
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        *((scripted, VALUES) for scripted in (branch, ordered_branch)),
+        *((scripted, VALUES) for scripted in (branch, item, ordered_item, unequal_item)),
         (padded, VALUES),
         (lambda x: x.unique(), VALUES),
         (lambda x: x + torch.rand_like(x) * 0, "random numbers"),
@@ -59,7 +58,7 @@ def test_is_refused(exported, function, reason):
     assert reason in result.problems[1]
 
 
-@pytest.mark.parametrize("function", [item, ordered_item, unequal_item, copied])
+@pytest.mark.parametrize("function", [copied, scaled])
 def test_a_number_that_is_read_from_a_tensor_is_not_the_examples(exported, delivered, function):
     result = exported("ncnn", torch.jit.script(function), torch.rand(2, 3))
     assert result.status == "verified", result.problems

@@ -1,0 +1,225 @@
+"""Which layers become int8: all but those that would spoil the result."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from unjit.passes.fitting.demands import feeding
+from unjit.passes.ir.sizes import product_of
+from unjit.passes.quantizing.calibration import Seen, calibrated
+from unjit.passes.quantizing.simulation import Call, dynamically_rounded, is_table, simulated, smooth_ends
+from unjit.passes.small import make
+from unjit.passes.small.evaluate import computed, evaluate
+from unjit.passes.small.graph import Graph, Node, in_order
+from unjit.passes.small.grids import Grid, Weights8
+from unjit.passes.small.quantized import CLAMPS, LAYERS, grid_of, tidied
+
+_AIM = 0.02  # of error, for which layers stay float as long as they are small
+_MOST = 0.05  # for which any layer does
+_SPARE = 0.045  # of the weights, that may stay float in a file of 0.3 of the float32 size
+_WORTH = 0.02  # of the error, that a layer must cause to be worth its slower kernel
+_TRIED, _DIRECTIONS = 8, 4  # examples on which the layers' costs are measured, and gradients on each
+_FEWEST_WEIGHTS = 4096  # of a table
+_BETWEEN = ("add", "concat", "mean", "avg_pool", "hardswish")  # which have integer kernels too
+
+
+class Style(NamedTuple):
+    """What a runtime's integer kernels round: their inputs, their results too, or also the ops between them."""
+
+    rounds: Literal["inputs", "results", "all"]
+    is_symmetric: bool = False
+    layers: tuple[str, ...] = LAYERS
+
+
+class Scale(NamedTuple):
+    """How results are compared: `sizes` gives the size against which each element's error counts."""
+
+    sizes: Callable[[Tensor], Tensor]
+    distance: Callable[[Sequence[Tensor], Sequence[Tensor]], float]
+
+
+class Plan(NamedTuple):
+    graph: Graph
+    floats: list[Node]  # the layers that stay float
+    costs: dict[Node, float]  # the error that each other one would cause alone
+
+
+@dataclass
+class _Unit:
+    """A layer, or an op between layers, with the activation that follows it."""
+
+    head: Node
+    tail: Node
+    is_dynamic: bool = False
+    weight: Tensor | None = None  # as it is once it is quantized
+    bias: Tensor | None = None
+
+    @property
+    def size(self) -> int:
+        return 0 if self.weight is None else self.weight.numel()
+
+    @property
+    def is_static(self) -> bool:
+        return self.head.op in LAYERS and not self.is_dynamic
+
+
+class Quantizer:
+    """It calibrates once, for any number of runtimes."""
+
+    def __init__(
+        self, graph: Graph, calls: Sequence[Call], scale: Scale, counting: Callable[[str, Sequence[Any]], Iterable[Any]]
+    ) -> None:
+        self._graph, self._scale, self._counting = graph, scale, counting
+        self._ends, self._weights8 = smooth_ends(graph), Weights8()
+        self._tried = calls[:: math.ceil(len(calls) / _TRIED)]
+        units = list(_units(graph, self._ends))
+        watched = {
+            x for unit in units if unit.is_static or unit.head.op in _BETWEEN for x in (unit.tail, *unit.head.inputs)
+        }
+        watched_in_order = [node for node in graph.nodes() if node in watched]
+        self._seen = calibrated(graph, watched_in_order, calls, lambda items: counting("Calibrating", items))
+        self._units = [
+            unit for unit in units if watched.intersection((unit.tail, *unit.head.inputs)) <= self._seen.keys()
+        ]
+        self._grids: dict[tuple[Node, bool], Grid] = {}
+        for unit in self._units:
+            self._round_weights(unit)
+
+    def _round_weights(self, unit: _Unit) -> None:
+        """The bias takes up what the rounding changes on average."""
+        head = unit.head
+        if head.op not in _BETWEEN:
+            weight = head["weight"] if head.op in LAYERS else head.inputs[0]["data"]
+            scales = weight.flatten(1).abs().amax(1).div(127)
+            scales = torch.where(scales > 1e-30, scales, 1e-12)
+            integers = (weight / scales.view(-1, *[1] * (weight.dim() - 1))).round().to(torch.int8)
+            unit.weight = self._weights8.add(integers, scales, torch.zeros(1), 0, is_dynamic=unit.is_dynamic)
+            unit.bias, means = head.attrs.get("bias"), self._seen.get(head.inputs[0], Seen()).means
+            if head.op == "conv" and means is not None:
+                errors = (unit.weight - weight).flatten(2).sum(2).unflatten(0, (head["groups"], -1))
+                unit.bias = head["bias"] - (errors * means.view(head["groups"], 1, -1)).sum(2).flatten()
+
+    def _grid(self, node: Node, style: Style) -> Grid:
+        if (node, style.is_symmetric) not in self._grids:
+            self._grids[node, style.is_symmetric] = self._seen[node].grid(is_symmetric=style.is_symmetric)
+        return self._grids[node, style.is_symmetric]
+
+    def plan(self, style: Style) -> Plan:
+        is_whole = style.rounds == "all"
+        units = [each for each in self._units if each.head.op in (*style.layers, "take", *_BETWEEN * is_whole)]
+        if not any(unit.size for unit in units):
+            return Plan(self._graph, [], {})
+        costs, spare = self._costs(units, style), _SPARE * sum(unit.size for unit in units)
+        exact = [simulated(self._graph, call) for call in self._tried]
+        factor = 0.0
+        for _ in range(3):  # the costs are estimates, which each simulation scales
+            graph = self._quantized(units, style)
+            errors = [
+                self._scale.distance(simulated(graph, call), own) for call, own in zip(self._tried, exact, strict=True)
+            ]
+            rest = sum(error**2 for error in errors) / len(errors)
+            factor, count = rest / max(sum(costs[unit.head] for unit in units), 1e-30), len(units)
+            for unit in sorted(units, key=lambda each: -costs[each.head] / (each.size + _FEWEST_WEIGHTS)):
+                cost = costs[unit.head] * factor
+                if (rest > _MOST**2 and cost > 0) or (rest > _AIM**2 and unit.size <= spare and cost >= rest * _WORTH):
+                    units.remove(unit)
+                    rest, spare = rest - cost, spare - unit.size
+            if len(units) == count:
+                break
+        kept = {unit.head for unit in units}
+        floats = [head for head in costs if head not in kept and head.op not in _BETWEEN]
+        return Plan(self._quantized(units, style), floats, {head: math.sqrt(costs[head] * factor) for head in kept})
+
+    def _costs(self, units: Sequence[_Unit], style: Style) -> dict[Node, float]:
+        """The square of each unit's error at the ends, to the first order. One gradient gives that of all at once."""
+        total, generator = torch.zeros(len(units)), torch.Generator().manual_seed(0)
+        for call in self._counting("Weighing the layers", self._tried):
+            with torch.inference_mode(False), torch.enable_grad():
+                shares = torch.zeros(len(units), requires_grad=True)
+                ends = [x for x in self._disturbed(units, style, call, shares) if x.requires_grad]
+                weights = [
+                    1 / (sizes := self._scale.sizes(x.detach())) / (x.detach() / sizes).norm().clamp_min(1e-30)
+                    for x in ends
+                ]
+                for _ in range(_DIRECTIONS if ends else 0):
+                    directions = [torch.randn(x.shape, generator=generator) * x for x in weights]
+                    total += torch.autograd.grad(ends, shares, directions, retain_graph=True)[0].square().nan_to_num(0)
+        return {unit.head: float(cost) for unit, cost in zip(units, total, strict=True)}
+
+    def _disturbed(self, units: Sequence[_Unit], style: Style, call: Call, shares: Tensor) -> list[Tensor]:
+        """The ends, with a share of each unit's own error added to its result."""
+        heads, tails = ({getattr(unit, end): at for at, unit in enumerate(units)} for end in ("head", "tail"))
+        rounded: dict[int, Tensor] = {}
+
+        def compute(own: Node, node: Node, operands: Sequence[Tensor]) -> Tensor:
+            copies = {
+                name: x.clone() for name, x in node.attrs.items() if isinstance(x, Tensor)
+            }  # autograd needs its own
+            result = computed(replace(node, attrs=node.attrs | copies), operands)
+            if own in heads:
+                rounded[heads[own]] = self._in_integers(units[heads[own]], style, node, [x.detach() for x in operands])
+            if own not in tails:
+                return result
+            unit, other = units[tails[own]], rounded.pop(tails[own])
+            other = other if own is unit.head else computed(node, [other])
+            other = self._grid(own, style).rounded(other) if self._rounds_result(unit, style) else other
+            return result + shares[tails[own]] * (other - result.detach())
+
+        return evaluate(self._ends, dict(zip(self._graph.inputs, (x.clone() for x in call), strict=True)), compute)
+
+    def _in_integers(self, unit: _Unit, style: Style, node: Node, operands: list[Tensor]) -> Tensor:
+        if unit.weight is None or node.op == "take":
+            return computed(node, operands if unit.weight is None else [unit.weight, operands[1]])
+        x = (
+            dynamically_rounded(operands[0])
+            if unit.is_dynamic
+            else self._grid(unit.head.inputs[0], style).rounded(operands[0])
+        )
+        return computed(replace(node, attrs=node.attrs | {"weight": unit.weight, "bias": unit.bias}), [x])
+
+    @staticmethod
+    def _rounds_result(unit: _Unit, style: Style) -> bool:
+        return unit.head.op in _BETWEEN or (unit.is_static and style.rounds != "inputs")
+
+    def _quantized(self, units: Collection[_Unit], style: Style) -> Graph:
+        heads, tails = {unit.head: unit for unit in units}, {unit.tail: unit for unit in units}
+        inputs: dict[Node, Node] = {}  # rounded once for all the layers that read them
+
+        def change(node: Node, old: Node) -> Node:
+            if (unit := heads.get(old)) and unit.weight is not None:
+                x = node.inputs[0]
+                if node.op == "take":
+                    return replace(node, inputs=(make.constant(unit.weight), node.inputs[1]))
+                if unit.is_static and not grid_of(x):
+                    x = inputs.setdefault(x, make.quantize(x, self._grid(old.inputs[0], style)))
+                node = replace(node, inputs=(x,), attrs=node.attrs | {"weight": unit.weight, "bias": unit.bias})
+            elif unit and not all(map(grid_of, node.inputs)):
+                del tails[unit.tail]
+            is_rounded = old in tails and self._rounds_result(tails[old], style)
+            return make.quantize(node, self._grid(old, style)) if is_rounded else node
+
+        return tidied(replace(self._graph.rewritten(change), weights8=self._weights8))
+
+
+def _units(graph: Graph, ends: Sequence[Node]) -> Iterable[_Unit]:
+    """A linear layer on a sequence, or at the end, is dynamic: one grid for all calls would cost it too many digits."""
+    nodes, uses = in_order(ends), graph.uses()
+    activations = {node.inputs[0]: node for node in nodes if node.op in CLAMPS and uses[node.inputs[0]] == 1}
+    before_a_layer = feeding(graph, lambda node: node.op in LAYERS)
+    for node in (node for node in nodes if node.dtype == torch.float32 and node.data is None):
+        if (
+            is_table(node)
+            and node.inputs[0]["data"].numel() >= _FEWEST_WEIGHTS
+            and node.inputs[0]["data"].isfinite().all()
+        ):
+            yield _Unit(node, node)
+        elif node.op == "linear" and (node not in before_a_layer or product_of(node.shape[1:-1]) != 1):
+            yield _Unit(node, node, is_dynamic=True)
+        elif node.op in LAYERS or (node.op in _BETWEEN and all(x.data is None for x in node.inputs)):
+            yield _Unit(node, activations.get(node, node))

@@ -1,0 +1,70 @@
+"""What rounding does to a graph's results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from unjit.passes.ir.sizes import leaves_in
+from unjit.passes.small.evaluate import FUNCTIONS, computed, evaluate
+from unjit.passes.small.expansions import EXPANSIONS
+from unjit.passes.small.graph import Graph, Node
+from unjit.passes.small.grids import grid_over
+from unjit.passes.small.quantized import LAYERS
+
+Call = Sequence[Tensor]  # a graph's inputs
+Distance = Callable[[Sequence[Tensor], Sequence[Tensor]], float]  # between results and those that they should be
+_CHOOSING = ("top_k", "argmax")
+
+
+def smooth_ends(graph: Graph) -> list[Node]:
+    """The float results of its layers: the outputs, or what a sort, a mask or a branch then chooses by."""
+    rough: set[Node] = set()
+    learnt: set[Node] = set()
+    ends = dict.fromkeys(graph.outputs)
+    for node in graph.nodes():
+        is_known = node.op == "input" or node.op in FUNCTIONS or node.op in EXPANSIONS
+        is_chosen = node.op in _CHOOSING or any(leaf.from_data for leaf in leaves_in((node.shape, node.attrs)))
+        if not learnt.isdisjoint(node.inputs) and not node.dtype.is_floating_point:
+            is_chosen = True
+        if not is_known or is_chosen or not rough.isdisjoint(node.inputs):
+            rough.add(node)
+            ends |= dict.fromkeys(node.inputs)
+        elif (
+            node.op in (*LAYERS, "integer rows", "recurrent", "quantize")
+            or is_table(node)
+            or not learnt.isdisjoint(node.inputs)
+        ):
+            learnt.add(node)
+    return [node for node in ends if node in learnt and node.dtype.is_floating_point]
+
+
+def is_table(node: Node) -> bool:
+    """Whether it takes rows of an embedding."""
+    table = node.inputs[0].data if node.op == "take" and node["axis"] == 0 else None
+    return table is not None and table.dim() == 2 and table.dtype == torch.float32
+
+
+def dynamically_rounded(x: Tensor, coarseness: int = 1) -> Tensor:
+    return grid_over(float(x.min()) * coarseness, float(x.max()) * coarseness).rounded(x)
+
+
+def simulated(graph: Graph, call: Call, *, rounds: bool = True, coarseness: int = 1) -> list[Tensor]:
+    """Its smooth ends. Without rounding, a `quantize` only clips."""
+
+    def compute(_: Node, node: Node, operands: Sequence[Tensor]) -> Tensor:
+        if node.op == "quantize" and not rounds:
+            return operands[0].clamp(*node["grid"].bounds)
+        if node.op == "linear" and rounds and (weight := graph.weights8.of(node["weight"])) and weight.is_dynamic:
+            operands = [dynamically_rounded(operands[0], coarseness)]
+        return computed(node, operands)
+
+    return evaluate(smooth_ends(graph), dict(zip(graph.inputs, call, strict=True)), compute)
+
+
+def rounding_noise(graph: Graph, calls: Sequence[Call], distance: Distance) -> float:
+    """How far a quantized source is from itself without rounded activations. Torch's dynamic ones have 7 bits."""
+    pairs = ([simulated(graph, call, rounds=rounds, coarseness=2) for rounds in (False, True)] for call in calls)
+    return max(distance(*pair) for pair in pairs)
