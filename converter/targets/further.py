@@ -8,6 +8,7 @@ from typing import Any
 from unjit.converter.targets.calls import Sample
 from unjit.converter.targets.job import Job
 from unjit.converter.verify.sizes import other_parity, same_divisors
+from unjit.passes.ir.conditions import summarised
 from unjit.passes.ir.sizes import Term, mapped, substituted
 from unjit.passes.small.graph import Graph
 
@@ -25,7 +26,7 @@ def further_sizes(graph: Graph, doubtful: Collection[Term] = ()) -> dict[Term, i
     A size is `doubtful` if nobody said that it is free. It has to bear one of the usual guesses, so that a classifier
     whose last layer happens to take 193 to 224 pixels keeps its fixed size.
     """
-    leaves, conditions = free_leaves(graph), [each.condition for each in graph.guards.listed()]
+    leaves, conditions = free_leaves(graph), [each.condition for each in summarised(graph.guards.listed())]
 
     def holds(sizes: Mapping[Term, int]) -> bool:
         known: dict[Any, Any] = {}

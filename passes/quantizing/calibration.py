@@ -5,18 +5,23 @@ No library fits. onnxruntime's calibrators watch an ONNX session, and torch's ob
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from unjit.passes.quantizing.simulation import Call
+from unjit.passes.quantizing.weights import moments
 from unjit.passes.small.evaluate import evaluate
 from unjit.passes.small.graph import Graph, Node
 from unjit.passes.small.grids import Grid, grid_over
 
+Counting = Callable[[str, Sequence[Any]], Iterable[Any]]  # goes through the items of a step, and shows how far it is
 _BINS = 2048
+_ENOUGH = 100_000  # elements of a tensor, to count in one call
 _SHARES = torch.linspace(1, 0.2, 33).tolist()  # of the whole range, that a grid may cover
 _CLIPPING = 4  # times as much as a rounding error counts that of a value cut off, since those do not cancel
 
@@ -25,47 +30,50 @@ _CLIPPING = 4  # times as much as a rounding error counts that of a value cut of
 class Seen:
     low: float = 0.0
     high: float = 0.0
-    counts: Tensor | None = None
-    means: Tensor | None = None  # of each channel
+    counts: Tensor = field(default_factory=lambda: torch.zeros(_BINS))
+
+    def widen(self, x: Tensor) -> bool:
+        """False if that is not possible."""
+        low, high = map(float, x.aminmax())
+        self.low, self.high = min(self.low, low), max(self.high, high)
+        return math.isfinite(high - low)
+
+    def count(self, x: Tensor) -> None:
+        """Zeros do not count, since they are on every grid."""
+        x = x.flatten()[:: 1 + 2 * (x.numel() // _ENOUGH)]
+        self.counts += x[x != 0].histc(_BINS, self.low, self.high)
 
     def grid(self, *, is_symmetric: bool) -> Grid:
-        assert self.counts is not None
         centres = self.low + (torch.arange(_BINS) + 0.5) * (self.high - self.low) / _BINS
 
         def loss(grid: Grid) -> float:
             cut_off = centres - centres.clamp(*grid.bounds)
-            return float((cut_off.square() * self.counts).sum() * _CLIPPING + self.counts.sum() * grid.scale**2 / 12)  # type: ignore[operator, union-attr]
+            return float((cut_off.square() * self.counts).sum() * _CLIPPING + self.counts.sum() * grid.scale**2 / 12)
 
         size = max(self.high, -self.low)
         ranges = [(max(self.low, -size * share), min(self.high, size * share)) for share in _SHARES]
         return min((grid_over(*each, is_symmetric=is_symmetric) for each in ranges), key=loss)
 
 
+class Calibrated(NamedTuple):
+    seen: dict[Node, Seen]  # without the nodes that are ever not finite
+    moments: dict[Node, Tensor]  # of the layers, as `weights.py` has them
+
+
 def calibrated(
-    graph: Graph, watched: Collection[Node], calls: Sequence[Call], counting: Callable[[Sequence[Call]], Iterable[Call]]
-) -> dict[Node, Seen]:
-    """One run over the calls finds the ranges, and a second one counts. A node that is ever not finite is left out."""
-    seen = {node: Seen() for node in watched}
-
-    def widen(node: Node, x: Tensor) -> None:
-        low, high = map(float, x.aminmax())
-        if not x.isfinite().all():
-            del seen[node]
-        else:
-            seen[node].low, seen[node].high = min(seen[node].low, low), max(seen[node].high, high)
-
-    def count(node: Node, x: Tensor) -> None:
-        own, means = seen[node], x.mean([axis for axis in range(x.dim()) if axis != 1]) if x.dim() > 1 else x.mean()
-        counts = x[x != 0].histc(_BINS, own.low, own.high)  # zero is on every grid
-        own.counts = counts if own.counts is None else own.counts + counts
-        own.means = means / len(calls) + (own.means if own.means is not None and own.means.shape == means.shape else 0)
-
-    for number, call in enumerate(counting([*calls, *calls])):
-        _watch(graph, seen, call, widen if number < len(calls) else count)
-    return seen
-
-
-def _watch(graph: Graph, nodes: Collection[Node], call: Call, note: Callable[[Node, Tensor], None]) -> None:
-    order = list(nodes)
-    for node, value in zip(order, evaluate(order, dict(zip(graph.inputs, call, strict=True))), strict=True):
-        note(node, value)
+    graph: Graph, rounded: Sequence[Node], layers: Sequence[Node], calls: Sequence[Call], counting: Counting
+) -> Calibrated:
+    """One run over the calls finds the ranges of the nodes that are to be rounded, and a second one counts."""
+    found, generator = Calibrated({node: Seen() for node in rounded}, {}), torch.Generator().manual_seed(0)
+    nodes = list(dict.fromkeys([*rounded, *(layer.inputs[0] for layer in layers)]))
+    for number, call in enumerate(counting("Calibrating", [*calls, *calls])):
+        values = dict(zip(nodes, evaluate(nodes, dict(zip(graph.inputs, call, strict=True))), strict=True))
+        for node, own in list(found.seen.items()):
+            if number >= len(calls):
+                own.count(values[node])
+            elif not own.widen(values[node]):
+                del found.seen[node]
+        for layer in layers if number < len(calls) else ():
+            if (more := moments(layer, values[layer.inputs[0]], generator)) is not None:
+                found.moments[layer] = more.add_(found.moments.get(layer, 0))
+    return found

@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from unjit.passes.fitting.demands import feeding
 from unjit.passes.ir.sizes import product_of
-from unjit.passes.quantizing.calibration import Seen, calibrated
+from unjit.passes.quantizing import weights
+from unjit.passes.quantizing.calibration import Counting, calibrated
+from unjit.passes.quantizing.equalizing import equalized
 from unjit.passes.quantizing.simulation import Call, dynamically_rounded, is_table, simulated, smooth_ends
 from unjit.passes.small import make
 from unjit.passes.small.evaluate import computed, evaluate
@@ -20,8 +22,8 @@ from unjit.passes.small.graph import Graph, Node, in_order
 from unjit.passes.small.grids import Grid, Weights8
 from unjit.passes.small.quantized import CLAMPS, LAYERS, grid_of, tidied
 
-_AIM = 0.02  # of error, for which layers stay float as long as they are small
-_MOST = 0.05  # for which any layer does
+_AIM = 0.004  # of error, for which layers stay float as long as they are small
+_MOST = 0.07  # for which any layer does
 _SPARE = 0.045  # of the weights, that may stay float in a file of 0.3 of the float32 size
 _WORTH = 0.02  # of the error, that a layer must cause to be worth its slower kernel
 _TRIED, _DIRECTIONS = 8, 4  # examples on which the layers' costs are measured, and gradients on each
@@ -35,6 +37,7 @@ class Style(NamedTuple):
     rounds: Literal["inputs", "results", "all"]
     is_symmetric: bool = False
     layers: tuple[str, ...] = LAYERS
+    by_rows: bool = True  # a dynamic layer has a grid for each row of its input
 
 
 class Scale(NamedTuple):
@@ -58,11 +61,15 @@ class _Unit:
     tail: Node
     is_dynamic: bool = False
     weight: Tensor | None = None  # as it is once it is quantized
-    bias: Tensor | None = None
 
     @property
     def size(self) -> int:
         return 0 if self.weight is None else self.weight.numel()
+
+    @property
+    def rounded(self) -> list[Node]:
+        """The nodes that need a grid."""
+        return [self.tail, *self.head.inputs] if self.is_static or self.head.op in _BETWEEN else []
 
     @property
     def is_static(self) -> bool:
@@ -72,38 +79,23 @@ class _Unit:
 class Quantizer:
     """It calibrates once, for any number of runtimes."""
 
-    def __init__(
-        self, graph: Graph, calls: Sequence[Call], scale: Scale, counting: Callable[[str, Sequence[Any]], Iterable[Any]]
-    ) -> None:
-        self._graph, self._scale, self._counting = graph, scale, counting
+    def __init__(self, graph: Graph, calls: Sequence[Call], scale: Scale, counting: Counting) -> None:
+        self._scale, self._counting, self._tried = scale, counting, calls[:: math.ceil(len(calls) / _TRIED)]
+        self._graph = graph = equalized(
+            graph, set(in_order(smooth_ends(graph))), calls[:: math.ceil(len(calls) / (4 * _TRIED))]
+        )
         self._ends, self._weights8 = smooth_ends(graph), Weights8()
-        self._tried = calls[:: math.ceil(len(calls) / _TRIED)]
         units = list(_units(graph, self._ends))
-        watched = {
-            x for unit in units if unit.is_static or unit.head.op in _BETWEEN for x in (unit.tail, *unit.head.inputs)
-        }
-        watched_in_order = [node for node in graph.nodes() if node in watched]
-        self._seen = calibrated(graph, watched_in_order, calls, lambda items: counting("Calibrating", items))
-        self._units = [
-            unit for unit in units if watched.intersection((unit.tail, *unit.head.inputs)) <= self._seen.keys()
-        ]
+        rounded = list(dict.fromkeys(x for unit in units for x in unit.rounded))
+        layers = [unit.head for unit in units if unit.head.op in LAYERS]
+        self._seen, moments = calibrated(graph, rounded, layers, calls, counting)
+        self._units = [unit for unit in units if all(x in self._seen for x in unit.rounded)]
         self._grids: dict[tuple[Node, bool], Grid] = {}
-        for unit in self._units:
-            self._round_weights(unit)
-
-    def _round_weights(self, unit: _Unit) -> None:
-        """The bias takes up what the rounding changes on average."""
-        head = unit.head
-        if head.op not in _BETWEEN:
+        for unit in counting("Rounding the weights", [unit for unit in self._units if unit.head.op not in _BETWEEN]):
+            head = unit.head
             weight = head["weight"] if head.op in LAYERS else head.inputs[0]["data"]
-            scales = weight.flatten(1).abs().amax(1).div(127)
-            scales = torch.where(scales > 1e-30, scales, 1e-12)
-            integers = (weight / scales.view(-1, *[1] * (weight.dim() - 1))).round().to(torch.int8)
+            integers, scales = weights.rounded(weight, moments.pop(head, None), head.attrs.get("groups", 1))
             unit.weight = self._weights8.add(integers, scales, torch.zeros(1), 0, is_dynamic=unit.is_dynamic)
-            unit.bias, means = head.attrs.get("bias"), self._seen.get(head.inputs[0], Seen()).means
-            if head.op == "conv" and means is not None:
-                errors = (unit.weight - weight).flatten(2).sum(2).unflatten(0, (head["groups"], -1))
-                unit.bias = head["bias"] - (errors * means.view(head["groups"], 1, -1)).sum(2).flatten()
 
     def _grid(self, node: Node, style: Style) -> Grid:
         if (node, style.is_symmetric) not in self._grids:
@@ -121,7 +113,8 @@ class Quantizer:
         for _ in range(3):  # the costs are estimates, which each simulation scales
             graph = self._quantized(units, style)
             errors = [
-                self._scale.distance(simulated(graph, call), own) for call, own in zip(self._tried, exact, strict=True)
+                self._scale.distance(simulated(graph, call, by_rows=style.by_rows), own)
+                for call, own in zip(self._tried, exact, strict=True)
             ]
             rest = sum(error**2 for error in errors) / len(errors)
             factor, count = rest / max(sum(costs[unit.head] for unit in units), 1e-30), len(units)
@@ -143,12 +136,12 @@ class Quantizer:
             with torch.inference_mode(False), torch.enable_grad():
                 shares = torch.zeros(len(units), requires_grad=True)
                 ends = [x for x in self._disturbed(units, style, call, shares) if x.requires_grad]
-                weights = [
+                scales = [
                     1 / (sizes := self._scale.sizes(x.detach())) / (x.detach() / sizes).norm().clamp_min(1e-30)
                     for x in ends
                 ]
                 for _ in range(_DIRECTIONS if ends else 0):
-                    directions = [torch.randn(x.shape, generator=generator) * x for x in weights]
+                    directions = [torch.randn(x.shape, generator=generator) * x for x in scales]
                     total += torch.autograd.grad(ends, shares, directions, retain_graph=True)[0].square().nan_to_num(0)
         return {unit.head: float(cost) for unit, cost in zip(units, total, strict=True)}
 
@@ -177,11 +170,11 @@ class Quantizer:
         if unit.weight is None or node.op == "take":
             return computed(node, operands if unit.weight is None else [unit.weight, operands[1]])
         x = (
-            dynamically_rounded(operands[0])
+            dynamically_rounded(operands[0], by_rows=style.by_rows)
             if unit.is_dynamic
             else self._grid(unit.head.inputs[0], style).rounded(operands[0])
         )
-        return computed(replace(node, attrs=node.attrs | {"weight": unit.weight, "bias": unit.bias}), [x])
+        return computed(replace(node, attrs=node.attrs | {"weight": unit.weight}), [x])
 
     @staticmethod
     def _rounds_result(unit: _Unit, style: Style) -> bool:
@@ -198,7 +191,7 @@ class Quantizer:
                     return replace(node, inputs=(make.constant(unit.weight), node.inputs[1]))
                 if unit.is_static and not grid_of(x):
                     x = inputs.setdefault(x, make.quantize(x, self._grid(old.inputs[0], style)))
-                node = replace(node, inputs=(x,), attrs=node.attrs | {"weight": unit.weight, "bias": unit.bias})
+                node = replace(node, inputs=(x,), attrs=node.attrs | {"weight": unit.weight})
             elif unit and not all(map(grid_of, node.inputs)):
                 del tails[unit.tail]
             is_rounded = old in tails and self._rounds_result(tails[old], style)

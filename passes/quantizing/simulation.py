@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +12,6 @@ from unjit.passes.ir.sizes import leaves_in
 from unjit.passes.small.evaluate import FUNCTIONS, computed, evaluate
 from unjit.passes.small.expansions import EXPANSIONS
 from unjit.passes.small.graph import Graph, Node
-from unjit.passes.small.grids import grid_over
 from unjit.passes.small.quantized import LAYERS
 
 Call = Sequence[Tensor]  # a graph's inputs
@@ -47,18 +47,21 @@ def is_table(node: Node) -> bool:
     return table is not None and table.dim() == 2 and table.dtype == torch.float32
 
 
-def dynamically_rounded(x: Tensor, coarseness: int = 1) -> Tensor:
-    return grid_over(float(x.min()) * coarseness, float(x.max()) * coarseness).rounded(x)
+def dynamically_rounded(x: Tensor, *, by_rows: bool, steps: int = 255) -> Tensor:
+    """To one grid over all its values, or each row to one around zero."""
+    scales = x.abs().amax(-1, keepdim=True) * 2 if by_rows else x.max().relu() + x.min().neg().relu()
+    scales = (scales / steps).clamp_min(1e-20)
+    return (x / scales).round() * scales
 
 
-def simulated(graph: Graph, call: Call, *, rounds: bool = True, coarseness: int = 1) -> list[Tensor]:
+def simulated(graph: Graph, call: Call, *, rounds: bool = True, **dynamic: Any) -> list[Tensor]:
     """Its smooth ends. Without rounding, a `quantize` only clips."""
 
     def compute(_: Node, node: Node, operands: Sequence[Tensor]) -> Tensor:
         if node.op == "quantize" and not rounds:
             return operands[0].clamp(*node["grid"].bounds)
         if node.op == "linear" and rounds and (weight := graph.weights8.of(node["weight"])) and weight.is_dynamic:
-            operands = [dynamically_rounded(operands[0], coarseness)]
+            operands = [dynamically_rounded(operands[0], **dynamic)]
         return computed(node, operands)
 
     return evaluate(smooth_ends(graph), dict(zip(graph.inputs, call, strict=True)), compute)
@@ -66,5 +69,7 @@ def simulated(graph: Graph, call: Call, *, rounds: bool = True, coarseness: int 
 
 def rounding_noise(graph: Graph, calls: Sequence[Call], distance: Distance) -> float:
     """How far a quantized source is from itself without rounded activations. Torch's dynamic ones have 7 bits."""
-    pairs = ([simulated(graph, call, rounds=rounds, coarseness=2) for rounds in (False, True)] for call in calls)
+    pairs = (
+        [simulated(graph, call, rounds=rounds, by_rows=False, steps=127) for rounds in (False, True)] for call in calls
+    )
     return max(distance(*pair) for pair in pairs)

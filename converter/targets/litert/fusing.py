@@ -36,15 +36,19 @@ _FIXED = {"LOGISTIC": Quantizer((1 / 256,), (-128,)), "TANH": Quantizer((1 / 128
 def with_fused_activations(operators: Sequence[Operator], outputs: Sequence[Operand]) -> list[Operator]:
     uses = Counter([*outputs, *(x for operator in operators for x in operator.inputs)])
     result: list[Operator] = []
-    places: dict[Operand, int] = {}  # of the operators that can take an activation, by their results
+    # For the result of an operator that can take an activation, also reshaped: that operator's place, and its own.
+    places: dict[Operand, tuple[int, int]] = {}
     for operator in operators:
-        if operator.kind in _ACTIVATIONS and (x := operator.inputs[0]) in places and uses[x] == 1:
-            table, fields = (layer := result[places[x]]).options  # type: ignore[misc]
+        found = places.get(operator.inputs[0]) if uses[operator.inputs[0]] == 1 else None
+        if found and operator.kind in _ACTIVATIONS:
+            table, fields = result[found[0]].options  # type: ignore[misc]
             fields = fields | {"fusedActivationFunction": _ACTIVATIONS[operator.kind]}
-            result[places[x]] = layer._replace(output=operator.output, options=(table, fields))
-        else:
-            places |= {operator.output: len(result)} if operator.kind in (*_LAYERS, "ADD") else {}
-            result.append(operator)
+            result[found[0]] = result[found[0]]._replace(options=(table, fields))
+            result[found[1]] = result[found[1]]._replace(output=operator.output)
+            continue
+        if operator.kind in (*_LAYERS, "ADD") or (found and operator.kind in ("RESHAPE", "TRANSPOSE")):
+            places[operator.output] = found[0] if found and operator.kind in _MOVES else len(result), len(result)
+        result.append(operator)
     return result
 
 

@@ -79,7 +79,7 @@ def _attempt(job: Job, path: Path, free: Axes, doubtful: Axes) -> Written | None
     further = further_sample(job, graph, sizes)
     if further is None and not guessed.isdisjoint(free_leaves(graph)):
         return None
-    integers = in_integers(job, graph, samples, Style("all", layers=("conv", "linear")))
+    integers = in_integers(job, graph, samples, Style("all", layers=("conv", "linear"), by_rows=False))
     written = _written(job, integers.graph, samples, path, job.order.opset or OPSETS[0])
     written.further = further
     integers.describe(written)
