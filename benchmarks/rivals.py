@@ -7,6 +7,7 @@ For ncnn the rival is pnnx with fp16=0. For ONNX it is torch's exporter, and for
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import re
 import runpy
@@ -91,7 +92,9 @@ def ratios_of(case: Case, folder: Path, targets: Sequence[str], rounds: int) -> 
         if result.name == "ncnn":
             rivals = [in_ncnn(own / "model", len(result.outputs)) for own in (ours, theirs)]
         else:
-            rivals = [script["start"](own, script["INPUTS"], script["OUTPUTS"], 1) for own in (ours, theirs)]
+            rivals = [script["start"](ours, script["INPUTS"], script["OUTPUTS"], 1)]
+            with contextlib.suppress(SystemError):  # MNN's converter has not written it
+                rivals.append(script["start"](theirs, script["INPUTS"], script["OUTPUTS"], 1))
         arrays = [
             x.numpy().astype(port.runtime_dtype or port.dtype) for x, port in zip(args, result.inputs, strict=True)
         ]

@@ -80,6 +80,8 @@ def main() -> int:
     parser.add_argument("--keep", type=Path, help="keep the sources and the output folders here")
     options = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
+    # Without this, the MKL in Paddle-Lite's package takes an AMD processor for one without AVX.
+    os.environ["MKL_DEBUG_CPU_TYPE"] = "5"
     torch.set_num_threads(1)
     lines = [f"| model | frozen, ms | {' | '.join(TARGETS)} | fastest |", "|---|" + "--:|" * (len(TARGETS) + 2)]
     ratios, all_verified = [], True

@@ -87,7 +87,17 @@ LEVELS: dict[Level, tuple[Pass, ...]] = {
     "fast": (drop_dropouts, *_CLEAN, *_FUSE, *_LAYOUT, use_channels_last, transpose_weights, drop_idle_layers),
 }
 # The other fusions serve torch's own kernels, and would only be taken apart again.
-_FOR_LOWERING: tuple[Pass, ...] = (recover_scalars, drop_dropouts, *_CLEAN, fold_batch_norm, fold_pads, *_LAYOUT)
+_FOR_LOWERING: tuple[Pass, ...] = (
+    recover_scalars,
+    drop_dropouts,
+    *_CLEAN,
+    fold_batch_norm,
+    fold_pads,
+    fuse_norms,
+    fuse_activations,
+    drop_dead_ops,
+    *_LAYOUT,
+)
 # At every level. These make Python compute what TorchScript does.
 _PYTHONS_MEANING: tuple[Pass, ...] = (
     restore_counted_loops,  # first, so that no counter counts as an integer that may overflow

@@ -48,7 +48,7 @@ class Writer(Generic[T]):
         self._written: dict[Node, T] = {}
         self._numbers: dict[Any, Node] = {}
         self._depth = 0
-        self.weights = Weights()
+        self.weights, self.uses = Weights(), graph.uses()
         self.instead: dict[Node, Node] = {}  # for each node that was written as another
         self.current: Node | None = None  # of the graph's own nodes
         self.scope: tuple[int, ...] = ()  # of the node that is being written

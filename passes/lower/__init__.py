@@ -21,6 +21,8 @@ from unjit.passes.lower.recorder import Recorder
 from unjit.passes.lower.tape import Tape
 from unjit.passes.lower.walk import Walk
 from unjit.passes.lower.whole import Keeper, Whole, observed
+from unjit.passes.small.channels import aligned
+from unjit.passes.small.folding import folded_into_layers
 from unjit.passes.small.graph import Graph
 from unjit.passes.small.pairs import without_complex
 from unjit.passes.small.quantized import tidied
@@ -44,7 +46,8 @@ def lower(
     with torch.inference_mode(), torch.random.fork_rng(devices=[]):
         inputs = tape.inputs(examples, free)
         results = run(Walk(Effects(program), tape, Recorder(tape), Control(tape) if with_blocks else None), inputs)
-        return tidied(settled(without_complex(tape.graph(list(map(tape.node_of, results))))))
+        graph = settled(without_complex(tape.graph(list(map(tape.node_of, results)))))
+        return tidied(aligned(folded_into_layers(graph)))
 
 
 def lower_whole(

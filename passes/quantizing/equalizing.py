@@ -10,54 +10,18 @@ A linear layer whose input has a few channels far above the rest, as in a transf
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from unjit.passes.quantizing.simulation import Call
-from unjit.passes.small import make
+from unjit.passes.small import channels, make
 from unjit.passes.small.evaluate import evaluate
 from unjit.passes.small.graph import Graph, Node
 
 _MOST = 16  # times, that a channel is scaled by. One that the examples hardly wake may be louder on other inputs.
 _OUTLYING = 4  # times the usual channel
-
-
-@dataclass(eq=False)
-class _Space:
-    """Tensors whose channels have to be scaled alike."""
-
-    nodes: list[Node] = field(default_factory=list)
-    readers: list[Node] = field(default_factory=list)
-
-
-def _passes_factors(node: Node) -> bool:
-    if node.op in ("add", "sub"):
-        return all(x.shape[1:2] == node.shape[1:2] for x in node.inputs)
-    if node.op == "pad":
-        return not node["value"] and not any(node["amounts"][1] if node.rank > 1 else (1,))
-    return node.op in ("relu", "leaky_relu", "max_pool", "avg_pool", "resize") or (
-        node.op == "mean" and 1 not in node["axes"]
-    )
-
-
-def _spaces(graph: Graph, usable: set[Node]) -> list[_Space]:
-    spaces: dict[Node, _Space] = {}
-    spoiled = set(graph.outputs)
-    for node in graph.nodes():
-        if node.op == "conv" and node in usable:
-            spaces[node] = _Space([node])
-            if node.inputs[0] in spaces:
-                spaces[node.inputs[0]].readers.append(node)
-        elif node in usable and _passes_factors(node) and all(x in spaces for x in node.inputs):
-            space, *others = dict.fromkeys(spaces[x] for x in node.inputs)
-            space.nodes += [*(each for other in others for each in other.nodes), node]
-            space.readers += [each for other in others for each in other.readers]
-            spaces |= dict.fromkeys(space.nodes, space)
-        else:
-            spoiled.update(node.inputs)
-    return [space for space in dict.fromkeys(spaces.values()) if space.readers and spoiled.isdisjoint(space.nodes)]
 
 
 def _by_input(layer: Node) -> Tensor:
@@ -77,16 +41,18 @@ def _peaks(graph: Graph, layers: Sequence[Node], calls: Sequence[Call]) -> dict[
     for call in calls if layers else ():
         given = dict(zip(graph.inputs, call, strict=True))
         for layer, x in zip(layers, evaluate([layer.inputs[0] for layer in layers], given), strict=True):
-            channels = x.abs().movedim(1 if layer.op == "conv" else -1, 0)
-            peaks[layer] = peaks[layer].maximum(channels.reshape(len(channels), -1).amax(1).nan_to_num(0, 0))
+            rows = x.abs().movedim(1 if layer.op == "conv" else -1, 0)
+            peaks[layer] = peaks[layer].maximum(rows.reshape(len(rows), -1).amax(1).nan_to_num(0, 0))
     return {layer: own / own.max().clamp_min(1e-30) for layer, own in peaks.items()}
 
 
 def equalized(graph: Graph, usable: set[Node], calls: Sequence[Call]) -> Graph:
-    spaces, linears = _spaces(graph, usable), [node for node in graph.nodes() if node.op == "linear" and node in usable]
+    spaces = channels.spaces(graph, usable, ("relu", "leaky_relu"), joins_depthwise=False)
+    linears = [node for node in graph.nodes() if node.op == "linear" and node in usable]
     peaks = _peaks(graph, [*(layer for space in spaces for layer in space.readers), *linears], calls)
     tamed: dict[Node, Node] = {}  # each input with outliers, once they are divided
-    written, read = {}, {}
+    written: dict[Node, Tensor] = {}
+    read: dict[Node, Tensor] = {}
     for space in spaces:
         sizes = torch.stack([peaks[layer] for layer in space.readers]).amax(0)
         mixing = [_reach(layer) for layer in space.readers if layer["weight"].size(1) > 1]

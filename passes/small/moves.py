@@ -13,7 +13,7 @@ from unjit.passes.ir.sizes import (
     product_of,
 )
 from unjit.passes.small import make
-from unjit.passes.small.graph import Node
+from unjit.passes.small.graph import Node, Shape
 from unjit.passes.small.make import mul, sub
 
 # These only put elements in other places, so they keep any value, and any range.
@@ -74,15 +74,21 @@ def _slice(node: Node, x: Node) -> Node:
     return x
 
 
-def _transpose(node: Node, x: Node) -> Node:
-    """With the axes that stay together merged, or else by moving one axis at a time."""
+def merged_axes(node: Node) -> tuple[Shape, list[int]]:
+    """A transposition's input without its axes of 1, and with those that stay together as one. Then their new order."""
+    (x,) = node.inputs
     order = [axis for axis in node["order"] if x.shape[axis] != 1]
     kept = sorted(order)
     starts = [axis for at, axis in enumerate(order) if not at or kept.index(order[at - 1]) + 1 != kept.index(axis)]
-    if len(starts) < x.rank:
-        bounds = itertools.pairwise([*sorted(starts), x.rank])
-        merged = make.reshape(x, [product_of(x.shape[start:stop]) for start, stop in bounds])
-        return make.reshape(make.transpose(merged, [sorted(starts).index(axis) for axis in starts]), node.shape)
+    sizes = tuple(product_of(x.shape[start:stop]) for start, stop in itertools.pairwise([*sorted(starts), x.rank]))
+    return sizes, [sorted(starts).index(axis) for axis in starts]
+
+
+def _transpose(node: Node, x: Node) -> Node:
+    """With fewer axes, or else by moving one axis at a time."""
+    order, (merged, moved) = node["order"], merged_axes(node)
+    if len(merged) < x.rank:
+        return make.reshape(make.transpose(make.reshape(x, merged), moved), node.shape)
     if x.rank <= 4:
         raise Limit("this transposition")
     now, sizes = list(range(x.rank)), x.shape

@@ -16,7 +16,7 @@ from unjit.converter.targets.litert.fusing import Integers, with_fused_activatio
 from unjit.converter.targets.litert.operands import Block, Operand, Operator
 from unjit.converter.targets.writer import Writer, as_int32, with_one_open
 from unjit.passes.ir.sizes import Dim, example, is_free, product_of
-from unjit.passes.small import make
+from unjit.passes.small import make, moves
 from unjit.passes.small.graph import Graph, Node, Shape
 from unjit.passes.small.grids import Weight8
 
@@ -40,6 +40,7 @@ class Model(Writer[Held]):
         self.only_returned = set(graph.outputs) - {source for node in graph.nodes() for source in node.inputs}
         # LiteRT can move narrow types about, but computes in 32 bits.
         self._only_moves = all(node.op in (*make.LAYOUT, "input", "constant") for node in graph.nodes())
+        self._unshaped: dict[Operand, Operand] = {}  # what each RESHAPE reads, which a further one can read too
         self._forms: dict[Any, Operand] = {}
 
     def dtype(self, dtype: torch.dtype) -> torch.dtype:
@@ -105,10 +106,22 @@ class Model(Writer[Held]):
         (operand, own), shape = self[node], tuple(node.shape[axis] for axis in order)
         if [axis for axis in own if node.shape[axis] != 1] == [axis for axis in order if node.shape[axis] != 1]:
             return self.reshaped(operand, shape)
-        return self.add("TRANSPOSE", [operand, [own.index(axis) for axis in order]], shape)
+        if node.rank <= 4:
+            return self.add("TRANSPOSE", [operand, [own.index(axis) for axis in order]], shape)
+        # The GPU accelerator has four axes, and those that stay together can be one.
+        held = make.transpose(Node("input", (), operand.shape, node.dtype), [own.index(axis) for axis in order])
+        sizes, moved = moves.merged_axes(held)
+        return self.reshaped(
+            self.add("TRANSPOSE", [self.reshaped(operand, sizes), moved], [sizes[at] for at in moved]), shape
+        )
 
     def reshaped(self, operand: Operand, shape: Shape) -> Operand:
-        return operand if operand.shape == shape else self.copied(operand, shape)
+        operand = self._unshaped.get(operand, operand) if operand.shape != shape else operand
+        if operand.shape == shape:
+            return operand
+        result = self.copied(operand, shape)
+        self._unshaped[result] = operand
+        return result
 
     def copied(self, operand: Operand, shape: Shape) -> Operand:
         return self.add("RESHAPE", [operand, with_one_open(shape)], shape)

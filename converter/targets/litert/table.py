@@ -16,7 +16,7 @@ from unjit.converter.targets.writer import OPEN_END, cuts_of, image_of
 from unjit.passes.fitting.float16 import LARGEST_HALF
 from unjit.passes.fitting.kernels import Kernels
 from unjit.passes.ir.limit import Limit
-from unjit.passes.ir.sizes import is_free, least, most, product_of
+from unjit.passes.ir.sizes import example, is_free, least, most, product_of
 from unjit.passes.quantizing.layers import Style
 from unjit.passes.small import expansions, loops, make, moves, ordering, quantized, resampling
 from unjit.passes.small.graph import Node
@@ -25,7 +25,7 @@ from unjit.passes.small.grids import Grid
 _NHWC = (0, 2, 3, 1)
 _SAME, _VALID = 0, 1
 _INT32 = 2
-_MOST_AXES = 5
+_MOST_AXES, _GPU_AXES = 5, 4
 _STRIDED: tuple[str, dict[str, Any]] = ("StridedSlice", {})
 
 STYLE = Style("all")
@@ -80,7 +80,10 @@ def _reshape(model: Model, node: Node) -> Held:
             old, new = list(range(axis, axis + 1 + max(-more, 0))), list(range(axis, axis + 1 + max(more, 0)))
             at = order.index(axis)
             rest_stays = x.shape[:axis] == node.shape[:axis] and x.shape[old[-1] + 1 :] == node.shape[new[-1] + 1 :]
-            if rest_stays and list(order[at : at + len(old)]) == old:
+            if rest_stays and (list(order[at : at + len(old)]) == old or node.rank == 4 < x.rank):
+                at = min(map(order.index, old))  # a channel shuffle moves only the channels
+                order = (*order[:at], *old, *(own for own in order[at:] if own not in old))
+                operand = model.ordered(x, order)
                 shifted = [own + more * (own > axis) for own in order]
                 kept = (*shifted[:at], *new, *shifted[at + len(old) :])
                 return Held(model.reshaped(operand, tuple(_in_order(node.shape, kept))), kept)
@@ -101,7 +104,7 @@ def _arange(model: Model, node: Node) -> Held:
 
 def _slice(model: Model, node: Node) -> Held:
     """To SLICE, a length of -1 is the rest."""
-    _require_axes(node)
+    _require_axes(node, _GPU_AXES)
     cuts = {cut.axis: cut[1:] for cut in cuts_of(node)}
     starts, stops, steps = zip(*(cuts.get(axis, (0, OPEN_END, 1)) for axis in range(node.rank)), strict=True)
     lengths = [-1 if is_free(size) and stop == OPEN_END else size for size, stop in zip(node.shape, stops, strict=True)]
@@ -122,6 +125,8 @@ def _pad(model: Model, node: Node) -> Held | Node:
     if node.rank == 3 and node.shape[0] != 1:
         image = make.reshape(node.inputs[0], (1, *node.inputs[0].shape))
         return make.reshape(make.pad(image, node["amounts"], node["mode"], node["value"]), node.shape)
+    if node["mode"] == "reflect" and node.dtype == torch.float32 and max(map(max, example(node["amounts"]))) == 1:
+        raise Limit("a border that slices make several times as fast")
     if node["mode"] == "reflect":
         return _anyhow(
             model, node, "MIRROR_PAD", lambda order: [_in_order(node["amounts"], order)], ("MirrorPad", {"mode": 0})
@@ -133,7 +138,7 @@ def _pad(model: Model, node: Node) -> Held | Node:
 
 
 def _concat(model: Model, node: Node) -> Held:
-    _require_axes(node)
+    _require_axes(node, _GPU_AXES)
     axis = model.shared_order(node).index(node["axis"])
     return _anyhow(model, node, "CONCATENATION", options=("Concatenation", {"axis": axis}))
 
@@ -152,7 +157,7 @@ def _take(model: Model, node: Node) -> Held:
 
 
 def _elementwise(kind: str, options: Any, model: Model, node: Node) -> Held | Node:
-    if len(node.inputs) > 1 and node.rank > 4:
+    if node.rank > _GPU_AXES:
         return expansions.fewer_axes(node, 4)
     return _anyhow(model, node, kind, options=options)
 
@@ -238,7 +243,9 @@ def _integer_rows(model: Model, node: Node) -> Held:
 # Along axes
 
 
-def _reduce(kind: str, model: Model, node: Node) -> Held:
+def _reduce(kind: str, model: Model, node: Node) -> Held | Node:
+    if node.rank > _GPU_AXES:
+        return expansions.reduce_in_turn(node)
     options = ("Reducer", {"keepDims": True})
     return _anyhow(model, node, kind, lambda order: [sorted(order.index(axis) for axis in node["axes"])], options)
 
@@ -292,6 +299,8 @@ def _softmax(model: Model, node: Node) -> Held | Node:
         if scores := masks.with_uniform_rows(x, node["axis"]):
             return make.along("softmax", scores, node["axis"], is_alive=True)
         model.needs_float32 = True
+    if node.rank > _GPU_AXES:
+        return expansions.on_three_axes(node)
     order = (*(axis for axis in model.shared_order(node) if axis != node["axis"]), node["axis"])
     rows = model.ordered(x, order)
     return Held(model.add("SOFTMAX", [rows], rows.shape, options=("Softmax", {"beta": 1.0})), order)
@@ -386,7 +395,7 @@ def _pixel_shuffle(model: Model, node: Node) -> Held | Node:
     """DEPTH_TO_SPACE wants the channels of one block apart, where torch has them together."""
     (x,), factor = node.inputs, node["factor"]
     order = torch.arange(int(x.shape[1])).view(-1, factor**2).T.flatten()
-    if x.op == "conv" and x["groups"] == 1 and model.graph.uses()[x] == 1:
+    if x.op == "conv" and x["groups"] == 1 and model.uses[x] == 1:
         x = replace(x, attrs=x.attrs | {name: x[name][order] for name in ("weight", "bias")})
     elif x.dtype.is_floating_point:
         x = make.move(make.take(make.move(x, 1, 3), 3, make.constant(order)), 3, 1)

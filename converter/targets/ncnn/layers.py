@@ -14,7 +14,10 @@ from unjit.converter.targets.ncnn.net import Blob, Net
 from unjit.passes.ir.limit import Limit
 from unjit.passes.ir.sizes import Dim, is_free, product_of
 from unjit.passes.small import make, quantized, resampling, windows
+from unjit.passes.small.attention import attention_of
 from unjit.passes.small.graph import Node, Shape
+
+_LOWEST = torch.finfo(torch.float32).min
 
 
 def _merged(sizes: Sequence[Dim]) -> Shape:
@@ -44,6 +47,12 @@ def _linear(net: Net, node: Node) -> Blob | Node:
 
 
 def _matmul(net: Net, node: Node) -> Blob:
+    if node.shape[0] == 1 and (found := attention_of(node, net.uses)):
+        query, key, value, mask = found
+        # A block of nothing but minus infinity would give NaN.
+        masks = [make.binary("maximum", mask, _LOWEST)] if mask else []
+        operands = [net.floats(x, x.shape[1 + (x in masks and x.shape[1] == 1) :]) for x in (query, key, value, *masks)]
+        return net.add("SDPA", operands, node.shape[1:], {5: len(masks), 6: 1.0})
     batch = _merged(node.shape[:-2])
     return net.add("MatMul", [net.floats(x, (*batch, *x.shape[-2:])) for x in node.inputs], (*batch, *node.shape[-2:]))
 
@@ -67,6 +76,10 @@ def _conv(net: Net, node: Node) -> Blob | Node:
         if node.rank != 4:
             raise Limit("integers over these axes")
         return quantized.group_by_group(node) or integers.around_zero(net, node)  # a group has only one scale
+    extents = {*node.inputs[0].shape[2:], *node.shape[2:], *node["weight"].shape[2:]}
+    if node.op == "conv" and node["groups"] == 1 and extents == {1}:
+        attrs = node.attrs | {"weight": node["weight"].flatten(1)}  # as behind a global pool
+        return _linear(net, Node("linear", (make.reshape(node.inputs[0], (1, -1)),), node.shape[:2], node.dtype, attrs))
     weight, is_grouped = node["weight"], node["groups"] > 1
     settings = {0: len(weight), 5: 1, 6: weight.numel()} | ({7: node["groups"]} if is_grouped else {})
     settings |= by_axis((1, 11, 21), weight.shape[2:])

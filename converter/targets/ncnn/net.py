@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -36,13 +36,15 @@ class Net(Writer[Blob]):
     def __init__(self, table: Mapping[str, Callable[[Net, Node], Blob | Node]], graph: Graph, *, half: bool) -> None:
         super().__init__(table, graph)
         self.layers: list[Layer] = []
-        self.uses = graph.uses()
         self.producers: dict[str, Layer] = {}
         self.images: dict[Node, Node] = {}  # for an input of bytes, the planes of floats that `from_pixels` makes of it
         self._half = half
         self._forms: dict[Any, Blob] = {}
         self._repeats: Counter[int] = Counter()
+        self.readers: dict[Node, list[Node]] = defaultdict(list)
         for node in graph.nodes():
+            for x in node.inputs:
+                self.readers[x].append(node)
             if node.op in ("linear", "conv"):
                 self.count_uses(node["weight"], 1)
 
@@ -70,21 +72,21 @@ class Net(Writer[Blob]):
     def ones(self, length: Dim) -> Blob:
         """A row of them. Expressions read its length, and its sum is that length as a number."""
         width, rulers = expressions({9: [length]}, self._ruler)
-        return rulers[0] if width[9] == "1w" else self._once(length, lambda: self._stretched(width, rulers, length))
+        return rulers[0] if width[9] == "1w" else self.once(length, lambda: self._stretched(width, rulers, length))
 
     def _ruler(self, term: Term, length: Dim) -> Blob:
         if term.op != LEAF:
-            return self._once(length, lambda: self._stretched(*own_expression(term, length, self._ruler), length))
+            return self.once(length, lambda: self._stretched(*own_expression(term, length, self._ruler), length))
         reading = self.graph.readings[term]
         blob, from_end = self[reading.inputs[0]], reading.inputs[0].rank - 1 - reading["axis"]
         if from_end >= len(blob.shape) or blob.shape[-1 - from_end] != length:
             raise Limit(f"an input of more than {MOST_AXES} axes", length)
         letter = ("whdc" if len(blob.shape) == MOST_AXES else "whc")[from_end]
-        return self._once(length, lambda: self._stretched({9: f"1{letter}"}, [blob], length))
+        return self.once(length, lambda: self._stretched({9: f"1{letter}"}, [blob], length))
 
     def _stretched(self, width: Mapping[int, str], others: Sequence[Blob], length: Dim) -> Blob:
         current, self.current = self.current, None  # so that it stays float32, whatever reads it
-        one = self._once("one", lambda: self.add("MemoryData", [], (1, 1), sizes((1, 1)), [files.raw(torch.ones(1))]))
+        one = self.once("one", lambda: self.add("MemoryData", [], (1, 1), sizes((1, 1)), [files.raw(torch.ones(1))]))
         blob, self.current = self.add("Interp", [one, *others], (1, length), {0: 1, **width}), current
         return blob
 
@@ -102,18 +104,16 @@ class Net(Writer[Blob]):
         """The node as float32, in this shape or in the one that it has."""
         if node.data is not None:
             held, data = tuple(shape or mat_shape(node.shape)), self.weights.first_like(node.data)
-            return self._once(
-                (id(data), held), lambda: self.add("MemoryData", [], held, sizes(held), [files.raw(data)])
-            )
+            return self.once((id(data), held), lambda: self.add("MemoryData", [], held, sizes(held), [files.raw(data)]))
         blob = self[node]
         if blob.is_int32:
             scale = [files.raw(torch.ones(1))]
-            blob = self._once((blob, None), lambda: self.add("Dequantize", [blob], blob.shape, {0: 1, 1: 0}, scale))
+            blob = self.once((blob, None), lambda: self.add("Dequantize", [blob], blob.shape, {0: 1, 1: 0}, scale))
             self.producers[blob.name].nodes = [None]  # whatever reads it, integers must not be taken for floats
         return self.reshaped(blob, tuple(shape or blob.shape))
 
     def reshaped(self, blob: Blob, shape: Shape) -> Blob:
-        return blob if shape == blob.shape else self._once((blob, shape), lambda: self.reshape(blob, shape, {}))
+        return blob if shape == blob.shape else self.once((blob, shape), lambda: self.reshape(blob, shape, {}))
 
     def reshape(self, blob: Blob, shape: Shape, settings: dict[int, Any]) -> Blob:
         """A width or a height of 0 stays as it is. With rulers, a Reshape is a hundred times as slow if the first axis
@@ -128,7 +128,7 @@ class Net(Writer[Blob]):
         row, stack = self.reshaped(blob, (1, product_of(shape))), (1, product_of(shape[:-2]), *shape[-2:])
         return self.reshaped(self.add_by_sizes("Reshape", row, stack, {6: stack[::-1]}, {}), shape)
 
-    def _once(self, key: Any, make: Callable[[], Blob]) -> Blob:
+    def once(self, key: Any, make: Callable[[], Blob]) -> Blob:
         if key not in self._forms:
             self._forms[key] = make()
         return self._forms[key]

@@ -90,12 +90,39 @@ def _slice(net: Net, node: Node) -> Blob:
     (x,), spare, cuts = node.inputs, _spare(node), list(cuts_of(node))
     if any(cut.step > 1 for cut in cuts) or node.rank - spare > MOST_AXES:
         raise Limit("a step")
+    if pieces := _pieces(net, node, spare):
+        return pieces
     axes, starts, stops = [cut.axis - spare for cut in cuts], [cut.start for cut in cuts], [cut.stop for cut in cuts]
     if not is_free(starts, stops) and _UNSET not in (*starts, *stops):
         return _plain(net, node, "Crop", spare, {9: starts, 10: stops, 11: axes})
     spans = [node["spans"][cut.axis] for cut in cuts]
     lists = {19: [span.start for span in spans], 20: [span.stop for span in spans], 21: axes}
     return net.add_by_sizes("Crop", net.floats(x, x.shape[spare:]), node.shape[spare:], lists, {})
+
+
+def _pieces(net: Net, node: Node, spare: int) -> Blob | None:
+    """One Slice for all the pieces of a tensor, if nothing else reads that."""
+    (x,), axes = node.inputs, {cut.axis for cut in cuts_of(node)}
+    siblings = [each for each in net.readers[x] if each.op == "slice" and {cut.axis for cut in cuts_of(each)} == axes]
+    if len(axes) > 1 or node not in siblings or is_free([each["spans"][axis] for each in siblings for axis in axes]):
+        return None
+    (axis,) = axes
+    spans = sorted(each["spans"][axis] for each in siblings)
+    if [0, *(span.stop for span in spans)] != [*(span.start for span in spans), x.shape[axis]] or any(
+        span.step > 1 for span in spans
+    ):
+        return None
+    first = net.once(
+        ("pieces", x, axis),
+        lambda: net.add(
+            "Slice", [net.floats(x, x.shape[spare:])], (), {0: [span.length for span in spans], 1: axis - spare}
+        ),
+    )
+    layer = net.producers[first.name]
+    layer.outputs[1:] = [f"{first.name}#piece{number}" for number in range(1, len(spans))]
+    layer.nodes.append(node)
+    net.producers |= dict.fromkeys(layer.outputs, layer)
+    return Blob(layer.outputs[spans.index(node["spans"][axis])], node.shape[spare:])
 
 
 def _pad(net: Net, node: Node) -> Blob:

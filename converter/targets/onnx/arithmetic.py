@@ -46,8 +46,10 @@ def _clip(out: Model, node: Node) -> str:
     return out.add("Clip", node.inputs[0], *(make.cast(node[end], node.dtype) for end in ("low", "high")))
 
 
-def _sigmoid(out: Model, node: Node) -> Node:
+def _sigmoid(out: Model, node: Node) -> str | Node:
     """The kernel is off by 1e-7, which is all of a small probability. It will do for a gate, and is faster."""
+    if node.dtype == torch.float32 and node in out.gates:
+        return plain("Sigmoid", out, node)
     return div(1, add(unary("exp", unary("neg", node.inputs[0])), 1))
 
 
@@ -56,7 +58,10 @@ def _gelu(out: Model, node: Node) -> str | Node:
     (x,) = node.inputs
     if out.opset >= 20:
         return of_floats("Gelu", out, node)
-    return make.mul(make.mul(x, add(unary("erf", div(x, math.sqrt(2))), 1)), 0.5)
+    if x.dtype != torch.float32:
+        raise Limit("float64")
+    root, one, half = torch.tensor([math.sqrt(2), 1, 0.5])
+    return out.add("Mul", out.add("Mul", x, out.add("Add", out.add("Erf", out.add("Div", x, root)), one)), half)
 
 
 def _extreme_of_two(kind: str, test: str, out: Model, node: Node) -> str | Node:

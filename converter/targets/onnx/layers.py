@@ -17,6 +17,7 @@ from unjit.passes.ir.guards import require
 from unjit.passes.ir.limit import Limit
 from unjit.passes.ir.sizes import is_free, product_of
 from unjit.passes.small import make, resampling, windows
+from unjit.passes.small.attention import attention_of
 from unjit.passes.small.graph import Graph, Node, in_order
 from unjit.passes.small.moves import MOVES
 from unjit.passes.small.quantized import grid_of
@@ -132,6 +133,14 @@ def _linear(out: Model, node: Node) -> str | Node:
     return out.add("Add", product, out.weight(bias, "bias")) if bias.any() else product
 
 
+def _matmul(out: Model, node: Node) -> str:
+    """Attention gives zeros for a row that is masked whole, so it serves only where there is none."""
+    found = attention_of(node, out.uses) if out.opset >= 23 and node.dtype == torch.float32 else None
+    if found and (found.mask is None or node.inputs[0].attrs.get("is_alive")):
+        return out.add("Attention", *filter(None, found), scale=1.0)
+    return plain("MatMul", out, node)
+
+
 def resized(out: Model, node: Node, **attributes: Any) -> str:
     """Add the Resize that gives the node's sizes."""
     (x,), factors = node.inputs, make.whole_factors(node)
@@ -184,7 +193,7 @@ def recurred(out: Model, node: Node) -> str:
 
 ROWS: dict[str, Row] = {
     "linear": _linear,
-    "matmul": lambda out, node: plain("MatMul", out, node),
+    "matmul": _matmul,
     "normalize": _normalize,
     "normalize rows": _normalize_rows,
     **dict.fromkeys(("conv", "conv_transpose"), partial(in_float32, _convolved)),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -12,9 +13,11 @@ from torch import Tensor
 
 from unjit.converter.targets import OPSETS
 from unjit.converter.targets.writer import Writer
+from unjit.passes.fitting.demands import feeding
 from unjit.passes.ir.limit import Limit
 from unjit.passes.ir.sizes import Dim
 from unjit.passes.small.graph import Graph, Node
+from unjit.passes.small.quantized import LAYERS
 
 Input: TypeAlias = str | Node | Tensor | Sequence[Dim]
 Row: TypeAlias = Callable[["Model", Node], "str | Node"]
@@ -83,6 +86,16 @@ class Model(Writer[str]):
         # What the layers read of each input. `checks.py` may put the tests of the sizes in between.
         self.entries = {node: self.fresh(f"{name}.checked") for node, name in self.input_names.items()}
         self.aliases |= {self.entries[node]: name for node, name in self.input_names.items()}
+
+    @cached_property
+    def gates(self) -> set[Node]:
+        """The nodes that are read only by products with a layer's activations, and whose results go on to a layer."""
+        nodes, inner = self.graph.nodes(), feeding(self.graph, lambda node: node.op in LAYERS)
+        products = {
+            node for node in nodes if node.op == "mul" and node in inner and all(x.data is None for x in node.inputs)
+        }
+        others = {x for node in nodes if node not in products for x in node.inputs}
+        return {x for node in products for x in node.inputs} - others - set(self.graph.outputs)
 
     def reaches(self, opset: int) -> bool:
         if self._may_rise:

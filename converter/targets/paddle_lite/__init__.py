@@ -58,7 +58,7 @@ def write(job: Job, folder: Path) -> Written:
         notes.append("it rounds as the quantized source does, but stores and computes floats")
     if job.precision == "fp16":
         notes.append("the weights are rounded to float16 but stored as float32: Paddle-Lite has float16 only on ARM")
-    if "conv2d" in program.kinds and any(port.example for port in written.inputs):
+    if program.kinds & {"conv2d", "depthwise_conv2d"} and any(port.example for port in written.inputs):
         written.duties.append("make a new predictor whenever a size changes, if it runs on x86")
         written.settings["renews"] = True
     if extra := sorted(program.kinds - BASIC_OPS):

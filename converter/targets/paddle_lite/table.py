@@ -26,7 +26,7 @@ KERNELS = Kernels(largest_integer=2**24, largest_angle=2**20)
 # Those below that the default Android and iOS libraries have. The others are "extra" in Paddle-Lite's CMake lists.
 BASIC_OPS = {"reshape2", "transpose2", "slice", "concat", "pad2d", "cast", "softmax", "reduce_mean", "fc", "matmul"}
 BASIC_OPS |= {"conv2d", "conv2d_transpose", "pool2d", "nearest_interp", "bilinear_interp"}
-BASIC_OPS |= {"relu", "leaky_relu", "sigmoid", "tanh", "fill_constant"}
+BASIC_OPS |= {"relu", "leaky_relu", "sigmoid", "tanh", "fill_constant", "scale", "relu6", "depthwise_conv2d"}
 BASIC_OPS |= {f"elementwise_{op}" for op in ("add", "sub", "mul", "div", "pow", "max", "min")}
 
 
@@ -122,7 +122,34 @@ def _cast(program: Program, node: Node) -> str | Node:
     return make.add(make.unary("floor", make.unary("relu", x)), make.unary("ceil", make.binary("minimum", x, 0)))
 
 
+def _scale(kind: str, program: Program, node: Node) -> str | None:
+    """With one number, which an elementwise kernel is slow to broadcast."""
+    for x, other, sign in ((*node.inputs, -1), (*node.inputs[::-1], 1)):
+        if other.data is not None and other.data.numel() == 1 and other.data.isfinite().all() and x.data is None:
+            number = float(other.data)
+            scale, bias = {"add": (1.0, number), "mul": (number, -0.0), "sub": (-1.0 * sign, number * sign)}[kind]
+            return program.add("scale", {"X": x}, node.shape, {"scale": scale, "bias": bias, "bias_after_scale": True})
+    return None
+
+
+def _clip(program: Program, node: Node) -> str:
+    if (node["low"], node["high"]) != (0, 6):
+        raise Limit("these bounds")
+    return _plain("relu6", {"threshold": 6.0}, program, node)
+
+
+def _silu(program: Program, node: Node) -> str:
+    """The reshape keeps the optimizer from making a swish of it, which is slow on x86 and no default op."""
+    (x,) = node.inputs
+    same = program.add(
+        "reshape2", {"X": x}, node.shape, {"shape": [0] * node.rank or [1], "inplace": True}, slots=("Out", "XShape")
+    )
+    return program.add("elementwise_mul", {"X": same, "Y": make.unary("sigmoid", x)}, node.shape, {"axis": -1})
+
+
 def _binary(kind: str, program: Program, node: Node) -> str | Node:
+    if kind in ("add", "sub", "mul") and (scaled := _scale(kind, program, node)):
+        return scaled
     if node.rank > _MOST_AXES:
         return expansions.fewer_axes(node, _MOST_AXES)
     if kind == "pow" and node.inputs[0].shape != node.shape:  # on ARM, the operands would change places
@@ -225,6 +252,8 @@ def _conv(program: Program, node: Node) -> str:
         if node["groups"] > 1:
             raise Limit("groups")
         weight, kind = weight.transpose(0, 1), "conv2d_transpose"
+    elif node["groups"] == x.shape[1] == len(weight) > 1:
+        kind = "depthwise_conv2d"
     attributes = {"strides": node["stride"], "dilations": node["dilation"], "groups": node["groups"]}
     attributes["paddings"] = [*itertools.chain(*amounts)]
     inputs = {"Input": x, "Filter": weight, "Bias": node["bias"]}
@@ -299,6 +328,9 @@ TABLE: dict[str, Callable[[Program, Node], str | Node]] = {
     "cast": _cast,
     **{op: partial(_plain, op, {}) for op in _SAME_NAME},
     "tanh": _tanh,
+    "clip": _clip,
+    "silu": _silu,
+    "gelu": partial(_plain, "gelu", {"approximate": False}),
     "leaky_relu": lambda program, node: _plain("leaky_relu", {"alpha": float(node["slope"])}, program, node),
     **{op: partial(_binary, kind) for op, kind in _BINARY.items()},
     "floor_divide": lambda program, node: division.floor_divide_as_floats(node),
