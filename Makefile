@@ -4,7 +4,7 @@ BIN := .venv/bin
 SAMPLES := pad_chains residual_cnn masked_transformer
 OUT := build/demo
 
-.PHONY: demo test test-arm test-gpu test-floors lint benchmarks op-coverage onnx-cases target-matrix paddle clean
+.PHONY: demo test test-arm test-gpu test-floors lint benchmarks op-coverage onnx-cases target-matrix target-coverage paddle ncnn-library clean
 
 # Build each sample, convert it, run the generated module, and run its check.
 demo: .venv/.installed
@@ -38,13 +38,16 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy samples
 
 # Reproduce every figure in docs/benchmarks.md, and draw the README's chart.
-benchmarks: .venv/.installed-dev
+benchmarks: target-matrix
 	$(BIN)/python -W ignore benchmarks/conversion.py --chart docs/conversion.svg
 	$(BIN)/python -W ignore benchmarks/onnx_time.py
 	$(BIN)/python -W ignore benchmarks/pad_chain.py
+	$(BIN)/python -W ignore benchmarks/pad_chain.py --threads 0
 	$(BIN)/python -W ignore benchmarks/fast_models.py
-	$(BIN)/python -W ignore benchmarks/targets.py
-	$(BIN)/python -W ignore benchmarks/free_sizes.py
+	$(BIN)/python -W ignore benchmarks/fast_models.py --threads 0
+	$(BIN)/python -W ignore benchmarks/rivals.py
+	$(BIN)/python -W ignore benchmarks/int8.py
+	$(BIN)/python -W ignore benchmarks/free_and_fixed.py
 
 # Convert all of ONNX's node test cases, which takes minutes.
 onnx-cases: .venv/.installed-dev
@@ -58,6 +61,11 @@ op-coverage: .venv/.installed-dev
 target-matrix: .venv/.installed-dev
 	$(BIN)/python -W ignore benchmarks/targets.py
 	$(BIN)/python -W ignore benchmarks/free_sizes.py
+	$(BIN)/python -W ignore benchmarks/shipped.py
+
+# Take every entry of PyTorch's op database to every target, and print the shares of docs/targets.md.
+target-coverage: .venv/.installed-dev paddle
+	$(BIN)/python -W ignore -m tests.op_coverage.targets
 
 # Paddle-Lite has no wheel for a later Python, and reads garbage with numpy 2.
 paddle: .venv-paddle/.installed
@@ -65,6 +73,21 @@ paddle: .venv-paddle/.installed
 .venv-paddle/.installed:
 	$(CONDA) create -q -y -p $(CURDIR)/.venv-paddle --override-channels -c conda-forge python=3.10 pip
 	.venv-paddle/bin/python -m pip install -q paddlelite==2.13rc0 'numpy<2'
+	@touch $@
+
+# ncnn's C++ library, at the version in .venv, for the test that compiles run_ncnn.cpp. It needs cmake and a compiler.
+# ncnn has only its plain kernels for the processor that is named here, and those build in a minute.
+ncnn-library: .venv-ncnn/.installed
+
+.venv-ncnn/.installed: | .venv/.installed-dev
+	rm -rf .venv-ncnn
+	@# pip would reject the source archive, whose setup.py takes its version from the calendar.
+	$(BIN)/unearth --no-binary --download .venv-ncnn $$($(BIN)/python -m pip freeze | grep ^ncnn==) > /dev/null
+	tar xf .venv-ncnn/*.tar.gz -C .venv-ncnn --one-top-level=source --strip-components=1
+	cmake -S .venv-ncnn/source -B .venv-ncnn/build -DCMAKE_INSTALL_PREFIX=.venv-ncnn -DCMAKE_INSTALL_LIBDIR=lib \
+		-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=xtensa -DCMAKE_BUILD_TYPE=None -DNCNN_OPENMP=OFF \
+		$(foreach part,TOOLS EXAMPLES BENCHMARK,-DNCNN_BUILD_$(part)=OFF) --log-level=error
+	cmake --build .venv-ncnn/build --parallel $$(nproc) --target install > .venv-ncnn/build.log 2>&1
 	@touch $@
 
 # Debian's Python for arm64, with the runtimes at the versions in .venv. It needs mmdebstrap and qemu-user-static.

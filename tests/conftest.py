@@ -17,6 +17,10 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+    yield
+    was_enabled = torch.is_grad_enabled()
+    torch.set_grad_enabled(True)
+    assert was_enabled, "gradients were left switched off"
 
 
 @pytest.fixture

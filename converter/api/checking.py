@@ -68,9 +68,9 @@ def check(
 
 
 def _add_targets(verdict: Verdict, folder: Path, report: Report, recording: Recording, progress: Progress) -> None:
-    """A target none of whose files is left was removed on purpose."""
+    """A target of which neither a model file nor the script is left was removed on purpose."""
     written = (target for target in report.targets if target)
-    held = [each for each in written if any((folder / name).exists() for name in each.files if name != STATE_FILE)]
+    held = [each for each in written if any((folder / name).exists() for name in each.files if _runs(name))]
     if not held:
         return
     from unjit.converter.targets.judging import check_again  # only a target pays for these imports
@@ -82,6 +82,10 @@ def _add_targets(verdict: Verdict, folder: Path, report: Report, recording: Reco
             verdict.differences += [f"{target.name}: {problem}" for problem in target.problems]
         elif changed := sorted({*target.files} - intact):  # not every file of a target can be run here
             verdict.warnings.append(f"files of {target.name} have changed since it was written: {listed(changed)}")
+
+
+def _runs(name: str) -> bool:
+    return name != STATE_FILE and not name.endswith((".raw", ".cpp"))
 
 
 def _read_reference(path: Path) -> Reference:

@@ -58,8 +58,10 @@ class Calls:
         self.arguments = call.args
         model = load_model(folder).requires_grad_(False)
         state, self.settled = _initial_state(model, calls)
-        self._model, self.written, self.state = model, sorted(seen.written), list(state)
-        self._first = calls[0]
+        alike = [seen for other, seen in calls if outline(other.args) == outline(call.args)]
+        self._model, self.state = model, list(state)
+        self.written = sorted({index for each in alike for index in each.written})
+        self._first, self._at_start = calls[0], state | self.settled
         arguments = dict(zip(_parameter_names(model), call.args, strict=False))
         given = [
             (key, name, x) for key, arg in arguments.items() for name, x in _leaves(arg, key) if isinstance(x, Tensor)
@@ -88,7 +90,7 @@ class Calls:
             [given[at][1] for at in self.kept_inputs],
             list(state),
             [name for name, _ in _leaves(result, "output")],
-            [name for index in sorted(seen.written) for name, _ in _leaves(call.args[index], f"written_{index}")],
+            [name for index in self.written for name, _ in _leaves(call.args[index], f"written_{index}")],
             [f"next_{path}" for path in state],
         )
         count = len(self.samples[0].inputs)
@@ -125,11 +127,12 @@ class Calls:
         """Each call starts from the recorded state, so none depends on how a target did on the one before."""
         first_call, first = self._first
         for call, seen in calls:
-            if outline(seen.state, sizes=True) != outline(first.state, sizes=True):
+            now = self._at_start | seen.state
+            if outline(now, sizes=True) != outline(self._at_start | first.state, sizes=True):
                 if describe(call.args) == describe(first_call.args):
                     raise UnsupportedError("the model's state changes its kind or its size from call to call")
                 return  # a state may have the sizes of the arguments
-            after = [seen.state[path] for path in self.state]
+            after = [now[path] for path in self.state]
             if outline(call.args) == outline(first_call.args) and (inputs := self.inputs_of(call.args)) is not None:
                 written = [seen.written.get(index, call.args[index]) for index in self.written]
                 is_other = self.ends.until or self._images
@@ -163,7 +166,17 @@ class Calls:
             with after_each_module(self._model, note or stop):
                 return self._model(*typed_arguments(self._model.forward, args))
         except Reached as reached:
-            return reached.output
+            return map_tensors(lambda x: x.dequantize() if x.is_quantized else x, reached.output)
+
+    @torch.no_grad()
+    def changes_behind_the_end(self, at: int) -> bool:
+        """Whether the whole model leaves another state there than the target does. `at` counts from the last."""
+        for inputs, outputs in self.samples if self.ends.until else ():
+            self._result(self.filled(x.clone() for x in inputs), inputs[-self.state_count :], lambda *_: None)
+            holder, name = _place(self._model, self.state[at])
+            if not identical(holder[name], outputs[at]):
+                return True
+        return False
 
     @torch.no_grad()
     def finished_modules(self) -> list[str]:
@@ -203,7 +216,8 @@ def _images(given: Given, ends: Ends) -> list[int]:
             f"--image needs a float32 argument with {channels}, a height and a width",
             f"The model takes {describe(tuple(x for *_, x in given))}",
         )
-    return found
+    sizes = {at: given[at][2].shape[-3:].numel() for at in found}  # a mask or a camera's matrix is smaller
+    return [at for at in found if sizes[at] == max(sizes.values())]
 
 
 def _settings(value: Any, name: str) -> list[str]:
@@ -231,9 +245,10 @@ def _initial_state(model: nn.Module, calls: Recording) -> tuple[dict[str, Tensor
     """
     seen: list[Observation] = [seen for _, seen in calls[:2]]
     state, settled = {}, {}
-    for path in {**seen[0].state, **seen[-1].state}:
-        first, second = seen[0].state.get(path), seen[-1].state.get(path)
+    same_sizes = [each for call, each in calls if describe(call.args) == describe(calls[0][0].args)]
+    for path in {path: None for each in seen + same_sizes for path in each.state}:
         holder, name = _place(model, path)
+        first, second = (each.state.get(path, holder[name]) for each in (seen[0], seen[-1]))
         if isinstance(first, Tensor) and describe(first) == describe(second):
             is_ready = outline(holder[name], sizes=True) == outline(first, sizes=True)
             state[path] = holder[name].detach().clone() if is_ready else torch.zeros_like(first)

@@ -123,6 +123,10 @@ def explained(refused: Refusal, job: Job, name: str, target: Target) -> Unsuppor
 
 
 def _locate(result: TargetResult, target: Target, job: Job) -> None:
+    if job.order.options.optimize == "fast":
+        if job.ends.until:
+            result.problems.append("--optimize fast folds layers together, which can move that end. Leave it out.")
+        return
     result.parts_at = first_module_apart(job, result.name, target)
     if result.parts_at:
         result.problems.append(f"The first module whose output parts from model.py is {result.parts_at}.")

@@ -21,7 +21,7 @@ from unjit.passes.quantizing.simulation import rounding_noise
 from unjit.passes.small.graph import Graph, Node
 
 TOLERANCE = 0.1  # for `--precision int8`, on examples that it was not calibrated on
-_LEAST_TOLERANCE = 0.02  # for a quantized source
+_LEAST_TOLERANCE, _MOST_TOLERANCE = 0.02, 0.5  # for a quantized source
 _NOISES = 2  # Two runs that round independently are 1.4 times as far apart as either is from one that does not round.
 _TELLING = 0.3  # a tolerance from which a verdict says little
 _EVERY = 4  # so many examples have one that is kept out
@@ -74,7 +74,7 @@ def in_integers(job: Job, graph: Graph, samples: Sequence[Sample], style: Style 
     """Without a style, the runtime has no integer kernels that unjit writes."""
     if graph.weights8:
         noise = rounding_noise(graph, [sample.inputs for sample in samples[:4]], _distance)
-        return Integers(graph, max(_NOISES * noise, _LEAST_TOLERANCE))
+        return Integers(graph, min(max(_NOISES * noise, _LEAST_TOLERANCE), _MOST_TOLERANCE))
     if job.precision != "int8":
         return Integers(graph)
     if style is None:
@@ -84,6 +84,7 @@ def in_integers(job: Job, graph: Graph, samples: Sequence[Sample], style: Style 
     own = [sample for sample in job.real_samples if any(sample is other for other in samples)]
     if len(own) < 2:
         raise InputError("int8 needs two examples that differ in nothing but their tensors")
+    job.require_examples_of_images()
     held_out = own[_EVERY - 1 :: _EVERY] or own[-1:]
     calls = [sample.inputs for sample in own if not any(sample is other for other in held_out)]
     if id(graph) not in job.quantizers:

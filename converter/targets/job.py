@@ -11,11 +11,12 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from unjit.converter.errors import InputError, UnsupportedError
 from unjit.converter.targets.calls import Calls, Sample, items_of
 from unjit.converter.targets.order import Order
 from unjit.converter.targets.results import Precision
 from unjit.converter.targets.weights import bytes_of
-from unjit.converter.values import Call, outline, refreshed, tensors
+from unjit.converter.values import Call, map_tensors, outline, refreshed, tensors
 from unjit.converter.verify.observing import Recording, Subject
 from unjit.converter.verify.sizes import stretched_to
 from unjit.passes.ir import Program
@@ -78,6 +79,17 @@ class Job(Calls):
         own = {id(sample) for key, sample in found.items() if key in wanted}
         return [sample for sample in self.samples if id(sample) in own]
 
+    def require_examples_of_images(self) -> None:
+        """Examples that are scaled otherwise than --image says would calibrate for pictures of one colour."""
+        for at in self.image_inputs:
+            counts = sum(each.inputs[at].flatten().bincount(minlength=256) for each in self.real_samples)
+            assert isinstance(counts, Tensor)
+            if counts[[0, 255]].sum() > 0.98 * counts.sum() or counts.count_nonzero() < 4:
+                raise InputError(
+                    f"as bytes, the examples of {self.argument_names[at]} are nearly all of one or two values",
+                    "Give them as the model takes them, with the mean and the deviation of --image applied.",
+                )
+
     def _inputs_in(self, calls: Sequence[Call]) -> list[list[Tensor]]:
         alike = (call for call in calls if call.method == "forward" and outline(call.args) == outline(self.arguments))
         return list(filter(None, (self.inputs_of(call.args) for call in alike)))
@@ -105,8 +117,19 @@ class Job(Calls):
                 self.program, self._run, [examples[shapes] for shapes in key[1]], names, with_blocks=with_blocks
             )
             self._lowerings[key].guards.mark()
+            self._require_whole_state(self._lowerings[key])
         self._lowerings[key].guards.rewind()
         return Lowering(self._lowerings[key], samples)
+
+    def _require_whole_state(self, graph: Graph) -> None:
+        """A target that ends early never gets to the code behind its end, which may be what moves the state on."""
+        for at, path in enumerate(self.state, -self.state_count):
+            is_only_passed_on = graph.outputs[at] is graph.inputs[at] and graph.uses()[graph.inputs[at]] == 1
+            if not is_only_passed_on and self.changes_behind_the_end(at):
+                raise UnsupportedError(
+                    f"self.{path} is needed before the end of {self.ends.until}, and changes after it",
+                    "Give --until a module that ends after that change.",
+                )
 
     def _run(self, interpreter: Walk, inputs: Sequence[Tensor]) -> list[Any]:
         stored = {each.path: each for module in self.program.root.walk() for each in module.attributes.values()}
@@ -116,7 +139,15 @@ class Job(Calls):
         try:
             results = interpreter.call(forward, dict(zip(forward.keywords, args, strict=False)))
         except Ended as ended:
-            results = ended.results
+            results = map_tensors(
+                lambda x: interpreter.apply(Tensor.dequantize, x) if x.is_quantized else x, tuple(ended.results)
+            )
+        for attribute, value in interpreter.state.items():
+            if attribute.path not in state and interpreter.varies(value):
+                raise UnsupportedError(
+                    f"self.{attribute.path} changes for some inputs, but for none of the examples",
+                    "Add an --example that changes it, and it becomes the target's state.",
+                )
         after = [interpreter.state[stored[path]] if path in stored else state[path] for path in state]
         return items_of((results, [args[index] for index in self.written], after))
 

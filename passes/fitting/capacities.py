@@ -78,7 +78,9 @@ class _Padding:
         self._rules: dict[str, Callable[..., Node]] = {
             **dict.fromkeys(_EACH_ALONE, self._each_alone),
             **dict.fromkeys(_BY_ROWS, self._by_rows),
-            **dict.fromkeys(("transpose", "take", "gather", "cumsum", "arange"), self._same),
+            **dict.fromkeys(("transpose", "take", "gather", "arange"), self._same),
+            **dict.fromkeys(("floor_divide", "remainder"), self._divided),
+            "cumsum": lambda old, x: self._same(old, self._filled(old, x, 0)),
             **dict.fromkeys(make.REDUCTIONS, self._reduce),
             **dict.fromkeys(("argmax", "top_k", "softmax"), self._ranked),
             **{op: getattr(self, f"_{op}") for op in ("reshape", "slice", "pad", "concat", "flip", "matmul")},
@@ -165,6 +167,11 @@ class _Padding:
             sizes = zip(before.shape, x.shape, shape, strict=True)
             fitted.append(make.pad(x, [(0, wanted - own if size != 1 else 0) for size, own, wanted in sizes]))
         return self._same(old, *fitted)
+
+    def _divided(self, old: Node, x: Node, divisor: Node) -> Node:
+        """A zero among the filler is no reason to reject a call."""
+        result = self._each_alone(old, x, divisor)
+        return replace(result, inputs=(result.inputs[0], self._filled(old.inputs[1], result.inputs[1], 1)))
 
     def _by_rows(self, old: Node, *inputs: Node) -> Node:
         if depends_on_values([x.shape[_BY_ROWS[old.op] :] for x in (old, *old.inputs)]) or old.attrs.get("axis") == 0:
@@ -255,7 +262,7 @@ class _Padding:
         (source,), axis = old.inputs, old["axis"]
         if old.op == "softmax":
             return self._same(old, self._filled(source, x, -math.inf, [axis]))
-        x = self._lowest(source, x, [axis])
+        x = self._lowest(source, x if x.dtype.is_floating_point else make.cast(x, torch.int64), [axis])
         x = self._filled(source, x, sub(sub(x, make.unary("abs", x)), 1), [axis])  # a kernel may break a tie either way
         return self._same(
             old, make.pad_axis(x, axis, (0, most(self._shape(old)[axis] - x.shape[axis], 0)), "replicate")

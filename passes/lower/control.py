@@ -44,6 +44,10 @@ class _Outcome(NamedTuple):
     writes: dict[Owner, Write]
     scope: tuple[int, ...]
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [item.given for items in self.items for item in items if isinstance(item.given, Tensor)]
+
 
 class Control:
     def __init__(self, tape: Tape) -> None:
@@ -102,6 +106,7 @@ class Control:
                 outcomes.append(self._outcome(body([]), writes))
         control = Node("if", (), (), torch.bool, {"scopes": tuple(each.scope for each in outcomes)}, self._tape.origin)
         pairs: list[Sequence[Node]] = []
+        shared = {id(x) for each in outcomes for x in each.tensors if self._memory.is_shared(x, each.tensors)}
 
         def result(*nodes: Node) -> Node:
             _require_alike(*nodes)
@@ -116,8 +121,8 @@ class Control:
                 raise Limit("sides that give different kinds of result")
             node = result(items[0].node, items[1].node)
             held = self._holding(node, items[taken].kept, _differing(*pairs[-1]))
-            if older := [x for x in (first, second) if isinstance(x, Tensor) and self._memory.is_older(x)]:
-                self._memory.entangle(held, *older)
+            if own := [x for x in (first, second) if id(x) in shared]:
+                self._memory.entangle(held, *own)
             return held
 
         results = []
@@ -175,6 +180,8 @@ class Control:
             leaves[at] = self._holding(node, final, is_free)
             if isinstance(final, Tensor) and not _is_fresh(op, at):
                 self._memory.entangle(final, initial[at].given)
+            if isinstance(final, Tensor) and self._memory.is_shared(last[at].given, outcome.tensors):
+                self._memory.entangle(final, last[at].given, *first.tensors)  # a turn may hand one of them on
         return _unflattened(leaves, first)
 
     def _turn(

@@ -5,7 +5,7 @@ A view is a function of its parent, applied when it is read. A write to a view g
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -125,9 +125,11 @@ class Memory:
         if self.blocks and tensor not in self._places and tensor not in self._stored:
             self._owner(tensor).depth = len(self.blocks)
 
-    def is_older(self, tensor: Tensor) -> bool:
-        """Whether it was there before the block that has just been closed."""
-        return self._owner(tensor).depth <= len(self.blocks)
+    def is_shared(self, tensor: Tensor, results: Sequence[Tensor]) -> bool:
+        """Whether one of the results of the block that has just been closed can be reached in another way too."""
+        owner = self._owner(tensor)
+        is_repeated = sum(self._owner(each) is owner for each in results) > 1
+        return is_repeated or owner.is_entangled or owner.depth <= len(self.blocks)
 
     def entangle(self, *tensors: Tensor) -> None:
         for tensor in tensors:

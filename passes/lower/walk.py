@@ -27,7 +27,7 @@ from unjit.passes.ir.sizes import (
 from unjit.passes.lower import numbers
 from unjit.passes.lower.control import Control
 from unjit.passes.lower.ending import ENDS, Ended
-from unjit.passes.lower.tape import Tape
+from unjit.passes.lower.tape import Tape, tensors_in
 from unjit.passes.small.graph import Obstacle, Refusal, Shape
 
 _ONLY_MOVE = {"prim::GetAttr", "prim::GetField", "prim::CreateObject", "prim::Uninitialized", "prim::IsInstance"}
@@ -80,9 +80,13 @@ class Walk(Interpreter):
             self._tape.memory.store(value, arg.path)
         return value
 
+    def varies(self, value: Any) -> bool:
+        """Whether it depends on the model's inputs."""
+        return any(map(self._tape.memory.is_traced, tensors_in(value)))
+
     def apply(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """Record what a function of torch's ops does, as a part of the model."""
-        self._tape.begin("the scaling of an image", "", on_tensors=False)
+        self._tape.begin("the target's own input or output", "", on_tensors=False)
         return self._scribe.tensor_op(Op("prim::Apply", {}), {"x": x}, lambda args: function(args["x"]))
 
     def plain(self, number: Any) -> Any:
@@ -105,6 +109,8 @@ class Walk(Interpreter):
                 if self._tape.origin.scope:
                     raise Limit("an end that is reached only for some values")
                 raise Ended(args["items"])
+            if op.kind == "prim::RaiseException" and self._tape.origin.scope:
+                raise Limit("an error that, at the example's sizes, is raised for some values")
             if self._control and (results := self._controlled(self._control, op, args, values)) is not None:
                 return results
             if op.kind == "prim::If":

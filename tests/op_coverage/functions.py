@@ -107,12 +107,12 @@ class Calls(torch.nn.Module):
         return tuple(leaf for leaf in tree_leaves(results) if isinstance(leaf, torch.Tensor))
 
 
-def _arguments(calls):
+def arguments_of(calls):
     return copied(tuple(tensor for call in calls for tensor in call.tensors))
 
 
-def _trace(calls):
-    return torch.jit.trace(Calls([call for call, _ in calls]), _arguments(c for c, _ in calls), check_trace=False)
+def traced(calls):
+    return torch.jit.trace(Calls([call for call, _ in calls]), arguments_of(c for c, _ in calls), check_trace=False)
 
 
 def _script(calls):
@@ -134,7 +134,7 @@ def define(results, arguments, children):
 def _survives(make, calls, values):
     """Whether TorchScript can save and reload these calls, and gives some result for them, the same each time."""
     with suppress(Exception):
-        source, args = reloaded(make(calls)), _arguments(call for call, _ in calls)
+        source, args = reloaded(make(calls)), arguments_of(call for call, _ in calls)
         first = observe(source, args)
         return bool(first[0]) and not difference(observe(source, args), first, values)
     return False
@@ -142,7 +142,7 @@ def _survives(make, calls, values):
 
 def run(info, form):
     values = not info.name.startswith(UNINITIALISED)
-    make = _trace if form == "traced" else _script
+    make = traced if form == "traced" else _script
     every = list(calls_of(info))
     calls = [(call, call.names[0]) for call in every]
     if not _survives(make, calls, values):
@@ -150,4 +150,4 @@ def run(info, form):
         calls = list(filter(None, (next((c for c in ways if _survives(make, [c], values)), None) for ways in named)))
     if not calls:
         return Outcome("unusable")
-    return trial(make(calls), _arguments(call for call, _ in calls), values=values)
+    return trial(make(calls), arguments_of(call for call, _ in calls), values=values)

@@ -33,15 +33,15 @@ TRIALS = {
 }
 
 
-def _work(keys, pipe):
+def _work(trials, keys, pipe):
     warnings.simplefilter("ignore")
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # torch's C++ warnings
     for key in keys:
-        run, info = TRIALS[key]
+        run, info = trials[key]
         pipe.send(run(info, key[1]))
 
 
-def outcomes(keys, jobs):
+def outcomes(trials, jobs):
     """Trials run in forked workers, and one that kills its worker counts as failed."""
     context = multiprocessing.get_context("fork")
     pending = {}
@@ -49,12 +49,12 @@ def outcomes(keys, jobs):
     def start(share):
         if share:
             ours, theirs = context.Pipe(duplex=False)
-            context.Process(target=_work, args=(share, theirs), daemon=True).start()
+            context.Process(target=_work, args=(trials, share, theirs), daemon=True).start()
             theirs.close()
             pending[ours] = share
 
     for job in range(jobs):
-        start(keys[job::jobs])
+        start(list(trials)[job::jobs])
     while pending:
         for pipe in wait(list(pending)):
             key, *others = pending.pop(pipe)
@@ -99,7 +99,7 @@ def main():
     if options.sample:
         keys = random.Random(0).sample(keys, options.sample)
     results = {}
-    for key, outcome in outcomes(keys, options.jobs):
+    for key, outcome in outcomes({key: TRIALS[key] for key in keys}, options.jobs):
         results[key] = outcome
         if options.keep:
             options.keep.mkdir(parents=True, exist_ok=True)

@@ -38,13 +38,15 @@ def _take(net: Net, node: Node) -> Blob | Node:
         make.div(make.add(make.cast(indices, torch.float32), 0.5), make.mul(make.full([1], rows, torch.float32), 0.5)),
         1,
     )
-    grid = make.pad_axis(make.reshape(places, (1, 1, words, 1)), 3, (0, 1))
+    grid = make.move(make.pad_axis(make.reshape(places, (1, 1, 1, words)), 1, (0, 1)), 1, 3)
     picked = Node("nearest pixels", (image, grid), (*image.shape[:3], words), torch.float32)
     return make.move(make.reshape(picked, (*others, words)), x.rank - 1, axis)
 
 
 def _sampled(net: Net, node: Node, operands: Sequence[Node], settings: dict[int, int]) -> Blob:
-    return net.add("GridSample", [net.floats(each, each.shape[1:]) for each in operands], node.shape[1:], settings)
+    """The grid goes in as two planes. On a grid of one row of pairs, ncnn's plain kernel writes beyond its memory."""
+    blobs = [net.floats(each, each.shape[1:]) for each in (operands[0], make.move(operands[1], 3, 1))]
+    return net.add("GridSample", blobs, node.shape[1:], settings | {3: 1})
 
 
 def _grid_sample(net: Net, node: Node) -> Blob:

@@ -10,6 +10,7 @@ import torch
 from unjit.converter.targets.onnx.arithmetic import of_floats, plain
 from unjit.converter.targets.onnx.layers import geometry, in_float32
 from unjit.converter.targets.onnx.model import Model, Row
+from unjit.passes.ir.limit import Limit
 from unjit.passes.ir.sizes import product_of
 from unjit.passes.small import make
 from unjit.passes.small.graph import Node
@@ -51,6 +52,8 @@ def _fourier(out: Model, node: Node) -> str | Node:
 
 
 def _grid_sample(out: Model, node: Node) -> str:
+    if (node["mode"], node["padding"]) == ("nearest", "reflection"):
+        raise Limit("a place halfway between two, which onnxruntime rounds before it reflects it")
     out.needs(16 if node.rank == 4 else 20)
     mode = node["mode"] if out.opset >= 20 or node["mode"] == "nearest" else f"bi{node['mode']}"
     return plain(

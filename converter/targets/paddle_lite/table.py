@@ -124,7 +124,7 @@ def _cast(program: Program, node: Node) -> str | Node:
 
 def _scale(kind: str, program: Program, node: Node) -> str | None:
     """With one number, which an elementwise kernel is slow to broadcast."""
-    for x, other, sign in ((*node.inputs, -1), (*node.inputs[::-1], 1)):
+    for (x, other), sign in ((node.inputs, -1), (node.inputs[::-1], 1)):
         if other.data is not None and other.data.numel() == 1 and other.data.isfinite().all() and x.data is None:
             number = float(other.data)
             scale, bias = {"add": (1.0, number), "mul": (number, -0.0), "sub": (-1.0 * sign, number * sign)}[kind]

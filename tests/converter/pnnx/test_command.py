@@ -166,10 +166,10 @@ def test_without_its_ncnn_files_the_command_fails_and_leaves_no_stale_ones(pnnx,
     (tmp_path / "model.ncnn.param").write_text("old")
     run = pnnx(path, "inputshape=[3,4]", also=EVERYTHING)
     assert run.status == 3
-    for start in ("model.pnnx.param", "model.ncnn.param", "model.pnnx.onnx"):
+    for start in ("model.pnnx.param", "model.ncnn.param"):
         assert f"warning: did not write {tmp_path / start}" in run.err
     assert "model.ncnn.param was from an earlier run" in run.err
-    assert files(tmp_path).keys() == {"model.pt", "model_pnnx.py", "model.ncnn.param.old"}
+    assert files(tmp_path).keys() == {"model.pt", "model_pnnx.py", "model.pnnx.onnx", "model.ncnn.param.old"}
     assert (tmp_path / "model.ncnn.param.old").read_text() == "old"
     assert pnnx(path, "inputshape=[3,4]").status == 0  # the ncnn files are not asked for
     assert_close(loaded()["test_inference"](), Halving()(*drawn("[3,4]")), rtol=0, atol=0)

@@ -179,3 +179,70 @@ def test_is_refused(exported, function, reason):
     result = exported("onnx", torch.jit.script(function), torch.randn(3, 4) + 3)
     assert result.status == "unsupported"
     assert reason in result.problems[1]
+
+
+def same_on_one_side(x):
+    if x.sum() > 0:
+        first, second = x * 2, x * 3
+    else:
+        first = x * 4
+        second = first[:1]
+    first.add_(10)
+    return first, second
+
+
+def same_after_a_turn(x):
+    first, second = x * 1, x * 2
+    for _ in range(int(-x[0, 0])):
+        first = first + 1
+        second = first
+    first.add_(1)
+    return first, second
+
+
+def older_after_a_turn(x):
+    doubled, best = x * 2, torch.zeros(3, 4)
+    for _ in range(int(-x[0, 0])):
+        best = doubled
+    doubled.add_(10)
+    return best, doubled
+
+
+@pytest.mark.parametrize("function", [same_on_one_side, same_after_a_turn, older_after_a_turn])
+def test_a_write_to_tensors_that_are_one_for_some_values_is_refused(exported, function):
+    result = exported("onnx", torch.jit.script(function), torch.rand(3, 4))
+    assert result.status == "unsupported"
+    assert "for some values, is another one too" in result.problems[1]
+
+
+def test_an_error_on_a_side_that_the_example_leaves_out_is_no_crash(exported):
+    def centred(x):
+        if x.sum() < 0:
+            assert x.size(0) > 1
+            return x - x.mean(0)
+        return x
+
+    result = exported("onnx", torch.jit.script(centred), torch.rand(1, 4))
+    assert result.status == "unsupported"
+    assert "is raised for some values" in result.problems[1]
+
+
+class RareState(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(3))
+
+    def forward(self, x):
+        if x.abs().max() > 100:
+            self.total.add_(x)
+        return x + self.total
+
+
+def test_a_state_that_few_inputs_change_is_kept_or_refused(exported, delivered):
+    x = torch.ones(3)
+    refused = exported("onnx", torch.jit.script(RareState()), x)
+    assert "self.total changes for some inputs, but for none of the examples" in refused.problems
+    kept = exported("onnx", torch.jit.script(RareState()), x, examples=[(x,), (x * 2,), (x * 200,)])
+    assert kept.status == "verified", kept.problems
+    ((y, total),) = delivered("onnx", (x * 300, x))
+    assert (y.tolist(), total.tolist()) == ([601] * 3, [301] * 3)

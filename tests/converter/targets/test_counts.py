@@ -132,3 +132,14 @@ def test_a_float64_model_is_computed_in_float32(exported, delivered, target):
     assert any("float32" in note for note in result.notes)
     (answer,) = delivered(target, (x := torch.randn(1, 3, 6, 6).double(),))
     assert not Comparison(Tolerance(1e-3)).compare(answer[0], model(x).detach(), "").differences
+
+
+def test_filler_neither_wins_among_bytes_nor_rejects_a_call(exported, delivered, target):
+    def chosen(levels, numbers):
+        kept = levels[levels > 50]
+        return kept.sort(descending=True)[0], kept.argmax(), 100 // numbers[numbers != 0]
+
+    levels = torch.tensor([60, 200, 70, 90], dtype=torch.uint8)
+    assert exported(target, chosen, levels, torch.arange(1, 4)).status == "verified"
+    (answer,) = delivered(target, (levels.index_fill(0, torch.tensor(2), 7), torch.zeros(3, dtype=torch.int64)))
+    assert [x.tolist() for x in answer] == [[200, 90, 60], 1, []]

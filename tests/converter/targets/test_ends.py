@@ -133,7 +133,7 @@ def test_inspect_lists_what_blocks_a_target_and_writes_nothing(cli, saved, tmp_p
     before, run = sorted(tmp_path.iterdir()), cli("inspect", source, "--to", "tflite", "--to", "onnx")
     assert (run.status, sorted(tmp_path.iterdir())) == (0, before)
     assert "onnx         nothing blocks it" in run.out
-    assert "_unique2 in Detector.forward" in run.out
+    assert "_unique2 in Model.forward" in run.out
     assert suggestions(run.out)[0][-4:] == ["--until", "head", "--to", "litert"]
 
 
@@ -179,3 +179,34 @@ def test_near_ties_are_not_held_against_a_target(exported, edge_target):
     result = exported(edge_target, best, x)
     assert result.status == "verified", result.problems
     assert any("near ties" in note for note in result.notes)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.cell = nn.Linear(3, 3), nn.Linear(3, 3)
+        self.register_buffer("hidden", torch.zeros(3))
+
+    def forward(self, x):
+        self.hidden = self.cell(self.first(x) + self.hidden)
+        return self.hidden
+
+
+def test_an_end_does_not_cut_a_state_off_from_its_update(exported):
+    assert exported("onnx", torch.jit.script(Recurrent()), torch.randn(3), until="first").status == "verified"
+    result = exported("onnx", torch.jit.script(Recurrent()), torch.randn(3), until="cell")
+    assert "self.hidden is needed before the end of cell, and changes after it" in result.problems
+
+
+def test_only_the_largest_arguments_are_images(exported):
+    frames, camera = torch.rand(2, 1, 3, 6, 6), torch.rand(1, 3, 3) * 500
+    result = exported("onnx", lambda a, b, k: (a - b).mean((2, 3)) @ k, *frames, camera, image="unit")
+    assert [port.dtype for port in result.inputs] == ["uint8", "uint8", "float32"]
+
+
+@pytest.mark.parametrize(("scale", "image"), [(255, "unit"), (1, "bytes")])
+def test_int8_is_not_calibrated_on_images_of_another_scale(exported, scale, image):
+    calls = [(torch.rand(1, 3, 16, 16) * scale,) for _ in range(4)]
+    result = exported("onnx", nn.Conv2d(3, 16, 3), *calls[0], examples=calls, image=image, precision="int8")
+    assert not result
+    assert "nearly all of one or two values" in result.problems[0]

@@ -140,20 +140,20 @@ def test_a_runtime_that_is_too_old_is_named(saved, cli, monkeypatch, tmp_path):
 def test_without_verification_ncnn_needs_no_runtime(converted, monkeypatch):
     with_runtime(monkeypatch, package="ncnn_under_another_name")
     (result,) = converted(small_net(), IMAGE, to=["ncnn"], verify=False).targets
-    assert (result.status, result.error, len(result.files)) == ("not verified", None, 3)
+    assert (result.status, result.error, len(result.files)) == ("not verified", None, 6)
 
 
-class Sorter(nn.Module):
+class Gammas(nn.Module):
     def forward(self, x):
-        return x.sort().values.lgamma()
+        return x.digamma().lgamma()
 
 
 def test_missing_ops_are_named_with_their_module(saved, cli, tmp_path):
-    run = cli("convert", saved(nn.Sequential(nn.ReLU(), nn.Sequential(Sorter())), IMAGE), "--to", "mnn")
+    run = cli("convert", saved(nn.Sequential(nn.ReLU(), nn.Sequential(Gammas())), IMAGE), "--to", "mnn")
     assert run.status == 3
     lines = (tmp_path / "model/model.py").read_text().splitlines()
-    for op in "sort", "lgamma":
-        line = re.search(rf"aten::{op} in 1.0 \(Sorter.forward, line (\d+) of model.py\)", run.out)[1]
+    for op in "digamma", "lgamma":
+        line = re.search(rf"aten::{op} in 1.0 \(Gammas.forward, line (\d+) of model.py\)", run.out)[1]
         assert op in lines[int(line) - 1]
 
 

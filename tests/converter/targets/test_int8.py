@@ -26,7 +26,8 @@ def test_a_network_becomes_small_and_stays_close(exported, delivered, folder, in
     assert facts.bytes < 0.3 * facts.float32_bytes
     assert facts.float32_milliseconds > 0
     assert facts.costs
-    assert integer_layers(integer_target, folder)[1] == len(facts.floats)
+    second_group = integer_target == "mnn" and "mix" in facts.floats  # which MNN makes a layer of its own
+    assert integer_layers(integer_target, folder)[1] == len(facts.floats) + second_group
     calls = examples(3)
     assert distance_of([each[0] for each in delivered(integer_target, *calls)], [model(*call) for call in calls]) < 0.04
     (again,) = unjit.check(folder).targets

@@ -135,6 +135,5 @@ def test_litert_keeps_the_scale_and_the_zero_point(exported, folder):
     assert litert_outputs(folder)[0]["quantization"] == (pytest.approx(2.3), 9)
 
 
-def test_a_runtime_without_quantized_tensors_refuses_them(exported):
-    result = exported("ncnn", pad_quantized, numbered(1, 1, 2, 3))
-    assert "aten::quantize_per_tensor in Model.forward, line 10 of model.py: a quantized tensor" in result.problems
+def test_a_runtime_without_quantized_tensors_rounds_in_floats(exported):
+    assert_exact(exported("ncnn", pad_quantized, numbered(1, 1, 2, 3)))

@@ -4,14 +4,14 @@ import torch.nn.functional as F
 from torch import bool as boolean
 from torch import float16, float32, int8, int32, nn, uint8
 
-from unjit.converter.targets.litert.model import Operand, Operator
 from unjit.converter.targets.litert.nnapi import check
+from unjit.converter.targets.litert.operands import Operand, Operator, Quantizer
 
 IMAGE, VOLUME = (1, 4, 4, 2), (1, 2, 3, 4, 5)
 
 
 def tensor(dtype=float32, shape=IMAGE, quantizer=None):
-    return Operand(shape, dtype, quantizer=quantizer)
+    return Operand(shape, dtype, quantizer=quantizer and Quantizer(*((number,) for number in quantizer)))
 
 
 def shaped(*shape):
@@ -28,7 +28,9 @@ AXES, SCALAR, MASK = constant(4, dtype=int32), shaped(), tensor(boolean)
 def op(kind, *inputs, to=None, **options):
     """Unless `to` is given, the result is like the first input."""
     x = inputs[0]
-    return Operator(kind, list(inputs), to or tensor(x.dtype, x.shape, x.quantizer), ("", options) if options else None)
+    return Operator(
+        kind, list(inputs), to or Operand(x.shape, x.dtype, quantizer=x.quantizer), ("", options) if options else None
+    )
 
 
 def need(*operators):

@@ -39,7 +39,7 @@ def test_static_fixes_the_sizes_and_large_weights_get_a_file(converted, monkeypa
     monkeypatch.setattr(file, "EMBEDDED_BYTES", 1000)
     (result,) = converted(PadToEven(), torch.rand(1, 3, 6, 8), to=["onnx"], static=True).targets
     assert (result.status, result.inputs[0].shape) == ("verified", [1, 3, 6, 8])
-    assert result.files == ["model.onnx", "model.onnx.data", "run_onnx.py"]
+    assert result.files[:2] == ["model.onnx", "model.onnx.data"]
 
 
 class Special(nn.Module):
@@ -55,13 +55,13 @@ def test_a_missing_op_is_named_with_its_module(converted):
 
 class SumOfRows(nn.Module):
     def forward(self, x):
-        total = x[0]
+        totals = [x[0]]
         for row in range(1, x.size(0)):
-            total = total * 0.5 + x[row]
-        return total
+            totals.append(totals[-1] * 0.5 + x[row])
+        return torch.stack(totals)
 
 
-def test_a_size_that_a_loop_runs_over_stays_as_in_the_example(converted):
+def test_a_size_that_counts_the_items_of_a_list_stays_as_in_the_example(converted):
     (result,) = converted(torch.jit.script(SumOfRows()), torch.rand(4, 3), to=["onnx"]).targets
     assert result.inputs[0].shape[0] == 4
     assert result.notes[0].startswith("these sizes could not be left free: axis 0 of x")
@@ -108,7 +108,7 @@ def test_a_branch_on_values_is_named_with_its_module(converted):
     with pytest.raises(
         unjit.TargetError, match=r"a branch in 1 \(Positive.forward, line \d+ .* depends on the values"
     ) as caught:
-        converted(torch.jit.script(nn.Sequential(nn.ReLU(), Positive())), torch.rand(3), to=["onnx"])
+        converted(torch.jit.script(nn.Sequential(nn.ReLU(), Positive())), torch.rand(3), to=["ncnn"])
     assert caught.value.exit_status == 3
 
 

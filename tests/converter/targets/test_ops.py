@@ -131,5 +131,8 @@ def test_the_families_reach_every_op_of_the_small_set(exported, monkeypatch):
         assert exported("ncnn", model, model.flat(examples), verify=False)
     # test_free_sizes.py has the first, test_quantized.py the second, and test_counts.py the third.
     elsewhere = {"number", "arange", "ones", "dimension"} | {"quantize", "int_repr", "integer rows"}
-    elsewhere |= {"survivors", "any top_k"}
+    elsewhere |= {"survivors", "any top_k"} | {
+        "bounded",
+        "spread",
+    }  # the last two are gone before an edge writer starts
     assert {*FUNCTIONS, *EXPANSIONS} - reached == elsewhere
