@@ -1,4 +1,4 @@
-"""`--optimize fast` on four networks, beside the loaded source, torch.jit.freeze and the module that pnnx writes.
+"""`--optimize fast` on eight networks, beside the loaded source, torch.jit.freeze and the module that pnnx writes.
 
 Usage: python benchmarks/fast_models.py [--threads N] [--rounds N] [--match REGEX] [--keep DIR]
 """
@@ -60,6 +60,10 @@ def minilm() -> Case:
 CASES: dict[str, Callable[[], Case]] = {
     "ResNet-50": partial(classifier, "resnet50"),
     "MobileNetV3": partial(classifier, "mobilenet_v3_large"),
+    "EfficientNet-B0": partial(classifier, "efficientnet_b0"),
+    "DenseNet-121": partial(classifier, "densenet121"),
+    "RegNetY-400MF": partial(classifier, "regnet_y_400mf"),
+    "ConvNeXt-T": partial(classifier, "convnext_tiny"),
     "Swin-T": partial(classifier, "swin_t"),
     "MiniLM": minilm,
 }
@@ -100,12 +104,12 @@ def error_of(rival: nn.Module, source: nn.Module, args: tuple[Tensor, ...]) -> f
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--threads", type=int, default=1, help="0 leaves it to torch")
+    parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--match", default=".")
     parser.add_argument("--keep", type=Path, help="keep the sources and the generated modules here")
     options = parser.parse_args()
-    torch.set_num_threads(options.threads)
+    torch.set_num_threads(options.threads or torch.get_num_threads())
     print("| model | source, ms | frozen | pnnx | exact | fast | fast / frozen | error of fast |")
     print("|---|--:|--:|--:|--:|--:|--:|--:|")
     rows = []

@@ -19,10 +19,11 @@ import unjit
 
 ROUNDS_BY_SHAPE = {
     (1, 3, 12, 16): 5000,
+    (1, 32, 91, 91): 500,
     (1, 32, 113, 113): 500,
+    (1, 256, 32, 32): 500,
+    (1, 64, 128, 128): 200,
     (1, 8, 1024, 1024): 25,
-    (2, 64, 256, 256): 25,
-    (8, 64, 128, 128): 25,
     (32, 64, 64, 64): 25,
 }
 
@@ -46,8 +47,8 @@ def peak_over_output(model: nn.Module, x: Tensor) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--threads", type=int, default=1)
-    torch.set_num_threads(parser.parse_args().threads)
+    parser.add_argument("--threads", type=int, default=1, help="0 leaves it to torch")
+    torch.set_num_threads(parser.parse_args().threads or torch.get_num_threads())
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "pads.pt")
         torch.jit.trace(FourPads(), torch.rand(1, 3, 12, 16)).save(source)

@@ -9,11 +9,36 @@ from torch import Tensor
 
 def pad_chain(x: Tensor, steps: tuple[tuple[tuple[int, ...], str | float], ...]) -> Tensor:
     """Pad several times over. A step is the amounts as F.pad takes them, and a mode or a fill value."""
-    if pads_faster_at_once(x):
+    is_large = pads_faster_at_once(x)
+    if is_large and not 0 < x.numel() < 4_000_000:  # beyond the cache, each copy costs more than all the borders
         return pad_at_once(x, steps)
-    for amounts, how in steps:
+    for index, (amounts, how) in enumerate(steps):
+        if is_large and (result := pad_and_fill(x, amounts, how, steps[index + 1 :])) is not None:
+            return result
         x = F.pad(x, amounts, how) if isinstance(how, str) else torch.constant_pad_nd(x, amounts, how)
     return x
+
+
+def pad_and_fill(
+    x: Tensor, amounts: tuple[int, ...], how: str | float, later: tuple[tuple[tuple[int, ...], str | float], ...]
+) -> Tensor | None:
+    """Make one step as wide as the later ones too, and write their fill values over its rim. None if that cannot be."""
+    totals, fills = list(amounts), []
+    for more, value in reversed(later):
+        if isinstance(value, str) or len(more) > len(totals):
+            return None
+        for i in range(0, len(more), 2):
+            totals[i] += more[i]
+            totals[i + 1] += more[i + 1]
+            fills.append((-1 - i // 2, more[i], more[i + 1], value))
+    if how == "circular" or (how == "reflect" and any(n >= x.size(-1 - i // 2) for i, n in enumerate(totals))):
+        return None
+    result = inner = F.pad(x, totals, how) if isinstance(how, str) else torch.constant_pad_nd(x, totals, how)
+    for axis, before, after, value in fills:
+        front, inner, back = inner.split_with_sizes((before, inner.size(axis) - before - after, after), axis)
+        front.fill_(value)
+        back.fill_(value)
+    return result
 
 
 def pad_and_crop(

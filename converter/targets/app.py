@@ -26,17 +26,17 @@ _TEXT = """\
 {includes}
 
 template <class T> std::vector<T> load(const char* path, size_t count) {{
-    std::vector<T> values(count);
+    std::vector<T> values(count + 16);  // a runtime may read a little beyond the end
     if (!std::ifstream(path, std::ios::binary).read((char*)values.data(), count * sizeof(T))) perror(path);
     return values;
 }}
 
 template <class T> void compare(const char* path, const T* got, size_t count) {{
     double most = 0;
-    for (T wanted : load<T>(path, count)) {{
-        double distance = *got == wanted ? 0 : std::fabs((double)*got - (double)wanted);
+    auto wanted = load<T>(path, count);
+    for (size_t i = 0; i < count; i++) {{
+        double distance = got[i] == wanted[i] ? 0 : std::fabs((double)got[i] - (double)wanted[i]);
         if (std::isnan(distance) || distance > most) most = distance;
-        got++;
     }}
     printf("%s: off by at most %g\\n", path, most);
 }}

@@ -5,7 +5,6 @@ import onnx
 import pytest
 import torch
 import torch.nn.functional as F
-import torchvision
 from onnx import TensorProto, helper
 from torch import nn
 
@@ -55,8 +54,8 @@ def versions(conversion):
     return [opset.version for opset in model.opset_import], model.ir_version
 
 
-def pooled(x):
-    return torchvision.ops.roi_align(x, F.pad(x[0, 0], (1, 0)), 2)
+def mixed_bits(x):
+    return x ^ x.flip(0)
 
 
 def warp(x):
@@ -86,10 +85,10 @@ def test_any_opset_can_be_asked_for(converted, opset):
 
 
 def test_an_op_beyond_the_opset_is_named_with_the_one_that_it_needs(saved, cli):
-    run = cli("convert", saved(Function(pooled), torch.rand(1, 3, 4, 4)), "--to", "onnx", "--opset", "13")
+    run = cli("convert", saved(Function(mixed_bits), torch.arange(5)), "--to", "onnx", "--opset", "13")
     assert run.status == 3
-    assert "torchvision::roi_align in Model.forward, line " in run.out
-    assert "it needs opset 16" in run.out
+    assert "xor__ in Model.forward, line " in run.out
+    assert "it needs opset 18" in run.out
 
 
 @pytest.mark.parametrize(

@@ -75,11 +75,22 @@ def with_a_crop_and_transposes(x):
     return F.pad(F.pad(x, (0, 0, 3, 3), value=-1.0).permute(0, 3, 1, 2), (1, 1, 1, 1), "replicate")
 
 
-@pytest.mark.parametrize("function", [mirrors_and_fills, with_a_crop_and_transposes])
+def a_mirror_in_two_frames(x):
+    return F.pad(F.pad(F.pad(x, (3, 4, 3, 4), "reflect"), (2, 1), value=-2.0), (1, 0, 2, 0, 0, 1), value=1.3)
+
+
+def two_fills_around_a_mirror(x):
+    return F.pad(F.pad(F.pad(x, (3, 4, 0, 4), "reflect"), (2, 1, 1, 1), value=-2.0), (1, 0), value=1.3)
+
+
+@pytest.mark.parametrize(
+    "function", [mirrors_and_fills, with_a_crop_and_transposes, a_mirror_in_two_frames, two_fills_around_a_mirror]
+)
 class TestLargeInputs:
     @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
-    def test_values_and_strides(self, module_of, function, memory_format):
-        x = torch.rand(2, 8, 120, 130).contiguous(memory_format=memory_format)
+    @pytest.mark.parametrize("shape", [(2, 8, 120, 130), (9, 900, 5, 5), (4, 8, 360, 360)])
+    def test_values_and_strides(self, module_of, function, memory_format, shape):
+        x = torch.rand(shape).contiguous(memory_format=memory_format)
         result = module_of(function, torch.rand(1, 3, 8, 9))(x)
         assert torch.equal(result, function(x))
         assert result.stride() == function(x).stride()
