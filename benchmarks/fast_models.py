@@ -62,7 +62,7 @@ CASES: dict[str, Callable[[], Case]] = {
     "MobileNetV3": partial(classifier, "mobilenet_v3_large"),
     "EfficientNet-B0": partial(classifier, "efficientnet_b0"),
     "DenseNet-121": partial(classifier, "densenet121"),
-    "RegNetY-400MF": partial(classifier, "regnet_y_400mf"),
+    "ShuffleNetV2": partial(classifier, "shufflenet_v2_x1_0"),
     "ConvNeXt-T": partial(classifier, "convnext_tiny"),
     "Swin-T": partial(classifier, "swin_t"),
     "MiniLM": minilm,
