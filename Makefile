@@ -47,7 +47,6 @@ benchmarks: target-matrix
 	$(BIN)/python -W ignore benchmarks/fast_models.py --threads 0
 	$(BIN)/python -W ignore benchmarks/rivals.py
 	$(BIN)/python -W ignore benchmarks/int8.py
-	$(BIN)/python -W ignore benchmarks/free_and_fixed.py
 
 # Convert all of ONNX's node test cases, which takes minutes.
 onnx-cases: .venv/.installed-dev

@@ -158,7 +158,7 @@ def _targets(
     results = export(folder, recording, order, targets, verify=verify, progress=progress)
     if timed := [result for result in results if result.status == "verified"]:
         progress("Timing the source")
-        milliseconds = source_milliseconds(order.source, recording[0][0])
+        milliseconds = source_milliseconds(order.source, recording)
         for result in timed:
             result.source_milliseconds = milliseconds
     return results

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import math
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -39,6 +41,7 @@ class Observation:
     views: list[bool] | None = field(default_factory=list)
     state: dict[str, Any] = field(default_factory=dict)  # the attributes that have changed since loading, by path
     attributes: list[str] = field(default_factory=list)  # the paths of all that the model has
+    seconds: float = field(default=math.inf, compare=False)  # that the call took, which is not stored
 
 
 Recording = list[tuple[Call, Observation]]
@@ -76,11 +79,12 @@ class Subject:
             torch.default_generator.manual_seed(self._count)
             try:
                 method = getattr(self.model, call.method)
+                started = time.perf_counter()
                 result = (self.model if call.method == "forward" else method)(*typed_arguments(method, args))
             except Exception as error:
                 seen.raised, self.error = error_line(error), error
             else:
-                self._count += 1
+                self._count, seen.seconds = self._count + 1, time.perf_counter() - started
                 seen.result = plain(result)
                 inputs = set(map(_storage, tensors(args))) - {None}
                 seen.views = [_storage(tensor) in inputs for tensor in tensors(result)] if self.has_views else None
