@@ -47,6 +47,9 @@ class Encoder(nn.Module):
 def files(tmp_path):
     """What the manual's reader is taken to have."""
     residual_cnn.traced().save(tmp_path / "model.pt")
+    (tmp_path / "calls").mkdir()
+    for number in range(4):
+        torch.save((torch.rand(1, 3, 32, 32),), tmp_path / f"calls/{number}.pt")
     np.save(tmp_path / "image.npy", np.ones((1, 3, 32, 32), np.float32))
     ids = torch.ones(1, 128, dtype=torch.int64)
     torch.onnx.export(Encoder(), (ids, ids.clone()), tmp_path / "model.onnx", dynamo=False)
