@@ -86,6 +86,8 @@ LEVELS: dict[Level, tuple[Pass, ...]] = {
     "exact": (*_CLEAN, *_LAYOUT),
     "fast": (drop_dropouts, *_CLEAN, *_FUSE, *_LAYOUT, use_channels_last, transpose_weights, drop_idle_layers),
 }
+# A source that runs other kernels than torch's has no bits to keep, so what was spelled out can be one op again.
+_READABLE: tuple[Pass, ...] = (*_CLEAN, fuse_attention, fuse_norms, fuse_activations, drop_dead_ops, *_LAYOUT)
 # The other fusions serve torch's own kernels, and would only be taken apart again.
 _FOR_LOWERING: tuple[Pass, ...] = (
     recover_scalars,
@@ -155,7 +157,8 @@ def optimize(
         program, examples, given="sizes" if static else "forms" if fixed_forms else "nothing", fast=level == "fast"
     )
     rewrites: Counter[str] = Counter()
-    for rewrite in (*[inline_calls] * flat, recover_scalars, *[fix_sizes] * static, *LEVELS[level]):
+    passes = _READABLE if (level, program.source_format) == ("exact", "ONNX") else LEVELS[level]
+    for rewrite in (*[inline_calls] * flat, recover_scalars, *[fix_sizes] * static, *passes):
         if rewrite.__name__ not in skip and (count := run_pass(rewrite, context)):
             rewrites[rewrite.__name__] += count
     context.shapes.mark_ranks()

@@ -10,7 +10,8 @@ from typing import Any
 from unjit.converter.api.wishes import Wish
 from unjit.converter.build import build
 from unjit.converter.errors import UnsupportedError
-from unjit.converter.inputs.calls import given_examples, require_examples, with_recorded
+from unjit.converter.inputs.calls import given_examples, require_examples
+from unjit.converter.inputs.guessing import with_assumed
 from unjit.converter.progress import Progress
 from unjit.converter.results import Options
 from unjit.converter.sources.interface import Source
@@ -25,7 +26,7 @@ from unjit.passes.small.graph import Refusal
 def blockers(source: Source, inputs: Sequence[Any], names: Sequence[str], progress: Progress) -> dict[str, list[str]]:
     """A refusal names lines of model.py, so that is written into a scratch folder."""
     program, options = source.program(), Options(libraries=tuple(source.libraries))
-    examples = with_recorded(source, program, given_examples(source, inputs, ()))
+    examples = with_assumed(source, program, given_examples(source, inputs, ()))
     require_examples(
         source, examples, ["inspect", str(source.path), *(word for name in names for word in ("--to", name))]
     )

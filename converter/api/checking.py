@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from unjit.converter.errors import InputError, UnsupportedError
-from unjit.converter.inputs.calls import Example, GivenExample, given_examples, require_examples, with_recorded
+from unjit.converter.inputs.calls import Example, GivenExample, given_examples, require_examples
+from unjit.converter.inputs.guessing import with_assumed
 from unjit.converter.limits import working_conditions
 from unjit.converter.output.report import Report, sha256, untouched
 from unjit.converter.progress import Progress, silent
@@ -107,14 +108,19 @@ def _against_source(
     progress: Progress,
 ) -> tuple[Verdict, Recording]:
     source = open_source(path, libraries or report.options.libraries)
+    if kept := {name: signature for name, signature in source.methods.items() if name in report.methods}:
+        source.methods = kept  # the others could not be converted
     calls = given_examples(source, inputs, examples)
     progress("Running the source")
     if calls or not reference.recording:
-        calls = calls or with_recorded(source, source.program(), [])
+        calls = calls or with_assumed(source, source.program(), [])
         require_examples(source, calls, ["check", str(folder), str(path)])
         recording = record_source(source, calls, second_size=not report.options.static)
     else:
         recording = reference.record_afresh(lambda: source.load(source.executors[0]))
+        if not recording and source.executors[1:] == ("optimising",):
+            source.executors = source.executors[1:]
+            recording = reference.record_afresh(lambda: source.load("optimising"))
         if not recording:
             raise InputError(f"{path} rejects all the calls recorded in {folder}", "Is it the right file?")
     progress("Verifying")

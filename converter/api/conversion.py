@@ -22,9 +22,9 @@ from unjit.converter.inputs.calls import (
     given_examples,
     named_files,
     require_examples,
-    with_recorded,
     with_second_size,
 )
+from unjit.converter.inputs.guessing import with_assumed
 from unjit.converter.limits import working_conditions
 from unjit.converter.output.folder import Destination, default_folder
 from unjit.converter.output.report import sha256, write_report
@@ -86,9 +86,10 @@ def convert(
         source = open_source(path, options.libraries)
         destination.check()
         source_hash = background.submit(sha256, path)
-        calls = given_examples(source, inputs, examples, progress)
         program = source.program()
-        calls = with_second_size(source, with_recorded(source, program, calls), inputs2)
+        calls = given_examples(source, inputs, examples, progress)
+        calls = with_assumed(source, program, calls, may_run=bool(verify or static or to))
+        calls = with_second_size(source, calls, inputs2)
         if verify or static or to:
             require_examples(source, calls, ["convert", str(path)])
         wish.require_examples(calls)
@@ -118,6 +119,10 @@ def convert(
                     order = wish.order(source, calls, made.options, given, force=force)
                     conversion.targets = _targets(order, made.folder, recording, wish.names, verify, progress)
                 keep_targets(conversion, made.folder, source_hash.result(), recording, progress)
+            conversion.notes += [
+                f"left out the method {name}, which has {why}" for name, why in source.left_out.items()
+            ]
+            conversion.assumed = next((each.assumed for each in calls if verify or static or to), "")
             conversion.stores_examples = bool(verify or to) and any(example.is_given for example in calls)
             progress(f"Finishing {conversion.folder}")
             _complete(made.folder, source, reference, conversion, source_hash.result())

@@ -15,6 +15,8 @@ from unjit.converter.wording import counted, in_units, listed
 _TREE_ROWS, _MOST_SIZES = 60, 4
 _ONNX_RUNNERS = {
     "onnxruntime": "onnxruntime",
+    "onnxruntime at the roundings": "onnxruntime, from its own values at each rounding, which a last bit can flip",
+    "onnxruntime at the layers": "onnxruntime, from its own values at each layer that can amplify a last bit",
     "onnx.reference": "ONNX's reference evaluator, since onnxruntime cannot run this file",
 }
 
@@ -25,6 +27,8 @@ def of_conversion(result: Conversion) -> Iterator[Text]:
         yield Text.assemble(f"Converted {result.source} to {folder}/ in {result.seconds:.1f} s: ", outcome(verdict))
     else:
         yield Text.assemble(f"Could not convert {result.source}: ", outcome(verdict))
+    if result.assumed:
+        yield row("assumed", f"{result.assumed}, since no input was given", "yellow")
     if verdict is not None:
         yield from evidence(verdict)
     if result.passes:
@@ -147,7 +151,9 @@ def evidence(verdict: Verdict) -> Iterator[Text]:
             )
             yield row("checked", f"{method}, on {counted(len(calls), 'call')}{' in a row' * (len(calls) > 1)}{at}")
     if verdict and verdict.executor == "optimising":
-        yield row("executor", f"agrees with the {verdict.executor} executor; the plain one gives other results")
+        yield row(
+            "executor", f"agrees with the {verdict.executor} executor; the plain one gives other results, or none"
+        )
     if verdict.executor in _ONNX_RUNNERS:
         yield row("against", _ONNX_RUNNERS[verdict.executor])
     if verdict.tolerance and (verdict or verdict.error):

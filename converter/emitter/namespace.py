@@ -92,7 +92,7 @@ class Namespace:
             self.support[name] = source = inspect.getsource(function)
             home = vars(sys.modules[function.__module__])
             for used in dict.fromkeys(node.id for node in syntax.names_in(ast.parse(source))):
-                if inspect.isfunction(home.get(used)) and home[used].__module__ == function.__module__:
+                if inspect.isfunction(home.get(used)) and home[used].__globals__["__package__"] == home["__package__"]:
                     self.function(home[used])
         return syntax.name(name)
 

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from unjit.converter.errors import InputError
+from unjit.converter.errors import InputError, UnsupportedError
 from unjit.converter.inputs.files import examples_in, read_example
 from unjit.converter.inputs.specs import TensorSpec, parse_input
 from unjit.converter.inputs.values import embedding_rows, make_tensor, with_token_range
@@ -35,6 +35,7 @@ class Example:
     tame: Call | None = None
     is_given: bool = False  # it has tensors with the user's own values
     is_made_up: bool = False  # and, or instead, tensors with random ones
+    assumed: str = ""  # the options that describe it, if nobody gave it and the file does not say all of it
 
 
 def given_examples(
@@ -58,7 +59,7 @@ def with_recorded(source: Source, program: Program, given: list[Example]) -> lis
         signature = source.methods.get(name)
         if signature and len(args) == len(signature.parameters) and all(name != each.call.method for each in given):
             rows = embedding_rows(program.root.methods[name])
-            examples.append(_made_up(signature, args, f"the input made from its recorded shapes {args}", rows))
+            examples.append(made_up(signature, args, f"the input made from its recorded shapes {args}", rows))
     order = list(source.methods)
     return sorted(examples, key=lambda example: order.index(example.call.method))
 
@@ -89,12 +90,13 @@ def require_examples(source: Source, examples: Sequence[Example], command: Seque
     if examples or not signature.required:
         return
     if all(parameter.type in _SUGGESTIONS for parameter in signature.required):
-        flags = [word for parameter in signature.required for word in ("--input", _SUGGESTIONS[parameter.type])]
+        own = source.recorded_inputs.get(signature.name) or [_SUGGESTIONS[each.type] for each in signature.required]
+        flags = [word for spec in own for word in ("--input", str(spec))]
         advice = "Give one --input per argument, with your own shapes and values"
     else:
         flags, advice = ["--example", "call.pt"], "Save a tuple of arguments with torch.save, and pass it"
     raise InputError(
-        f"{source.path} does not record the shapes of its inputs, and verifying needs them",
+        f"{source.path} does not record the shapes of its inputs, and takes none that unjit could think of",
         f"Its signature is {signature}",
         f"{advice}: {shlex.join(['unjit', *command, *flags])}",
     )
@@ -103,6 +105,8 @@ def require_examples(source: Source, examples: Sequence[Example], command: Seque
 def _method(source: Source, name: str | None = None) -> Signature:
     if not source.methods:
         raise InputError(f"{source.path} has no public method to run")
+    if name in source.left_out:
+        raise UnsupportedError.listing([(source.left_out[name], f"the method {name}")])
     if name is not None and name not in source.methods:
         raise InputError(f"{source.path} has no method {name}", f"It has: {', '.join(source.methods)}")
     return source.methods[name or next(iter(source.methods))]
@@ -128,7 +132,7 @@ def _from_inputs(source: Source, inputs: Sequence[Any], flag: str, like: tuple[A
         for index, (given, arg) in enumerate(zip(inputs, args, strict=True))
     ]
     flags = " ".join(f"{flag} {given if isinstance(given, str) else describe(given)}" for given in inputs)
-    return _made_up(signature, args, f"the input made from {flags}", {})
+    return made_up(signature, args, f"the input made from {flags}", {})
 
 
 def _parsed(given: Any, parameter: Parameter, recorded: Any) -> Any:
@@ -155,7 +159,7 @@ def _spec_of(tensor: torch.Tensor) -> TensorSpec:
     return replace(spec, span=(int(tensor.min()), int(tensor.max()) + 1)) if has_ids else spec
 
 
-def _made_up(signature: Signature, args: Sequence[Any], origin: str, rows: Mapping[str, int]) -> Example:
+def made_up(signature: Signature, args: Sequence[Any], origin: str, rows: Mapping[str, int]) -> Example:
     def call(adjust: Callable[[TensorSpec, str], TensorSpec]) -> Call:
         generator = torch.Generator().manual_seed(0)
 

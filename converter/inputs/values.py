@@ -11,7 +11,7 @@ from torch import Tensor
 from unjit.converter import limits
 from unjit.converter.errors import InputError
 from unjit.converter.inputs.specs import TensorSpec
-from unjit.passes.ir import Attribute, Method, Value
+from unjit.passes.ir import Attribute, Method, Value, leaves
 
 
 def make_tensor(spec: TensorSpec, generator: torch.Generator, *, mask: bool = False) -> Tensor:
@@ -76,9 +76,9 @@ def embedding_rows(method: Method) -> dict[str, int]:
                 known = {param: origin(arg) for param, arg in zip(op.callee.body.params, op.args.values(), strict=True)}
                 if any(isinstance(found, str) for found in known.values()):
                     follow(op.callee, {param: found for param, found in known.items() if found})
-            elif op.kind.startswith("aten::embedding") and "indices" in op.args:
-                name, table = origin(op.args["indices"]), origin(op.args.get("weight"))
-                if isinstance(name, str) and isinstance(table, Attribute):
+            elif op.kind.startswith(("aten::embedding", "aten::index.")) and "indices" in op.args:
+                name, table = origin(leaves(op.args["indices"])[0]), origin(next(iter(op.args.values())))
+                if isinstance(name, str) and isinstance(table, Attribute) and isinstance(table.value, Tensor):
                     rows[name] = min(len(table.value), rows.get(name, len(table.value)))
             elif op.kind.partition(".")[0] in _CARRIERS and (found := origin(next(iter(op.args.values())))):
                 origins.update(dict.fromkeys(op.results, found))

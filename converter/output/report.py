@@ -40,6 +40,7 @@ def write_report(folder: Path, conversion: Conversion, *, source_hash: str, meth
         "verdict": conversion.verdict,
         "targets": [*conversion.targets, *conversion.kept],
         "notes": conversion.notes,
+        "assumed": conversion.assumed,
         "files": files,
     }
     (folder / NAME).write_text(json.dumps(as_json(report), indent=2) + "\n")

@@ -61,3 +61,22 @@ def pad_axes(x: Tensor, pads: list[int], mode: str, value: float, axes: list[int
 def stack_steps(steps: list[Tensor], shape_if_none: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """What the trips of a loop gave, of which there may have been none."""
     return torch.stack(steps) if steps else torch.empty(shape_if_none, dtype=dtype)
+
+
+def flatten_at(x: Tensor, axis: int) -> Tensor:
+    """A matrix: the axes before this one are its rows."""
+    return x.reshape(x.shape[:axis].numel(), x.shape[axis:].numel())
+
+
+def reverse_axes(x: Tensor) -> Tensor:
+    return x.permute(tuple(reversed(range(x.dim()))))
+
+
+def gather_along(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    return x[(slice(None),) * (axis % x.dim()) + (indices,)]
+
+
+def pool_whole(x: Tensor, *, takes_most: bool) -> Tensor:
+    """The mean or the maximum of each channel, with as many axes as before."""
+    cells = x.reshape(*x.shape[:2], -1)
+    return (cells.amax(2) if takes_most else cells.mean(2)).view(*x.shape[:2], *[1] * (x.dim() - 2))

@@ -95,3 +95,9 @@ def matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor |
     """In float64, which holds every such sum exactly. A vector of zero points is by row of `a`, or by column of `b`."""
     rows = a.double() if a_zero is None else a.double() - (a_zero[:, None] if a_zero.dim() == 1 else a_zero)
     return (rows @ (b.double() if b_zero is None else b.double() - b_zero)).int()
+
+
+def dynamic_matmul(x: Tensor, weight: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
+    """`x @ weight` for a weight in integers, with `x` quantized for this call."""
+    steps, step, middle = quantize_dynamically(x)
+    return matmul_integer(steps, weight, middle, zero).float() * (step * scale)

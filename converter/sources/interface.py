@@ -48,10 +48,9 @@ class Source(Protocol):
     # Where the format has them: the names of the main method's inputs and outputs, and the axes that it calls free.
     port_names: tuple[list[str], list[str]] | None
     free_axes: frozenset[tuple[int, int]] | None
-
-    @property
-    def executors(self) -> Sequence[str]:
-        """The ways to run it. Agreement with one is enough."""
+    declared: list[tuple[int | str | None, ...]] | None  # their shapes, with a name or None for a free size
+    left_out: dict[str, str]  # once the program is read: the methods that it lacks, and why
+    executors: Sequence[str]  # the ways to run it. Agreement with one is enough.
 
     def program(self) -> Program:
         """The model as it was saved, in the IR."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 Context = Callable[[], AbstractContextManager[Any]]
 
@@ -29,6 +29,8 @@ class Loaded(NamedTuple):
     context: Context = nullcontext  # in which it runs
     attributes: Callable[[Any], Attributes] = python_attributes  # of one of its modules
     has_views: bool = True  # its format can tell a view from a copy
+    noise: str = ""  # as an `Observation` has it, if that cannot be seen from torch's generator
+    inner: Callable[[], list[Tensor]] = list  # some of the values that the last call went through
 
 
 def load_library(library: str) -> None:

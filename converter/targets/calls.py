@@ -9,6 +9,7 @@ import operator
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,6 +31,7 @@ from unjit.converter.values import describe, is_ordinary, map_tensors, outline, 
 from unjit.converter.verify.comparison import identical
 from unjit.converter.verify.judging import load_model
 from unjit.converter.verify.observing import Observation, Recording
+from unjit.converter.verify.steering import FixedNoise
 from unjit.passes.ir.sizes import Symbolic
 from unjit.passes.ir.types import Instance, Member
 
@@ -55,7 +57,7 @@ class Calls:
         if not calls:
             raise UnsupportedError("a target holds only forward, and there is no example for it")
         call, seen = calls[0]
-        self.arguments = call.args
+        self.arguments, self.draws = call.args, any(seen.noise for _, seen in calls)
         model = load_model(folder).requires_grad_(False)
         state, self.settled = _initial_state(model, calls)
         alike = [seen for other, seen in calls if outline(other.args) == outline(call.args)]
@@ -135,7 +137,7 @@ class Calls:
             after = [now[path] for path in self.state]
             if outline(call.args) == outline(first_call.args) and (inputs := self.inputs_of(call.args)) is not None:
                 written = [seen.written.get(index, call.args[index]) for index in self.written]
-                is_other = self.ends.until or self._images
+                is_other = self.ends.until or self._images or self.draws
                 yield Sample(
                     [*inputs, *state],
                     self.outputs_for([*inputs, *state]) if is_other else as_outputs((seen.result, written, after)),
@@ -163,7 +165,7 @@ class Calls:
             holder, name = _place(self._model, path)
             holder[name] = value.clone()
         try:
-            with after_each_module(self._model, note or stop):
+            with after_each_module(self._model, note or stop), FixedNoise() if self.draws else nullcontext():
                 return self._model(*typed_arguments(self._model.forward, args))
         except Reached as reached:
             return map_tensors(lambda x: x.dequantize() if x.is_quantized else x, reached.output)

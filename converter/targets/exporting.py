@@ -65,7 +65,7 @@ def source_milliseconds(source: Source, recording: Recording) -> float:
     seen = [seen.seconds for other, seen in recording if describe(other.args) == describe(call.args)]
     if len(seen) > 1 and _SLOW < min(seen) < math.inf:
         return min(seen) * 1e3
-    subject = source.load(source.executors[-1])
+    subject = source.load("optimising" if "optimising" in source.executors else source.executors[0])
     method, args = getattr(subject.model, call.method), copy.deepcopy(call.args)
     with torch.no_grad(), subject.context():
         for _ in range(2):  # TorchScript profiles its first call, and optimises at the second

@@ -74,6 +74,8 @@ class Target:
     walk: Callable[[Job], object] | None = None  # raises what `write` would refuse, and is faster
     # If the script sets options: the runtime without them, and what an app must do where that gives other results.
     with_defaults: tuple[Runtime, str] | None = None
+    # If it can draw random numbers: copies its files into an empty folder, with those of `FixedNoise` in their place.
+    with_fixed_noise: Callable[[Path, Path], None] | None = None
 
 
 def named(name: str) -> Target:

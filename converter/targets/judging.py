@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -38,6 +39,11 @@ def judge(target: Target, job: Calls, folder: Path, result: TargetResult, furthe
     samples = [*_fitting(job, result), *filter(None, [further])]
     calls, expected = [sample.inputs for sample in samples], [sample.outputs for sample in samples]
     ran = target.runtime.run(folder, calls)
+    if job.draws and target.with_fixed_noise:
+        with tempfile.TemporaryDirectory() as place:
+            target.with_fixed_noise(folder, Path(place))
+            ran = ran._replace(outputs=target.runtime.run(Path(place), calls).outputs)
+        result.notes.append("it draws random numbers, so it was compared with model.py on the same fixed ones")
     tolerance = Tolerance(result.rtol or (RTOL["float16"] if result.precision == "fp16" else None))
     comparison = _compared(job, samples, ran.outputs, tolerance, result)
     result.status = "failed" if comparison.differences else "verified"

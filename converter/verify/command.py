@@ -14,10 +14,12 @@ import argparse
 import math
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
-from unjit.converter.sources.loaded import load_library
+from unjit.converter.sources.loaded import Loaded, load_library
+from unjit.converter.sources.onnx.rewriting import STAGES
 from unjit.converter.sources.onnx.running import OnnxModel
 from unjit.converter.sources.torchscript.running import Script
 from unjit.converter.values import (
@@ -28,7 +30,7 @@ from unjit.converter.verify.comparison import (
     Tolerance,
 )
 from unjit.converter.verify.judging import judge_folder
-from unjit.converter.verify.observing import replay
+from unjit.converter.verify.observing import Recording, replay
 from unjit.converter.verify.reference import Reference
 
 
@@ -42,18 +44,27 @@ def _check(folder: Path, source: Path | None, tolerance: Tolerance) -> tuple[Com
         load_library(library)
     with source.open("rb") as file:
         is_onnx = file.read(1) == b"\x08"  # the number of its first field; TorchScript is a zip archive
-    recording = reference.record_afresh(
-        lambda: OnnxModel(source).loaded() if is_onnx else Script(source).loaded("plain")
-    )
-    if not recording:
+    loaders: dict[str, Callable[[], Loaded]] = {}
+    if is_onnx:
+        loaders[""] = lambda: OnnxModel(source).loaded()
+        loaders |= {f", with its own values at the {each}": partial(_shown, source, each) for each in STAGES}
+    else:
+        loaders[""] = lambda: Script(source).loaded("plain")
+        loaders[" under TorchScript's optimising executor"] = lambda: Script(source).loaded("optimising")
+    recording: Recording = []
+    verdicts = []
+    for how, load in loaders.items():
+        if recording := replay(load(), recording) if recording else reference.record_afresh(load):
+            verdicts.append((judge_folder(folder, recording, reference.allowance(tolerance)), f"{source}{how}"))
+            if not verdicts[-1][0].differences:
+                return verdicts[-1]
+    if not verdicts:
         raise ValueError(f"{source} rejects all the recorded calls")
-    allowed = reference.allowance(tolerance)
-    comparison = judge_folder(folder, recording, allowed)
-    if comparison.differences and not is_onnx:
-        recording = replay(Script(source).loaded("optimising"), recording)
-        if not (second := judge_folder(folder, recording, allowed)).differences:
-            return second, f"{source} under TorchScript's optimising executor"
-    return comparison, str(source)
+    return verdicts[0]
+
+
+def _shown(source: Path, stage: str) -> Loaded:
+    return OnnxModel(source, stage).loaded()
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -31,7 +31,7 @@ def judge(subject: Subject, recording: Recording, tolerance: Tolerance | None) -
     """Make the recorded calls, up to the first at which the model does something else."""
     comparison = Comparison(tolerance)
     for number, (call, expected) in enumerate(recording, 1):
-        got = subject.run(call)
+        got = subject.run(call, expected)
         if got.raised is None and expected.raised is None:
             comparison.compare(got.result, expected.result, "result")
             if not comparison.differences and expected.views not in (None, got.views):

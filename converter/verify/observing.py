@@ -6,6 +6,7 @@ import copy
 import math
 import time
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ from unjit.converter.values import (
 from unjit.converter.verify.comparison import (
     identical,
 )
+from unjit.converter.verify.steering import FixedNoise, Steering
 
 COPIED_ELEMENTS = 4096  # state up to this size is watched by value, and beyond it by torch's count of writes
 _BOOKKEEPING = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"}  # the last two are an RNN's caches
@@ -41,6 +43,8 @@ class Observation:
     views: list[bool] | None = field(default_factory=list)
     state: dict[str, Any] = field(default_factory=dict)  # the attributes that have changed since loading, by path
     attributes: list[str] = field(default_factory=list)  # the paths of all that the model has
+    noise: str = ""  # "seeded" if it drew from torch's generator, and "fixed" if from the tables of `FixedNoise`
+    inner: list[Tensor] = field(default_factory=list)  # values on its way, by which another model's call is steered
     seconds: float = field(default=math.inf, compare=False)  # that the call took, which is not stored
 
 
@@ -53,7 +57,7 @@ class Subject:
     def __init__(self, loaded: Loaded) -> None:
         self.model = model = loaded.model.eval()
         self.has_views = loaded.has_views
-        self.context = loaded.context
+        self.context, self._noise, self._inner = loaded.context, loaded.noise, loaded.inner
         self.error: Exception | None = None  # of the last call
         self._count = 0
         self._slots = {
@@ -71,21 +75,27 @@ class Subject:
         with self.context():
             self._initial = {path: _imprint(read()) for path, read in self._slots.items()}
 
-    def run(self, call: Call) -> Observation:
-        """Make a call. The seed depends only on how many calls have returned before it."""
+    def run(self, call: Call, like: Observation | None = None) -> Observation:
+        """Make a call, with the noise and the inner values of `like`. The seed is the count of the calls so far."""
         seen, self.error = Observation(attributes=self._paths), None
         args = copy.deepcopy(call.args)
         with torch.no_grad(), torch.random.fork_rng(devices=[]), self.context():
-            torch.default_generator.manual_seed(self._count)
+            seed = torch.default_generator.manual_seed(self._count).get_state()
             try:
                 method = getattr(self.model, call.method)
                 started = time.perf_counter()
-                result = (self.model if call.method == "forward" else method)(*typed_arguments(method, args))
+                with ExitStack() as aids:
+                    if like and like.noise == "fixed":
+                        aids.enter_context(FixedNoise())
+                    if like and like.inner:
+                        aids.enter_context(Steering(like.inner))
+                    result = (self.model if call.method == "forward" else method)(*typed_arguments(method, args))
             except Exception as error:
                 seen.raised, self.error = error_line(error), error
             else:
                 self._count, seen.seconds = self._count + 1, time.perf_counter() - started
-                seen.result = plain(result)
+                seen.result, seen.inner = plain(result), self._inner()
+                seen.noise = self._noise or "seeded" * (not torch.equal(seed, torch.get_rng_state()))
                 inputs = set(map(_storage, tensors(args))) - {None}
                 seen.views = [_storage(tensor) in inputs for tensor in tensors(result)] if self.has_views else None
             after, before = plain(args), plain(call.args)

@@ -19,6 +19,20 @@ def record_source(source: Source, examples: Sequence[Example], *, second_size: b
 
     The methods that need no arguments come last, followed by a first call again, which shows what they did.
     """
+    try:
+        return _record(source, examples, second_size)
+    except InputError as rejection:
+        if source.executors[1:] != ("optimising",):
+            raise
+        usual, source.executors = source.executors, source.executors[1:]  # the plain one promotes some dtypes too far
+        try:
+            return _record(source, examples, second_size)
+        except InputError:
+            source.executors = usual
+            raise rejection from None
+
+
+def _record(source: Source, examples: Sequence[Example], second_size: bool) -> Recording:
     generator = torch.Generator().manual_seed(1)
     session = Session(lambda: source.load(source.executors[0]))
     for method in source.methods:

@@ -80,7 +80,11 @@ class Quantized:
         return weight
 
     def of_onnx(self, name: str, args: dict[str, Any], run: Callable[[dict[str, Any]], Any]) -> Tensor | None:
-        """The two helpers that stand for QuantizeLinear and DequantizeLinear. None for all but their 8-bit cases."""
+        """The helpers that stand for ONNX's quantization. None for all but their 8-bit cases."""
+        if name == "dynamic_matmul" and args["weight"].dim() == 2 and self._memory.is_traced(args["x"]):
+            zero = torch.zeros(()) if args["zero"] is None else args["zero"]
+            weight = self._tape.weights8.add(args["weight"].T.contiguous(), args["scale"], zero, 0, is_dynamic=True)
+            return self._inside(torch.nn.functional.linear, args["x"], self._stored(weight))
         if name not in ("quantize", "dequantize") or args.get("block"):
             return None
         x, scale, zero, dtype = args["x"], args["scale"], args["zero"], args.get("dtype", args["x"].dtype)

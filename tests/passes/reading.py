@@ -12,4 +12,4 @@ def program_of(saved):
         path = Path(folder, "model.pt")
         path.write_bytes(saved)
         script = Script(path)
-        return read_program(script.module, Unit(script.unit, path))
+        return read_program(script.module, Unit(script.unit, path), {})

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import torch
+from onnx import TensorProto
 
 from unjit.converter.sources.onnx.symbols import name_of
 from unjit.converter.sources.onnx.terms import Dim, Node, Path, RefusalError, Term, ir_type, shortest
@@ -29,6 +30,7 @@ class Builder:
         self.scope: Path | None = None
         self.scopes: dict[Op, Path | None] = {}
         self.non_negative: set[Value] = set()
+        self.float32: set[Value] = set()
         self.positive: set[Dim] = set()
         self.symbols: dict[Value, str] = {}
         self.shapes: dict[Value, tuple[Dim, ...]] = {}
@@ -90,6 +92,12 @@ class Builder:
         flat = self.op("tensor", term.items, dtype=dtype)
         return flat if term.rank == 1 else self.op("reshape", flat, term.dims)
 
+    def kept_as(self, term: Term | None, name: str) -> Arg:
+        """A weight whose own name says nothing becomes a buffer of this name."""
+        if term and term.const is not None and not term.is_named:
+            return self._stored.setdefault(term, Attribute(self.root, name, term.const, "buffer"))
+        return term
+
     def owned(self, term: Term) -> Arg:
         """The term as a result, which its receiver may change."""
         return self.op("clone", term) if term.const is not None else self.arg(term)
@@ -148,6 +156,7 @@ class Builder:
     def note_shape(self, term: Term) -> None:
         if isinstance(term.value, Value) and (shape := term.shape) is not None:
             self.shapes[term.value], term.value.rank = shape, len(shape)
+            self.float32.update([term.value] * (term.element == TensorProto.FLOAT))
 
     def dims(self, sizes: Sequence[Arg]) -> list[Dim]:
         """What these sizes, of which a negative one is to be worked out, say of a shape."""

@@ -22,14 +22,18 @@ from onnx import (
 
 from unjit.converter import limits
 from unjit.converter.errors import InputError, UnsupportedError
+from unjit.converter.sources.onnx import contrib
 from unjit.converter.sources.onnx.builder import Builder, require
-from unjit.converter.sources.onnx.file import all_nodes, names_read
+from unjit.converter.sources.onnx.contrib.standard import OPSET, Definition, Standard
+from unjit.converter.sources.onnx.file import names_read
 from unjit.converter.sources.onnx.inference import BROADCASTING, infer
-from unjit.converter.sources.onnx.ops import RANDOM, RULES
+from unjit.converter.sources.onnx.ops import RULES
 from unjit.converter.sources.onnx.ordering import by_module
 from unjit.converter.sources.onnx.patterns import recognize
+from unjit.converter.sources.onnx.rewriting import RANDOM
 from unjit.converter.sources.onnx.scopes import Scopes
 from unjit.converter.sources.onnx.sizes import compute_with_numbers
+from unjit.converter.sources.onnx.structure import all_nodes
 from unjit.converter.sources.onnx.symbols import Symbols
 from unjit.converter.sources.onnx.terms import SMALL, Dim, Node, Path, RefusalError, Term, reshaped, shape_of
 from unjit.passes.analysis.interpreter import Interpreter
@@ -138,8 +142,11 @@ class Translator:
                 return self._call(function, proto, inputs, frame)
             schema = _schema(proto.op_type, frame.opset) if proto.domain in _OWN_DOMAIN else None
             if schema is None or not (proto.op_type in RULES or _is_function(schema)):
-                raise RefusalError("")
-            if UNKNOWN not in inputs:
+                if not (definition := contrib.definition_of(proto.domain, proto.op_type)):
+                    raise RefusalError("")
+                if UNKNOWN not in inputs:
+                    return self._defined(definition, proto, inputs, wanted, frame)
+            elif UNKNOWN not in inputs:
                 return self._standard(proto, schema, inputs, wanted, frame)
         except RefusalError as refusal:
             self._refuse(f"{_title(proto)} {refusal}".strip())
@@ -148,11 +155,27 @@ class Translator:
         self._survey(proto)
         return [UNKNOWN] * len(proto.output)
 
+    def _defined(
+        self, definition: Definition, proto: NodeProto, inputs: list[Term | None], wanted: list[bool], frame: _Frame
+    ) -> list[Term]:
+        def translate(node: NodeProto, operands: list[Term | None]) -> list[Term]:
+            schema, inner = defs.get_schema(node.op_type, OPSET), replace(frame, opset=OPSET, attributes={})
+            results = self._standard(node, schema, operands, [True] * len(node.output), inner)
+            if UNKNOWN in results:
+                raise _BlockedError
+            for term in results:
+                self._complete_type(term, None)
+            return results
+
+        n = Node(proto.op_type, 1, inputs, [], {a.name: _plain(a) for a in proto.attribute}, wanted, self.b.scope)
+        return [term or UNKNOWN for term in definition.outputs(Standard(self.b, translate), n)]
+
     def _survey(self, proto: NodeProto) -> None:
         """Name the unknown ops in the subgraphs of a node that cannot be translated."""
         for inner in list(all_nodes([proto]))[1:]:
             schema = _schema(inner.op_type, defs.onnx_opset_version()) if inner.domain in _OWN_DOMAIN else None
             is_known = schema and (inner.op_type in RULES or _is_function(schema))
+            is_known = is_known or contrib.definition_of(inner.domain, inner.op_type)
             if not is_known and (inner.domain, inner.op_type, inner.overload) not in self._functions:
                 self.obstacles.append((_title(inner), self._scopes.of(inner) or self.b.scope or ()))
 

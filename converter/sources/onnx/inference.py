@@ -13,7 +13,7 @@ BROADCASTING = ("Add", "Sub", "Mul", "Div", "And", "Or", "Where", "GreaterOrEqua
 
 def infer(schema: defs.OpSchema, proto: NodeProto, inputs: list[Term | None], opset: int) -> list[TypeProto]:
     """The types of the node's outputs, which follow from those of the model's inputs and from its constants."""
-    if proto.op_type in ("If", "Loop", "Constant"):  # their rules know better
+    if proto.op_type in ("If", "Loop", "Scan", "Constant"):  # their rules know better
         _check(schema, proto)
         return [TypeProto() for _ in proto.output]
     terms = {name: term for name, term in zip(proto.input, inputs, strict=True) if term}

@@ -5,10 +5,13 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 
+import torch
+
 from unjit.converter.sources.onnx.terms import Path
 from unjit.passes.ir import Arg, Attribute, Block, Op, Value
 from unjit.passes.ir.types import TENSOR
 
+_BYTES = (torch.int8, torch.uint8)
 _VIEWS = ("aten::reshape", "aten::transpose.int", "aten::permute")
 
 
@@ -18,7 +21,8 @@ def weightless_ops(block: Block) -> set[Op]:
 
     def is_weightless(operand: Value | Attribute) -> bool:
         if isinstance(operand, Attribute):
-            return operand.role != "parameter" and (operand.value.dim() < 2 or not operand.value.is_floating_point())
+            is_matrix = operand.value.dim() > 1 and (operand.value.is_floating_point() or operand.value.dtype in _BYTES)
+            return operand.role != "parameter" and not is_matrix
         return operand.op is None or operand.op in found
 
     for op in block.ops:

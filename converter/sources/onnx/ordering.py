@@ -22,7 +22,12 @@ def by_module(nodes: Sequence[NodeProto]) -> list[NodeProto]:
     for index, node in enumerate(nodes):
         own, latest = calls_in_name(node.name), max((need for need in needs[index] if need < index), default=None)
         calls.append(own if own is not None else [] if latest is None else calls[latest])
-    return [nodes[index] for index in _sorted(list(range(len(nodes))), 0, calls, needs)]
+    return [nodes[index] for index in sorted_by_calls(calls, needs)]
+
+
+def sorted_by_calls(calls: list[list[Path]], needs: list[set[int]]) -> list[int]:
+    """For each node, `calls` has the calls that lead to it, and `needs` the nodes that it reads."""
+    return _sorted(list(range(len(calls))), 0, calls, needs)
 
 
 def _sorted(indices: list[int], depth: int, calls: list[list[Path]], needs: list[set[int]]) -> list[int]:

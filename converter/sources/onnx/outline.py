@@ -45,7 +45,7 @@ class Outliner:
     def _read_sizes_from(self, tensors: list[Value], run: list[Op], path: Path) -> None:
         """An exporter reads a size once for the whole model. Let a module read it from its own arguments."""
         members = {part for op in run for part in _parts(op)}
-        sizes = [value for value in _values_read(run) if value in self.symbols]
+        sizes = [value for value in values_read(run) if value in self.symbols]
         for tensor in tensors:
             for axis, dim in enumerate(self.shapes.get(tensor, ())):
                 if equal := [size for size in sizes if self.symbols[size] == dim]:
@@ -89,7 +89,7 @@ def _parts(op: Op) -> Iterator[Op | Block]:
         yield block
 
 
-def _values_read(run: list[Op]) -> list[Value]:
+def values_read(run: list[Op]) -> list[Value]:
     parts = (part for op in run for part in _parts(op))
     read = (leaf for part in parts for leaf in (leaves(part.results) if isinstance(part, Block) else part.operands))
     return list(dict.fromkeys(leaf for leaf in read if isinstance(leaf, Value)))
@@ -98,5 +98,5 @@ def _values_read(run: list[Op]) -> list[Value]:
 def _inputs(run: list[Op]) -> list[Value]:
     """In the order in which they are read, but masks after the other tensors, and numbers last."""
     members = {part for op in run for part in _parts(op)}
-    inputs = [value for value in _values_read(run) if value.origin not in members]
+    inputs = [value for value in values_read(run) if value.origin not in members]
     return sorted(inputs, key=lambda value: (value.type != TENSOR, "mask" in (value.name or "")))

@@ -14,6 +14,7 @@ from unjit.converter.sources.onnx.graphs import UNKNOWN, Translator
 from unjit.converter.sources.onnx.locality import name_masks, name_projections, repeat_shared_ops
 from unjit.converter.sources.onnx.outline import Outliner
 from unjit.converter.sources.onnx.placement import Placement
+from unjit.converter.sources.onnx.repeats import split_into_blocks
 from unjit.converter.sources.onnx.scopes import Scopes, common_prefix
 from unjit.converter.sources.onnx.symbols import Symbols
 from unjit.converter.sources.onnx.terms import DTYPES, Path, Term, innermost, ir_type, is_made_up, reshaped, shape_of
@@ -45,6 +46,8 @@ def read_program(model: ModelProto) -> Program:
     _return(builder, forward, outputs, [info.name for info in model.graph.output])
     _drop_unread(forward.body)
     is_straight = not any(op.blocks or op.kind == "prim::ToList" for op in forward.walk())
+    if not any(builder.scopes.values()):
+        split_into_blocks(builder, scopes)
     paths: dict[Op, Path] = {}
     _complete_paths(forward.body, (), builder.scopes, paths)
     repeat_shared_ops(forward.body, paths)

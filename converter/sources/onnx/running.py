@@ -12,11 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from unjit.converter.sources.loaded import Loaded
+from unjit.converter.sources.onnx.rewriting import fix_noise, make_precise, show_inner_values
+from unjit.converter.sources.onnx.structure import external_tensors, locate_data, nodes_of
 from unjit.converter.values import (
     describe,
     dtype_name,
     kind_of,
+    tensors,
 )
+
+_STEERED = (torch.float64, torch.float32, torch.float16, torch.uint8, torch.int8, torch.uint16, torch.int16)
 
 
 class OnnxModel(nn.Module):
@@ -26,34 +31,54 @@ class OnnxModel(nn.Module):
     take the types, ONNX's reference evaluator does.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, stage: str = "") -> None:
+        """With one of the `STAGES`, each call also leaves its inner values."""
         super().__init__()
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # which onnxruntime reads as it starts
         import onnx
         import onnxruntime
 
-        graph = onnx.load(path, format="protobuf", load_external_data=False).graph
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+        graph, folder = model.graph, str(locate_data(model, path))
         stored = {tensor.name for tensor in graph.initializer}
         self.inputs = {info.name: copy.deepcopy(info.type) for info in graph.input if info.name not in stored}
         self.numpy_type = onnx.helper.tensor_dtype_to_np_dtype
         elements = {info.type.tensor_type.elem_type for info in (*graph.input, *graph.output)} - {0}
+        self.count, self.draws, self.inner = len(graph.output), fix_noise(model), list[Tensor]()
+        self.has_steps = any(node.op_type == "DynamicQuantizeLSTM" for node in graph.node)
+        is_changed = make_precise(model) or self.draws or stage or external_tensors(model)
+        if stage:
+            show_inner_values(model, stage)
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = 4  # its errors arrive as exceptions
-        self.executor = "onnxruntime"
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+        self.executor, refusal = "onnxruntime", None
         try:
-            self.session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"], enable_fallback=False)
-        except Exception:  # it has no one class for its refusals
-            self.session = None
-        if self.session is None or any(self.numpy_type(element).isbuiltin != 1 for element in elements):
+            self.session = onnxruntime.InferenceSession(
+                model.SerializeToString() if is_changed else path,
+                options,
+                ["CPUExecutionProvider"],
+                enable_fallback=False,
+            )
+        except Exception as error:  # it has no one class for its refusals
+            refusal = error
+        if refusal and any(node.domain == "com.microsoft" for node in nodes_of(model)):
+            raise refusal
+        if refusal or any(self.numpy_type(element).isbuiltin != 1 for element in elements):
             from onnx.reference import ReferenceEvaluator
 
-            self.executor, self.session = "onnx.reference", ReferenceEvaluator(onnx.load(path, format="protobuf"))
+            onnx.load_external_data_for_model(model, folder)
+            self.executor, self.session = "onnx.reference", ReferenceEvaluator(model)
 
     def forward(self, *args: Any) -> Any:
         named = zip(self.inputs.items(), args, strict=True)
         results = self.session.run(None, {name: self._to_numpy(arg, type, name) for (name, type), arg in named})
-        return self._from_numpy(results[0]) if len(results) == 1 else tuple(map(self._from_numpy, results))
+        results = list(map(self._from_numpy, results))
+        self.inner = [x for x in tensors(results[self.count :]) if x.numel() and x.dtype in _STEERED]
+        if self.has_steps:  # such an LSTM rounds its state at each of them
+            self.inner += [state for x in self.inner if x.dim() == 4 and x.size(1) < 3 for state in x.flatten(0, 1)]
+        return results[0] if self.count == 1 else tuple(results[: self.count])
 
     def _to_numpy(self, value: Any, type: Any, name: str) -> Any:
         if type.HasField("optional_type"):
@@ -85,4 +110,6 @@ class OnnxModel(nn.Module):
         return getattr(torch, re.sub(r"int[24]$", "int8", dtype.name).replace("float4_e2m1fn", "float8_e4m3fn"))
 
     def loaded(self) -> Loaded:
-        return Loaded(self, has_views=False)
+        return Loaded(
+            self, attributes=lambda _: iter(()), has_views=False, noise="fixed" * self.draws, inner=lambda: self.inner
+        )

@@ -12,7 +12,7 @@ from contextlib import suppress
 from onnx import GraphProto, NodeProto
 from torch import nn
 
-from unjit.converter.sources.onnx.file import all_nodes
+from unjit.converter.sources.onnx.structure import all_nodes
 from unjit.converter.sources.onnx.terms import Path
 
 _DEEPEST = 32
@@ -75,7 +75,7 @@ class Scopes:
 
 def calls_in_name(name: str) -> list[Path] | None:
     """The calls that lead to `/layer1/layer1.0/conv1/Conv`. An item of a container repeats the container's name."""
-    if "/" not in name:
+    if not name.startswith("/"):  # TensorFlow's names have slashes too, but a scope for every op
         return None
     calls: list[Path] = []
     path: Path = ()

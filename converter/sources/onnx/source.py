@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shlex
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
@@ -15,10 +16,11 @@ from unjit.converter.errors import UnsupportedError
 from unjit.converter.inputs.specs import TensorSpec
 from unjit.converter.sources.interface import Parameter, Signature
 from unjit.converter.sources.loaded import Loaded
-from unjit.converter.sources.onnx.file import nodes_of, read_model, read_structure, require_valid
-from unjit.converter.sources.onnx.ops import RANDOM
+from unjit.converter.sources.onnx.file import read_model, read_structure, require_valid
 from unjit.converter.sources.onnx.program import inputs_of, parameter_names, read_program
+from unjit.converter.sources.onnx.rewriting import STAGES
 from unjit.converter.sources.onnx.running import OnnxModel
+from unjit.converter.sources.onnx.structure import nodes_of
 from unjit.converter.sources.onnx.terms import DTYPES, Term
 from unjit.converter.values import error_line
 from unjit.passes.ir import Program
@@ -34,7 +36,7 @@ class OnnxSource:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.libraries: list[str] = []
-        model = read_structure(path)
+        model, _ = read_structure(path)
         inputs, names = inputs_of(model.graph), parameter_names(model.graph)
         results = [_annotation(info.type) for info in model.graph.output]
         self.methods = {
@@ -46,31 +48,33 @@ class OnnxSource:
         }
         specs = tuple(_spec(Term(info.type)) for info in inputs)
         self.recorded_inputs: dict[str, tuple[Any, ...]] = {"forward": specs} if all(specs) else {}
+        self.declared = [tuple(Term(info.type).dims) for info in inputs] if self.recorded_inputs else None
+        self.left_out: dict[str, str] = {}
         self.declared_inputs = [_declared(name, Term(info.type)) for name, info in zip(names, inputs, strict=True)]
         self.port_names: tuple[list[str], list[str]] | None = _port_names(model.graph)
         self.free_axes: frozenset[tuple[int, int]] | None = _free_axes([Term(info.type) for info in inputs])
         self.ops = Counter(f"{node.domain or 'onnx'}::{node.op_type}" for node in nodes_of(model))
         self.opset = max((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=0)
 
-    @property
-    def executors(self) -> Sequence[str]:
-        return (self._executor,)
-
     @cached_property
-    def _executor(self) -> str:
-        return self._runnable.executor
+    def executors(self) -> Sequence[str]:
+        """The later ones show their inner values, for a model that amplifies a last bit."""
+        first = self._runnable.executor
+        return (first, *(f"{first} at the {stage}" for stage in STAGES if first == "onnxruntime"))
 
     @cached_property
     def _runnable(self) -> OnnxModel:
-        advice = "Convert it with --no-verify, and check the result in another way."
-        if drawn := [op for op in self.ops if op.removeprefix("onnx::") in RANDOM]:
-            reason = f"it draws random numbers ({', '.join(drawn)}), and no ONNX runtime draws torch's"
-            raise UnsupportedError(f"{self.path} cannot be verified: {reason}", advice)
+        return self._opened("")
+
+    def _opened(self, stage: str) -> OnnxModel:
         try:
-            return OnnxModel(self.path)
+            return OnnxModel(self.path, stage)
         except Exception as error:  # neither runtime has one class for its refusals
-            reason = "neither onnxruntime nor ONNX's reference evaluator can run it"
-            raise UnsupportedError(f"{self.path} cannot be verified: {reason}", self.explain(error), advice) from error
+            raise UnsupportedError(
+                f"{self.path} cannot be verified: neither onnxruntime nor ONNX's reference evaluator can run it",
+                self.explain(error),
+                f"For unverified Python: {shlex.join(['unjit', 'convert', str(self.path), '--no-verify'])}",
+            ) from error
 
     def program(self) -> Program:
         try:
@@ -80,7 +84,8 @@ class OnnxSource:
             raise
 
     def load(self, executor: str) -> Loaded:
-        model = self._runnable
+        stage = executor.partition(" at the ")[2]
+        model = self._opened(stage) if stage else self._runnable
         self.release()
         return model.loaded()
 

@@ -13,6 +13,7 @@ import torch
 from onnx import TensorProto, TypeProto, helper, numpy_helper
 from torch import Tensor
 
+from unjit.converter.errors import InputError
 from unjit.passes.ir import Arg
 from unjit.passes.ir.types import TENSOR, Type, list_of
 
@@ -146,6 +147,10 @@ class Term:
         return cls(tensor_type(element or ELEMENTS[const.dtype], const.shape), None, const, items, name=name)
 
     @classmethod
+    def whole(cls, number: int) -> Term:
+        return cls.of(torch.tensor(number))
+
+    @classmethod
     def stored(cls, tensor: TensorProto, name: str = "") -> Term:
         dtype_of(tensor.data_type)
         return cls.of(from_array(numpy_helper.to_array(tensor)), tensor.data_type, name)
@@ -221,9 +226,16 @@ class Node:
         return Term(self.types[0])
 
     def __getitem__(self, index: int) -> Term:
-        term = self.inputs[index]
-        assert term is not None, "the schema requires this input"
+        if (term := self.optional(index)) is None:
+            raise InputError(f"the model is not valid ONNX: a {self.op_type} lacks its input {index + 1}")
         return term
+
+    def required(self, name: str) -> int:
+        if not isinstance(value := self.attributes.get(name), int) or (
+            value < 1 and name not in ("axis", "quant_type")
+        ):
+            raise InputError(f"the model is not valid ONNX: a {self.op_type} lacks a sound {name}")
+        return value
 
     def optional(self, index: int) -> Term | None:
         return self.inputs[index] if index < len(self.inputs) else None

@@ -28,7 +28,8 @@ class Linker:
     def __init__(self, root: Placed, definitions: Definitions) -> None:
         self.definitions = definitions
         self.functions: dict[str, Method] = {}
-        self.obstacles: list[tuple[str, Module | None]] = []
+        self.obstacles: list[tuple[str, Method]] = []
+        self.current: Method | None = None  # that is being read
         self._methods: dict[Any, tuple[Method, list[Arg] | None]] = {}
         self._constants: dict[Any, Attribute] = {}
         self._modes: dict[Module, Attribute] = {}
@@ -97,12 +98,16 @@ class Linker:
 
     def _define(self, method: Method, function: Any, args: Sequence[Arg] | None = None) -> None:
         scope = method.owner if isinstance(method.owner, Module) else None
-        result = GraphReader(self, scope, method.body).read(
-            function.graph, method.body.params if args is None else args
-        )
+        outer, self.current = self.current, method
+        try:
+            result = GraphReader(self, scope, method.body).read(
+                function.graph, method.body.params if args is None else args
+            )
+        finally:
+            self.current = outer
         if isinstance(result, Placed):
-            raise ObstacleError("a module used as a result")
-        method.body.results = [result]
+            self.obstacles.append(("a module used as a result", method))
+        method.body.results = [None if isinstance(result, Placed) else result]
 
     def read_method(self, owner: Placed, name: str, fixed: dict[int, Arg] | None = None) -> Method:
         """`fixed` gives the arguments that are known while reading, by position. They get no parameter."""

@@ -72,7 +72,8 @@ class GraphReader:
 
     def refuse(self, node: Any, construct: str) -> list[Arg]:
         """Note the obstacle and read on, so that the user hears of all at once."""
-        self.linker.obstacles.append((construct, self.scope))
+        assert self.linker.current
+        self.linker.obstacles.append((construct, self.linker.current))
         return list(self.add("prim::Uninitialized", {}, self.types(node)))
 
     def bind(self, values: Any, args: Sequence[Arg]) -> None:

@@ -96,6 +96,8 @@ class _LayerSpecialiser(_Specialiser):
             raise _NotStraightError
         if isinstance(value, torch.ScriptObject):
             return value
+        if isinstance(value, list) and any(isinstance(item, torch.Tensor) for item in value):
+            return tuple(_parameter_that_is(item, owner.module) for item in value)  # an early LSTM's `_flat_weights`
         return tuple(value) if isinstance(value, list) else self.literal(value, *self.types(node))
 
     def branch(self, node: Any, condition: Arg) -> Sequence[Arg]:
@@ -106,6 +108,13 @@ class _LayerSpecialiser(_Specialiser):
             elif not node.outputsSize() and not any(map(_writes, _nested(node))):
                 return []
         return super().branch(node, condition)
+
+
+def _parameter_that_is(tensor: Any, module: Module) -> Attribute:
+    for attribute in module.attributes.values() if isinstance(tensor, torch.Tensor) else ():
+        if attribute.role == "parameter" and attribute.value.is_set_to(tensor):
+            return attribute
+    raise _NotStraightError
 
 
 def _nested(node: Any) -> list[Any]:

@@ -17,7 +17,7 @@ from unjit.converter.sources.torchscript.sharing import restore_sharing
 from unjit.converter.sources.torchscript.text import unlike_python
 from unjit.converter.sources.torchscript.tree import Placed, read_tree, walk
 from unjit.converter.sources.torchscript.unit import Unit
-from unjit.passes.ir import Attribute, Module, Op, Program
+from unjit.passes.ir import Attribute, Method, Module, Op, Program
 from unjit.passes.ir.types import ANY, TENSOR
 
 # What no trace contains.
@@ -37,33 +37,60 @@ _SCRIPTED_KINDS = {
 }
 
 
-def read_program(script: Any, unit: Unit) -> Program:
-    """Runs none of the model's code, and shares its tensors. Raises `UnsupportedError` with every obstacle."""
+def read_program(script: Any, unit: Unit, left_out: dict[str, str]) -> Program:
+    """Runs none of the model's code, and shares its tensors. Raises `UnsupportedError` with every obstacle.
+
+    A method that the main one does not need may have obstacles. It is then noted in `left_out`.
+    """
     root = Placed(script._c, read_tree(script._c))
     linker = Linker(root, Definitions(unit))
     for placed in () if read_root_layer(linker, root) else walk(root):
         for name in _public_methods(placed):
             linker.public_method(placed, name)
     if root.script._get_forward_hooks() or root.script._get_forward_pre_hooks():
-        linker.obstacles.append(("a forward hook", root.module))
-    _refuse(linker.obstacles)
+        raise UnsupportedError.listing([("a forward hook", _where(root.module))])
     program = Program(root.module, list(linker.functions.values()), list(linker.definitions.classes.values()))
+    _leave_out(program, linker.obstacles, left_out)
     program.traced = not program.functions and not any(
         _is_scripted(op) for method in program.methods() for op in method.walk()
     )
     if not program.traced:
         restore_enums(program)
         restore_sharing(program, linker.are_one_object)
-    _refuse(list(unlike_python(program)))
+    _leave_out(program, list(unlike_python(program)), left_out)
     if not root.script.hasattr("training"):
         restore_frozen_layers(root.module)
     _keep_plain_data(root, unit)
     return program
 
 
-def _refuse(obstacles: list[tuple[str, Module | None]]) -> None:
-    if obstacles:
-        raise UnsupportedError.listing([(construct, _where(module)) for construct, module in obstacles])
+def _leave_out(program: Program, obstacles: list[tuple[str, Method]], left_out: dict[str, str]) -> None:
+    """Remove the methods that have an obstacle, and those that call such."""
+    if not obstacles:
+        return
+    calls = {method: {op.callee for op in method.walk("prim::Call")} for method in program.methods()}
+
+    def met_by(*methods: Method) -> list[tuple[str, Method]]:
+        reached, pending = set(methods), list(methods)
+        while pending:
+            pending += (new := calls.get(pending.pop(), set()) - reached)
+            reached |= new
+        return [(construct, method) for construct, method in obstacles if method in reached]
+
+    public = [method for name, method in program.root.methods.items() if not name.startswith("_")]
+    implicit = [method for method in calls if method.name.startswith("__")]  # as `sorted` calls `__lt__`
+    if fatal := met_by(*public[:1], *implicit):
+        raise UnsupportedError.listing([(construct, _where(method.owner)) for construct, method in fatal])
+    for method, found in [(method, met_by(method)) for method in calls]:
+        if not found:
+            continue
+        method.body.clear()
+        if method.owner is None:
+            program.functions.remove(method)
+        else:
+            del method.owner.methods[method.name]
+            if not method.name.startswith("_"):
+                left_out[repr(method)] = found[0][0]
 
 
 def _is_scripted(op: Op) -> bool:
@@ -100,5 +127,7 @@ def _public_methods(placed: Placed) -> list[str]:
     return sorted((name for name in names if not is_traced_call(placed, name)), key=lambda name: name != "forward")
 
 
-def _where(module: Module | None) -> str:
-    return "a function" if module is None else f"{module.path or 'the model'} ({module.short_class_name})"
+def _where(module: object) -> str:
+    return (
+        "a function" if not isinstance(module, Module) else f"{module.path or 'the model'} ({module.short_class_name})"
+    )

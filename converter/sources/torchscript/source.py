@@ -29,9 +29,11 @@ class TorchScriptSource:
     shares_kernels = True
     port_names: tuple[list[str], list[str]] | None = None
     free_axes: frozenset[tuple[int, int]] | None = None
+    declared: list[tuple[int | str | None, ...]] | None = None
 
     def __init__(self, path: Path, libraries: Sequence[str] = ()) -> None:
         self.path = path
+        self.left_out: dict[str, str] = {}
         self.archive = Archive.open(path)
         ops = self.archive.ops()
         self.libraries = load_libraries(ops, libraries)
@@ -48,7 +50,9 @@ class TorchScriptSource:
 
     def program(self) -> Program:
         script = self._script()
-        return read_program(script.module, Unit(script.unit, self.path))
+        program = read_program(script.module, Unit(script.unit, self.path), self.left_out)
+        self.methods = {name: signature for name, signature in self.methods.items() if name not in self.left_out}
+        return program
 
     def load(self, executor: str) -> Loaded:
         script = self._script()

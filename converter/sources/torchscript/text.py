@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from unjit.passes.ir import Arg, Block, Method, Module, Op, Program, Value, is_literal, leaves
+from unjit.passes.ir import Arg, Block, Method, Op, Program, Value, is_literal, leaves
 from unjit.passes.ir.traits import base_of
 from unjit.passes.ir.types import BOOL, INT, Type
 
@@ -17,15 +17,14 @@ _TESTS = ("aten::gt.int", "aten::eq.int", "aten::ne.int")
 _ANNOUNCERS = ("prim::RaiseException", "prim::Print", "aten::warn")
 
 
-def unlike_python(program: Program) -> Iterator[tuple[str, Module | None]]:
-    """The obstacles, each with its module."""
+def unlike_python(program: Program) -> Iterator[tuple[str, Method]]:
+    """The obstacles, each with its method."""
     for method in program.methods():
-        owner = method.owner if isinstance(method.owner, Module) else None
         for op in method.walk(*_FORMATTERS, "aten::hash.generic"):
             if op.kind not in _FORMATTERS:
-                yield "hash()", owner
+                yield "hash()", method
             elif (culprit := _culprit(op)) and not _is_message(op.result, set()):
-                yield f"{culprit} ({op.kind})", owner
+                yield f"{culprit} ({op.kind})", method
 
 
 def _culprit(op: Op) -> str | None:

@@ -93,7 +93,7 @@ def write(tmp_path, imported):
         torch.jit.save(module, buffer := io.BytesIO())
         (path := folder / "source.pt").write_bytes(buffer.getvalue())
         script = Script(path)
-        program = read_program(script.module, Unit(script.unit, path))
+        program = read_program(script.module, Unit(script.unit, path), {})
         optimize(program, level=level, examples=calls[:1])
         emitted = emit(program)
         (folder / "model.py").write_text(emitted.code)

@@ -33,4 +33,3 @@ RULES: dict[str, Rule] = {
     **sequences.RULES,
     **windows.RULES,
 }
-RANDOM = frozenset(creation.RANDOM_RULES)

@@ -51,7 +51,7 @@ def _range(b: Builder, n: Node) -> Arg:
     start, end, step = map(known_number, n.operands)
     is_forward = not isinstance(step, Value) and (step or 0) > 0 and start == 0 and end is not None
     if dtype.is_floating_point or not is_forward or not b.is_non_negative(end):
-        return b.call(steps_between, *(b.numbers(term)[0] for term in n.operands), dtype)
+        return b.call(steps_between, *map(b.number, n.operands), dtype)
     given = None if dtype == torch.int64 else dtype
     return b.op("arange", end, dtype=given) if step == 1 else b.op("arange.start_step", 0, end, step, dtype=given)
 
@@ -74,16 +74,13 @@ def _multinomial(b: Builder, n: Node) -> Arg:
     return b.cast(b.op("multinomial", b.op("softmax.int", n.x, -1), n.get("sample_size"), True), n.result.dtype)
 
 
-RANDOM_RULES: dict[str, Rule] = {
+RULES: dict[str, Rule] = {
     "Bernoulli": lambda b, n: b.cast(b.op("bernoulli", n.x), n.result.dtype),
     "Multinomial": _multinomial,
     "RandomNormal": partial(_random, "randn"),
     "RandomNormalLike": partial(_random, "randn"),
     "RandomUniform": partial(_random, "rand"),
     "RandomUniformLike": partial(_random, "rand"),
-}
-RULES: dict[str, Rule] = {
-    **RANDOM_RULES,
     "Constant": _constant,
     "ConstantOfShape": _constant_of_shape,
     "EyeLike": _eye_like,

@@ -109,6 +109,13 @@ def _where(b: Builder, n: Node) -> Arg:
     if first.dtype in (torch.float32, torch.int64) and all(type(each) in (int, float) for each in numbers):
         return b.op("where.Scalar", condition, *numbers)
     if (number := scalar(first, second)) is not None:
+        if (
+            second.shape
+            and None not in second.shape
+            and n.result.shape == second.shape
+            and second.dtype == torch.float32
+        ):
+            return b.op("masked_fill.Scalar", second, condition, number)
         return b.op("where.ScalarSelf", condition, number, second)
     if (number := scalar(second, first)) is not None:
         return b.op("where.ScalarOther", condition, first, number)

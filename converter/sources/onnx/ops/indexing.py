@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from unjit.converter.runtime import onnx_indexing as support
+from unjit.converter.runtime.onnx_movement import gather_along
 from unjit.converter.sources.onnx.builder import Builder, Rule, known_number, require
 from unjit.converter.sources.onnx.ops.elementwise import in_int64
 from unjit.converter.sources.onnx.terms import Node, Term
@@ -22,6 +23,8 @@ def _gather(b: Builder, n: Node) -> Arg:
     is_table = x.is_weight and x.rank == 2 and (x.name.endswith("weight") or "emb" in x.name.lower())
     if axis == 0 and is_table and not _has_negatives(index):
         return b.op("embedding", x, index)
+    if axis < 0 and x.shape is None:
+        return b.call(gather_along, x, index, axis)
     return b.op("index.Tensor", x, (*[None] * (axis if axis >= 0 else axis + x.rank), index))
 
 

@@ -58,6 +58,9 @@ def _is_factor(b: Builder, size: Arg, x: Term) -> bool:
 
 def _flatten(b: Builder, n: Node) -> Arg:
     axis = n.get("axis")
+    if n.x.shape is None:
+        n.refine([None, None])
+        return b.call(support.flatten_at, n.x, axis)
     if axis == 1 and n.x.rank > 1:
         return b.op("flatten.using_ints", n.x, 1)
     sizes = [b.size(n.x, each) for each in range(n.x.rank)]
@@ -81,7 +84,7 @@ def _unsqueeze(b: Builder, n: Node) -> Arg:
     if given.numel is not None and n.x.shape is not None:
         n.refine([None] * (n.x.rank + given.numel))
     axes = literals(given)
-    if axes is None:
+    if axes is None or (n.x.shape is None and min(axes, default=0) < 0 <= max(axes, default=0)):
         return b.call(support.unsqueeze_all, n.x, b.listed(given))
     x: Arg = n.x
     # Those that count from the start go in first to last, and those that count from the end last to first.
@@ -92,6 +95,8 @@ def _unsqueeze(b: Builder, n: Node) -> Arg:
 
 
 def _transpose(b: Builder, n: Node) -> Arg:
+    if not n.get("perm") and n.x.shape is None:
+        return b.call(support.reverse_axes, n.x)
     order = n.get("perm") or tuple(reversed(range(n.x.rank)))
     n.refine([None] * len(order))
     moved = [axis for axis, source in enumerate(order) if axis != source]

@@ -10,8 +10,9 @@ import torch
 from unjit.converter.runtime.onnx_signals import dft, stft
 from unjit.converter.sources.onnx.builder import Builder, Rule, require
 from unjit.converter.sources.onnx.ops.elementwise import in_int64
-from unjit.converter.sources.onnx.terms import Node
+from unjit.converter.sources.onnx.terms import Node, reshaped
 from unjit.passes.ir import Arg
+from unjit.passes.ir.types import INT, list_of
 
 # What is done to each element, the reduction, and what is done to its result.
 _REDUCTIONS = {
@@ -42,6 +43,14 @@ def _reduce(before: str | None, name: str, after: str | None, b: Builder, n: Nod
         x = b.cast(x, torch.float32)
     if not axes and not keeps and name in _OVER_ALL and not n.get("noop_with_empty_axes") and n.x.numel != 0:
         x = b.op(_OVER_ALL[name], x)
+    elif not axes and n.x.shape is None and name in _OVER_ALL and not n.get("noop_with_empty_axes"):
+        ones = b.op(
+            "mul.left_t",
+            b.prim("ListConstruct", [list_of(INT)], items=(1,))[0],
+            b.op("dim", x, type=INT),
+            type=list_of(INT),
+        )
+        x = b.op("reshape", b.op(_OVER_ALL[name], x), ones)
     elif axes or not n.get("noop_with_empty_axes"):
         axes = axes or tuple(range(n.x.rank))
         if n.x.shape:
@@ -119,6 +128,8 @@ def _stft(b: Builder, n: Node) -> Arg:
     window, length = n.optional(2), n.optional(3)
     require(window or length, "with neither a window nor a frame length")
     size = b.number(length) if length else b.size(n[2], 0)
+    bins = (size // 2 + 1 if n.get("onesided") else size) if isinstance(size, int) else None
+    n.types[0] = reshaped(n.types[0], [(n.x.shape or [None])[0], None, bins, 2])  # inference takes only three axes
     return b.call(stft, n.x, size, b.number(n[1]), window, bool(n.get("onesided")))
 
 

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 
 from unjit.converter.runtime import onnx_windows as support
+from unjit.converter.runtime.onnx_movement import pool_whole
 from unjit.converter.sources.onnx.builder import Builder, Rule, require
 from unjit.converter.sources.onnx.ops.movement import torch_pads
 from unjit.converter.sources.onnx.terms import Node, reshaped
@@ -135,10 +136,18 @@ def _average_pool(b: Builder, n: Node) -> Arg:
 
 
 def _global_average_pool(b: Builder, n: Node) -> Arg:
+    if n.x.shape is None:
+        return b.call(pool_whole, n.x, takes_most=False)
     rank = n.x.rank - 2
     if 1 <= rank <= 3:
         return b.op(f"adaptive_avg_pool{rank}d", n.x, (1,) * rank)
     return b.op("mean.dim", n.x, tuple(range(2, n.x.rank)), True) if rank > 0 else n.x
+
+
+def _global_max_pool(b: Builder, n: Node) -> Arg:
+    if n.x.shape is None:
+        return b.call(pool_whole, n.x, takes_most=True)
+    return b.op("amax", n.x, tuple(range(2, n.x.rank)), True) if n.x.rank > 2 else n.x
 
 
 def _col2im(b: Builder, n: Node) -> Arg:
@@ -155,6 +164,6 @@ RULES: dict[str, Rule] = {
     "Conv": _conv,
     "ConvTranspose": _conv_transpose,
     "GlobalAveragePool": _global_average_pool,
-    "GlobalMaxPool": lambda b, n: b.op("amax", n.x, tuple(range(2, n.x.rank)), True) if n.x.rank > 2 else n.x,
+    "GlobalMaxPool": _global_max_pool,
     "MaxPool": _max_pool,
 }

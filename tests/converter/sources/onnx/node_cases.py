@@ -25,10 +25,10 @@ from unjit.converter.build import build
 from unjit.converter.errors import UnsupportedError
 from unjit.converter.inputs.calls import Example
 from unjit.converter.results import Options
-from unjit.converter.sources.onnx.file import nodes_of
-from unjit.converter.sources.onnx.ops import RANDOM
 from unjit.converter.sources.onnx.program import read_program
+from unjit.converter.sources.onnx.rewriting import RANDOM
 from unjit.converter.sources.onnx.running import OnnxModel
+from unjit.converter.sources.onnx.structure import nodes_of
 from unjit.converter.sources.onnx.terms import from_array
 from unjit.converter.values import Call
 from unjit.converter.verify.comparison import Comparison, Tolerance

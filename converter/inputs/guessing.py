@@ -1,0 +1,60 @@
+"""Find an input that a model takes, where nobody gave one. Its layers suggest some, and the source itself is asked."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import shlex
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from unjit.converter.inputs.calls import Example, made_up, with_recorded
+from unjit.converter.inputs.candidates import for_shapes, for_types, specs_in
+from unjit.converter.inputs.hints import Hints
+from unjit.converter.sources.interface import Signature, Source
+from unjit.converter.values import is_ordinary, tensors
+from unjit.converter.verify.observing import Subject
+from unjit.passes.ir import Program
+
+_MOST_TRIES, _MOST_SECONDS, _MOST_ELEMENTS = 600, 30, 2**24
+_MOST_POOR = 4  # calls that give nothing or NaN, after which one of them has to do
+
+
+def with_assumed(source: Source, program: Program, given: list[Example], *, may_run: bool = True) -> list[Example]:
+    """Add the calls that the file records, or else one for the main method that it is found to take."""
+    shapes, signature = source.declared, next(iter(source.methods.values()), None)
+    examples = with_recorded(source, program, given) if shapes is None else given
+    if examples or signature is None or (shapes is None and not (may_run and signature.required)):
+        return examples
+    hints = Hints.of(program.root.methods[signature.name])
+    if shapes is None:
+        guesses = for_types(signature, hints)
+    else:
+        guesses = for_shapes(signature, shapes, source.recorded_inputs[signature.name], hints)
+    if shapes is not None and all(isinstance(size, int) for shape in shapes for size in shape):
+        return [replace(_example(signature, next(guesses)), assumed="")]
+    small = (args for args in guesses if sum(math.prod(spec.shape) for spec in specs_in(args)) <= _MOST_ELEMENTS)
+    candidates = (_example(signature, args) for args in itertools.islice(small, _MOST_TRIES))
+    return list(itertools.islice(_accepted(source, candidates) if may_run else candidates, 1))
+
+
+def _example(signature: Signature, args: Sequence[Any]) -> Example:
+    words = [";".join(map(str, arg)) if isinstance(arg, list | tuple) else str(arg) for arg in args]
+    flags = shlex.join(word for each in words for word in ("--input", each))
+    return replace(made_up(signature, args, f"the input made from {flags}", {}), assumed=flags)
+
+
+def _accepted(source: Source, candidates: Iterator[Example]) -> list[Example]:
+    """The first that gives sound results, or else those that give any."""
+    source.release()  # the program shares the tensors that are loaded now, and a call may change them
+    subject, ends = Subject(source.load(source.executors[0])), time.monotonic() + _MOST_SECONDS
+    poor: list[Example] = []
+    for example in itertools.takewhile(lambda _: time.monotonic() < ends and len(poor) < _MOST_POOR, candidates):
+        for call in filter(None, (example.call, example.tame)):
+            if (seen := subject.run(call)).raised is None:
+                if all(x.numel() and not x.isnan().any() for x in tensors(seen.result) if is_ordinary(x)):
+                    return [example]
+                poor.append(example)
+    return poor

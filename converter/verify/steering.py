@@ -1,0 +1,88 @@
+"""Two aids for a model that cannot follow its source through a whole call: fixed noise, and the source's own values."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from unjit.converter.values import dtype_name, is_ordinary
+from unjit.converter.verify.comparison import RTOL, Comparison, Tolerance
+
+_DRAWS = {"rand": "uniform", "rand_like": "uniform", "randn": "normal", "randn_like": "normal"}
+_SAMPLED = 32  # elements by which a tensor is told from most others
+
+
+@functools.cache
+def noise_table(kind: str) -> Tensor:
+    """Evenly spread quantiles, in a scrambled order that is the same on every machine."""
+    shares = ((torch.arange(4099) ** 3 * 1237 + 1500) % 4099 + 0.5).double() / 4099
+    return (torch.special.ndtri(shares) if kind == "normal" else shares).float()
+
+
+def _noise_like(x: Tensor, kind: str) -> Tensor:
+    table = noise_table(kind)
+    return table[torch.arange(x.numel()) % len(table)].view(x.shape).to(x.dtype)
+
+
+class FixedNoise(TorchFunctionMode):
+    """Each draw takes its numbers from a table, as `fix_noise` makes an ONNX file do."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = function(*args, **kwargs or {}), getattr(function, "__name__", "")
+        if name == "bernoulli" and len(args) == 1:
+            return (_noise_like(args[0], "uniform") < args[0]).to(result.dtype)
+        if name == "multinomial":
+            bounds = (args[0] / args[0].sum(-1, keepdim=True)).cumsum(-1)
+            return (bounds[..., None, :] < _noise_like(result.to(bounds.dtype), "uniform")[..., None]).sum(-1)
+        return _noise_like(result, _DRAWS[name]) if name in _DRAWS else result
+
+
+class Steering(TorchFunctionMode):
+    """Wherever an op gives nearly one of these tensors, the model goes on with that tensor.
+
+    So a last bit is not amplified by the layers behind it. A result that is beyond the tolerance is left as it is.
+    """
+
+    def __init__(self, inner: Sequence[Tensor]) -> None:
+        super().__init__()
+        self._alike: dict[tuple[torch.Size, torch.dtype], list[Tensor]] = defaultdict(list)
+        for x in inner:
+            self._alike[x.shape, x.dtype].append(x)
+        self._samples = {key: torch.stack(list(map(_sampled, own))) for key, own in self._alike.items()}
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        if isinstance(result, Tensor) and is_ordinary(result) and (result.shape, result.dtype) in self._alike:
+            theirs = self._nearest(result)
+            if not torch.equal(result, theirs) and _is_near(result, theirs):
+                return torch.empty_like(result).copy_(theirs)
+        return result
+
+    def _nearest(self, x: Tensor) -> Tensor:
+        key = x.shape, x.dtype
+        order = (self._samples[key] - _sampled(x)).abs().amax(1).argsort(stable=True)
+        likely = [self._alike[key][at] for at in order[:4].tolist()]
+        return min(likely, key=lambda theirs: float(_distances(x, theirs).sum()))
+
+
+def _sampled(x: Tensor) -> Tensor:
+    return x.flatten()[:: x.numel() // _SAMPLED + 1].float().nan_to_num(0, 0, 0)
+
+
+def _distances(ours: Tensor, theirs: Tensor) -> Tensor:
+    return (ours.double() - theirs.double()).abs().nan_to_num(0)
+
+
+def _is_near(ours: Tensor, theirs: Tensor) -> bool:
+    """Of quantized numbers, one in a hundred may have been rounded the other way."""
+    distances = _distances(ours, theirs)
+    if not ours.is_floating_point():
+        return bool(distances.max() <= 1 and distances.sum() <= 1 + ours.numel() / 100)
+    most = RTOL.get(dtype_name(ours.dtype), 0) * theirs.double().nan_to_num(0, 0, 0).abs().max()
+    return bool(distances.max() <= most) and not Comparison(Tolerance()).compare(ours, theirs, "").differences
