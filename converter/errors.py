@@ -53,7 +53,9 @@ class MismatchError(UnjitError):
 
     def __init__(self, conversion: Conversion) -> None:
         differences = conversion.verdict.differences if conversion.verdict else []
-        super().__init__(f"the result in {conversion.folder} differs from {conversion.source}", *differences)
+        super().__init__(
+            f"the result in {conversion.folder} differs from {conversion.source}", *differences, *conversion.advice
+        )
         self.conversion = conversion
 
 

@@ -82,6 +82,7 @@ class Conversion:
     notes: list[str] = field(default_factory=list)
     targets: list[TargetResult] = field(default_factory=list)
     kept: list[TargetResult] = field(default_factory=list)  # from an earlier conversion into the same folder
+    advice: list[str] = field(default_factory=list)  # what to do next, if the results differ
     assumed: str = ""  # the `--input` options of the call that unjit thought of, if none was given
     stores_examples: bool = False  # reference.pt and the targets' raw files hold values that the user gave
     seconds: float = 0.0

@@ -118,9 +118,8 @@ def _against_source(
         recording = record_source(source, calls, second_size=not report.options.static)
     else:
         recording = reference.record_afresh(lambda: source.load(source.executors[0]))
-        if not recording and source.executors[1:] == ("optimising",):
-            source.executors = source.executors[1:]
-            recording = reference.record_afresh(lambda: source.load("optimising"))
+        if not recording and source.drop_first_executor():
+            recording = reference.record_afresh(lambda: source.load(source.executors[0]))
         if not recording:
             raise InputError(f"{path} rejects all the calls recorded in {folder}", "Is it the right file?")
     progress("Verifying")

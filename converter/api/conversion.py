@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from unjit.converter.api.advice import after_a_difference, program_of
 from unjit.converter.api.earlier import keep_targets
 from unjit.converter.api.wishes import Wish, require_choice, target_names
 from unjit.converter.build import Build, build
@@ -86,13 +87,14 @@ def convert(
         source = open_source(path, options.libraries)
         destination.check()
         source_hash = background.submit(sha256, path)
-        program = source.program()
+        program = program_of(source)
         calls = given_examples(source, inputs, examples, progress)
         calls = with_assumed(source, program, calls, may_run=bool(verify or static or to))
         calls = with_second_size(source, calls, inputs2)
         if verify or static or to:
             require_examples(source, calls, ["convert", str(path)])
         wish.require_examples(calls)
+        given = {"-o": [output] * (output is not None), "--input": inputs, "--input2": inputs2, "--example": examples}
         with destination.staging() as scratch:
             made = build(program, options, calls, scratch, progress)  # before the source runs, which may change it
             del program
@@ -106,16 +108,12 @@ def convert(
             if conversion.verdict is not None and not conversion.verdict:
                 destination = destination.for_failure()
                 conversion.folder = destination.path
+                command = Wish(()).command(source, options, given, force=force)
+                conversion.advice = list(after_a_difference(conversion, calls, command))
             else:
                 recording = reference.recording
                 if to:
                     recording = recording or record_source(source, calls, second_size=not static)
-                    given = {
-                        "-o": [output] * (output is not None),
-                        "--input": inputs,
-                        "--input2": inputs2,
-                        "--example": examples,
-                    }
                     order = wish.order(source, calls, made.options, given, force=force)
                     conversion.targets = _targets(order, made.folder, recording, wish.names, verify, progress)
                 keep_targets(conversion, made.folder, source_hash.result(), recording, progress)

@@ -16,6 +16,7 @@ from unjit.converter.api.measure import measure, unpacked
 from unjit.converter.api.wishes import target_names
 from unjit.converter.errors import UnsupportedError
 from unjit.converter.inputs.calls import given_examples
+from unjit.converter.inputs.guessing import likeliest
 from unjit.converter.inputs.specs import TensorSpec
 from unjit.converter.limits import working_conditions
 from unjit.converter.progress import Progress, silent
@@ -85,10 +86,10 @@ def _inspect_onnx(path: Path, inputs: Sequence[Any], progress: Progress) -> Insp
         declared = {"forward": source.declared_inputs}
         found = Inspection(path, f"ONNX, opset {source.opset}", path.stat().st_size, [], declared, extra_files=[])
         with _noting_obstacles(found):
-            _examine(source, inputs, found, progress)
+            program = _examine(source, inputs, found, progress)
+            if not inputs:
+                _suggest_run(found, likeliest(source, program))
     found.ops = dict(source.ops.most_common())
-    if not inputs:
-        _suggest_run(found, source.recorded_inputs.get("forward", ()))
     return found
 
 
@@ -107,7 +108,7 @@ def _suggest_run(found: Inspection, args: Sequence[Any]) -> None:
         found.notes.append(f"Run it for shapes and FLOPs: {shlex.join(['unjit', 'inspect', str(found.path), *flags])}")
 
 
-def _examine(source: Source, inputs: Sequence[Any], found: Inspection, progress: Progress) -> None:
+def _examine(source: Source, inputs: Sequence[Any], found: Inspection, progress: Progress) -> Program:
     found.methods = list(map(str, source.methods.values()))
     program = source.program()
     ops = Counter(op.kind.partition(".")[0] for method in program.methods() for op in method.walk())
@@ -121,6 +122,10 @@ def _examine(source: Source, inputs: Sequence[Any], found: Inspection, progress:
         progress("Running the model")
         source.release()  # the program keeps the state as it was saved
         _add_measurements(source, program, inputs, summaries, found)
+    found.notes += [
+        f"The method {name} would be left out, since it has {why}." for name, why in source.left_out.items()
+    ]
+    return program
 
 
 def _add_measurements(

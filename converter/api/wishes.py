@@ -79,12 +79,12 @@ class Wish:
             Ends(self.until or None, [own.get(name, name) for name in self.fix], self._image),
             [each.call for each in examples],
         )
-        command = self._command(source, options, given, force=force)
+        command = self.command(source, options, given, force=force)
         return Order(
             source, calls, options, self.precision, self.opset, ends, [each.call for each in _real(examples)], command
         )
 
-    def _command(
+    def command(
         self, source: Source, options: Options, given: Mapping[str, Sequence[Any]], *, force: bool
     ) -> list[str]:
         valued = {

@@ -54,6 +54,7 @@ def of_conversion(result: Conversion) -> Iterator[Text]:
         yield Text(f"Check it again with: {shlex.join(['python', str(folder / 'check.py')])}")
     else:
         yield Text(f"The result is in {folder}/, for study only.")
+        yield from map(Text, result.advice)
 
 
 def of_target(target: TargetResult) -> Iterator[Text]:

@@ -24,7 +24,7 @@ from unjit.passes.ir import Program
 # A file, `METHOD=FILE`, the arguments of the main method, or the arguments of several methods by their names.
 GivenExample: TypeAlias = str | os.PathLike[str] | tuple[Any, ...] | Mapping[str, tuple[Any, ...]]
 
-_SUGGESTIONS = {"Tensor": "1x3x224x224", "List[Tensor]": "3x224x224", "int": "1", "float": "1.0", "bool": "true"}
+_SUGGESTIONS = {"Tensor": "SHAPE", "List[Tensor]": "SHAPE", "int": "NUMBER", "float": "NUMBER", "bool": "BOOL"}
 
 
 @dataclass
@@ -90,9 +90,8 @@ def require_examples(source: Source, examples: Sequence[Example], command: Seque
     if examples or not signature.required:
         return
     if all(parameter.type in _SUGGESTIONS for parameter in signature.required):
-        own = source.recorded_inputs.get(signature.name) or [_SUGGESTIONS[each.type] for each in signature.required]
-        flags = [word for spec in own for word in ("--input", str(spec))]
-        advice = "Give one --input per argument, with your own shapes and values"
+        flags = [word for parameter in signature.required for word in ("--input", _SUGGESTIONS[parameter.type])]
+        advice = "Give one --input per argument, where a shape is like 1x3x224x224"
     else:
         flags, advice = ["--example", "call.pt"], "Save a tuple of arguments with torch.save, and pass it"
     raise InputError(

@@ -28,16 +28,24 @@ def with_assumed(source: Source, program: Program, given: list[Example], *, may_
     examples = with_recorded(source, program, given) if shapes is None else given
     if examples or signature is None or (shapes is None and not (may_run and signature.required)):
         return examples
-    hints = Hints.of(program.root.methods[signature.name])
-    if shapes is None:
-        guesses = for_types(signature, hints)
-    else:
-        guesses = for_shapes(signature, shapes, source.recorded_inputs[signature.name], hints)
+    guesses = _guesses(source, program, signature)
     if shapes is not None and all(isinstance(size, int) for shape in shapes for size in shape):
         return [replace(_example(signature, next(guesses)), assumed="")]
     small = (args for args in guesses if sum(math.prod(spec.shape) for spec in specs_in(args)) <= _MOST_ELEMENTS)
     candidates = (_example(signature, args) for args in itertools.islice(small, _MOST_TRIES))
     return list(itertools.islice(_accepted(source, candidates) if may_run else candidates, 1))
+
+
+def likeliest(source: Source, program: Program) -> Sequence[Any]:
+    """Arguments for the main method, which nothing has tried."""
+    return next(_guesses(source, program, next(iter(source.methods.values()))), ())
+
+
+def _guesses(source: Source, program: Program, signature: Signature) -> Iterator[list[Any]]:
+    hints = Hints.of(program.root.methods[signature.name])
+    if source.declared is None:
+        return for_types(signature, hints)
+    return for_shapes(signature, source.declared, source.recorded_inputs[signature.name], hints)
 
 
 def _example(signature: Signature, args: Sequence[Any]) -> Example:

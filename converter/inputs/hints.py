@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -63,6 +63,12 @@ class Hints:
                 args = [x if isinstance(x := known.get(_key(a), a), Attribute) else reach(a) for a in op.args.values()]
                 known.update(zip(op.results, self._follow(op.callee.body, args, {}), strict=False))
                 continue
+            weight = op.operands and known.get(_key(op.operands[0]), op.operands[0])
+            if op.kind in ("aten::t", "aten::slice.Tensor") and isinstance(
+                weight, Attribute
+            ):  # as early traces have it
+                known[op.result] = replace(weight, value=weight.value.t()) if op.kind == "aten::t" else weight
+                continue
             own = reach(*op.args.values())
             inner = [each for nested in op.blocks for each in self._follow(nested, [own] * len(nested.params), known)]
             if traits.base_of(op.kind) in _COMPARISONS:
@@ -70,8 +76,8 @@ class Hints:
             if inner:
                 own = _merged([own, *inner])
             elif any("Tensor" in str(result.type) for result in op.results):
-                args = {name: stored(arg) for name, arg in op.args.items()}
-                own = self._through(op, args, own, {name: reach(arg).inputs for name, arg in op.args.items()})
+                settings = {name: stored(arg) for name, arg in op.args.items()}
+                own = self._through(op, settings, own, {name: reach(arg).inputs for name, arg in op.args.items()})
             known.update({x: own for x in op.results if "Tensor" in str(x.type)})
         return [reach(result) for result in block.results]
 

@@ -50,7 +50,13 @@ class Source(Protocol):
     free_axes: frozenset[tuple[int, int]] | None
     declared: list[tuple[int | str | None, ...]] | None  # their shapes, with a name or None for a free size
     left_out: dict[str, str]  # once the program is read: the methods that it lacks, and why
-    executors: Sequence[str]  # the ways to run it. Agreement with one is enough.
+
+    @property
+    def executors(self) -> Sequence[str]:
+        """The ways to run it. Agreement with one is enough."""
+
+    def drop_first_executor(self) -> bool:
+        """Go on without it, since it rejects a call. False if no other one could take that."""
 
     def program(self) -> Program:
         """The model as it was saved, in the IR."""

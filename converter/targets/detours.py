@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import shlex
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -41,20 +42,32 @@ def _works(target: Target, job: Job, **ends: Any) -> bool:
     return True
 
 
+def _command(job: Job, what: str, *more: str, to: str, until: str | None) -> str:
+    options = [*more, *(["--until", until] if until else []), "--to", to]
+    options += ["--opset", str(job.order.opset)] * bool(job.order.opset and to == "onnx")
+    words = list(job.order.command)
+    while "--static" in more and "--input2" in words:
+        del words[(at := words.index("--input2")) : at + 2]
+    return f"{what}: {shlex.join([*words, *options])}" if words else f"{what}, give: {shlex.join(options)}"
+
+
+def ending_before(job: Job, name: str, target: Target, module: str) -> Iterator[str]:
+    """A command for the part of the model that agrees."""
+    modules = job.modules_called_once()
+    before = [each for each in modules[: modules.index(module)] if not each.startswith(f"{module}.")]
+    if before and _works(target, job, until=before[-1]):
+        yield _command(
+            job, f"To end at the output of {before[-1]}, and do the rest in the app", to=name, until=before[-1]
+        )
+
+
 def ways_around(job: Job, name: str, target: Target, obstacles: Sequence[Obstacle]) -> Iterator[str]:
     """Commands that have been tried as far as writing the file."""
     if job.order.as_pnnx or name == "pnnx":
         return
     ends, first = job.order.ends, job.samples[0]
 
-    def command(what: str, *more: str, to: str = name, until: str | None = ends.until) -> str:
-        options = [*more, *(["--until", until] if until else []), "--to", to]
-        options += ["--opset", str(job.order.opset)] * bool(job.order.opset and to == "onnx")
-        words = list(job.order.command)
-        while "--static" in more and "--input2" in words:
-            del words[(at := words.index("--input2")) : at + 2]
-        return f"{what}: {shlex.join([*words, *options])}" if words else f"{what}, give: {shlex.join(options)}"
-
+    command = functools.partial(_command, job, to=name, until=ends.until)
     if all(obstacle.free for obstacle in obstacles) and varying(job.given_samples) and not job.order.options.static:
         fixed = Job(job.folder, job.recording, replace(job.order, options=replace(job.order.options, static=True)))
         if _works(target, fixed):

@@ -17,7 +17,7 @@ from unjit.converter.errors import InputError, NotInstalledError, UnsupportedErr
 from unjit.converter.progress import Progress, silent
 from unjit.converter.sources.interface import Source
 from unjit.converter.targets.app import write_app
-from unjit.converter.targets.detours import first_module_apart, ways_around
+from unjit.converter.targets.detours import ending_before, first_module_apart, ways_around
 from unjit.converter.targets.interface import RuntimeFailure, Target
 from unjit.converter.targets.job import Job
 from unjit.converter.targets.judging import judge
@@ -126,7 +126,10 @@ def _write(result: TargetResult, target: Target, job: Job, folder: Path, verify:
 def explained(refused: Refusal, job: Job, name: str, target: Target) -> UnsupportedError:
     error = refusal(job, name, refused.obstacles)
     job.order.progress(f"Looking for a way to {name}")
-    return UnsupportedError(error.message, *error.details, *ways_around(job, name, target, refused.obstacles))
+    ways = list(ways_around(job, name, target, refused.obstacles))
+    return UnsupportedError(
+        error.message, *error.details, *ways or ["Change those ops in the model, or try another target."]
+    )
 
 
 def _locate(result: TargetResult, target: Target, job: Job) -> None:
@@ -137,6 +140,11 @@ def _locate(result: TargetResult, target: Target, job: Job) -> None:
     result.parts_at = first_module_apart(job, result.name, target)
     if result.parts_at:
         result.problems.append(f"The first module whose output parts from model.py is {result.parts_at}.")
+        result.problems += ending_before(job, result.name, target, result.parts_at)
+    if not job.order.examples:
+        result.problems.append(
+            "The inputs were made up, and may be none that it is meant for. Give one with --example."
+        )
 
 
 def _compare_with_float32(result: TargetResult, facts: Calibration, target: Target, job: Job, folder: Path) -> None:

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
+from unjit.converter.sources.loaded import Loaded
 from unjit.converter.targets import TARGETS
 from unjit.converter.targets.app import Lines
 from unjit.converter.targets.calls import Sample
@@ -76,6 +77,7 @@ class Target:
     with_defaults: tuple[Runtime, str] | None = None
     # If it can draw random numbers: copies its files into an empty folder, with those of `FixedNoise` in their place.
     with_fixed_noise: Callable[[Path, Path], None] | None = None
+    showing: Callable[[Path], Loaded] | None = None  # opens the folder's files so that a call shows its inner values
 
 
 def named(name: str) -> Target:

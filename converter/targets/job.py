@@ -18,7 +18,7 @@ from unjit.converter.targets.results import Precision
 from unjit.converter.targets.weights import bytes_of
 from unjit.converter.values import Call, map_tensors, outline, refreshed, tensors
 from unjit.converter.verify.observing import Recording, Subject
-from unjit.converter.verify.sizes import stretched_to
+from unjit.converter.verify.sizes import stretched_to, with_fitting_lengths
 from unjit.passes.ir import Program
 from unjit.passes.lower import lower
 from unjit.passes.lower.ending import Ended, mark_end
@@ -174,7 +174,9 @@ class Job(Calls):
         """What the source gives at other sizes, if it takes them."""
         if shapes not in self._further:
             source, generator = self.order.source, torch.Generator().manual_seed(2)
-            inputs = map(stretched_to, self.samples[0].inputs, shapes)
+            inputs = with_fitting_lengths(
+                list(map(stretched_to, self.samples[0].inputs, shapes)), self.samples[0].inputs
+            )
             call = Call("forward", self.filled(refreshed(Call("forward", tuple(inputs)), generator).args))
             seen = Subject(source.load(source.executors[0])).run(call)
             found = self.samples_of([(call, seen)] * (seen.raised is None), list(self.initial_state.values()))

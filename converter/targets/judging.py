@@ -14,15 +14,17 @@ from torch.utils import _pytree as pytree
 
 from unjit.converter.errors import NotInstalledError
 from unjit.converter.progress import Progress
+from unjit.converter.sources.loaded import Loaded
 from unjit.converter.targets.calls import Calls, Sample
 from unjit.converter.targets.int8 import distance_of
 from unjit.converter.targets.interface import RuntimeFailure, Target, named
 from unjit.converter.targets.results import STATE_FILE, Defaults, TargetResult
 from unjit.converter.targets.running.shapes import free_sizes
 from unjit.converter.targets.ties import unsettled
-from unjit.converter.values import describe, dtype_name, error_line
+from unjit.converter.values import describe, dtype_name, error_line, tensors
 from unjit.converter.verify.comparison import RTOL, Comparison, Tolerance, identical
 from unjit.converter.verify.observing import Recording
+from unjit.converter.verify.steering import Steering
 from unjit.converter.verify.verifier import is_faint
 from unjit.converter.wording import listed
 from unjit.passes.lower.mode import Mode
@@ -46,6 +48,14 @@ def judge(target: Target, job: Calls, folder: Path, result: TargetResult, furthe
         result.notes.append("it draws random numbers, so it was compared with model.py on the same fixed ones")
     tolerance = Tolerance(result.rtol or (RTOL["float16"] if result.precision == "fp16" else None))
     comparison = _compared(job, samples, ran.outputs, tolerance, result)
+    is_near = comparison.differences and result.measure == "largest" and 0 < comparison.error < DEFAULTS_TOLERANCE
+    if is_near and target.showing:
+        steered = _layer_by_layer(job, samples, target.showing(folder), tolerance)
+        if not steered.differences:
+            result.notes.append(
+                f"that error is layer by layer: the model amplifies last bits, to {comparison.error:.1e} at its end"
+            )
+            comparison = steered
     result.status = "failed" if comparison.differences else "verified"
     result.problems, result.error = comparison.differences[:5], comparison.error
     result.tolerance = comparison.bound if comparison.error else tolerance.rtol or RTOL["float32"]
@@ -84,6 +94,16 @@ def _compared(
             )
             return wide
     return comparison
+
+
+def _layer_by_layer(job: Calls, samples: Sequence[Sample], file: Loaded, tolerance: Tolerance) -> Comparison:
+    """Against model.py, which goes on from the file's own values wherever it has nearly those."""
+    got, expected = [], []
+    for sample in samples:
+        got.append(list(tensors(file.model(*sample.inputs))))
+        with Steering(file.inner()):
+            expected.append(job.outputs_for(sample.inputs))
+    return compare(job, got, expected, tolerance)
 
 
 def _on_average(job: Calls, got: Sequence[Results], expected: Sequence[Results], rtol: float) -> Comparison:

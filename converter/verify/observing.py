@@ -78,7 +78,7 @@ class Subject:
     def run(self, call: Call, like: Observation | None = None) -> Observation:
         """Make a call, with the noise and the inner values of `like`. The seed is the count of the calls so far."""
         seen, self.error = Observation(attributes=self._paths), None
-        args = copy.deepcopy(call.args)
+        args = copy.deepcopy(call.args, {id(x): x.clone() for x in tensors(call.args) if x.layout != torch.strided})
         with torch.no_grad(), torch.random.fork_rng(devices=[]), self.context():
             seed = torch.default_generator.manual_seed(self._count).get_state()
             try:

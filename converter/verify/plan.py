@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 import torch
 
@@ -21,15 +22,11 @@ def record_source(source: Source, examples: Sequence[Example], *, second_size: b
     """
     try:
         return _record(source, examples, second_size)
-    except InputError as rejection:
-        if source.executors[1:] != ("optimising",):
-            raise
-        usual, source.executors = source.executors, source.executors[1:]  # the plain one promotes some dtypes too far
-        try:
-            return _record(source, examples, second_size)
-        except InputError:
-            source.executors = usual
-            raise rejection from None
+    except InputError:
+        if source.drop_first_executor():
+            with suppress(InputError):
+                return _record(source, examples, second_size)
+        raise
 
 
 def _record(source: Source, examples: Sequence[Example], second_size: bool) -> Recording:

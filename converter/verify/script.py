@@ -12,6 +12,7 @@ PARTS = [
     for name in (
         "values",
         "sources/loaded",
+        "sources/torchscript/early",
         "sources/torchscript/running",
         "verify/comparison",
         "verify/steering",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -49,7 +50,20 @@ def other_sizes(call: Call) -> Iterator[Call]:
         sizes = {group: resize(*group) for group, _ in axes if group not in fixed and group != (1, 1)}
         if sizes not in tried:
             tried.append(sizes)
-            yield Call(call.method, map_tensors(lambda tensor: _stretched(tensor, tried[-1]), call.args))
+            stretched = map_tensors(lambda tensor: _stretched(tensor, tried[-1]), call.args)
+            yield Call(call.method, with_fitting_lengths(stretched, call.args))
+
+
+def with_fitting_lengths(new: Any, old: Any) -> Any:
+    """A vector of integers whose largest was the length of an axis is taken to count along that axis."""
+    pairs = zip(tensors(old), tensors(new), strict=True)
+    sizes = {was: now for a, b in pairs if is_ordinary(a) for was, now in zip(a.shape[1:], b.shape[1:], strict=True)}
+
+    def fitted(x: Tensor) -> Tensor:
+        is_count = is_ordinary(x) and x.dtype in (torch.int32, torch.int64) and x.dim() == 1 and x.numel()
+        return x.clamp(max=sizes[int(x.max())]) if is_count and int(x.max()) in sizes else x
+
+    return map_tensors(fitted, new)
 
 
 def _groups(tensor: Tensor) -> list[Group]:

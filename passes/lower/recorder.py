@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from unjit.passes.analysis.effects import LAYOUT
 from unjit.passes.ir import Op, traits
+from unjit.passes.ir.guards import decide, require
 from unjit.passes.ir.limit import READS_VALUES, SIZED_BY_VALUES, Limit
 from unjit.passes.ir.schemas import arguments_of, kernel_of
 from unjit.passes.ir.sizes import (
@@ -46,6 +47,10 @@ from unjit.passes.small.numbers import followed
 aten = torch.ops.aten
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _FROM_NUMBERS = ("prim::NumToTensor", "aten::tensor", "aten::as_tensor")
+
+
+def _is_counted(size: Any) -> bool:
+    return getattr(size, "from_data", False)
 
 
 class Recorder(Mode):
@@ -78,10 +83,22 @@ class Recorder(Mode):
             kernel, settings = kernel_of_layer(op.layer)
             return self.record(kernel, [subject, *settings], {})
         helper = op.callee.__name__ if op.kind == "prim::CallPython" else ""
+        if helper == "reshape_keeping" and any(map(_is_counted, args["shape"])):
+            return self.record(aten.reshape.default, [subject, self._kept_sizes(subject, args["shape"])], {})
         if (result := self._quantized.of_onnx(helper, args, run)) is not None:
             return result
         with _WithoutReads(self._memory.is_traced):
             return self._inside(run, args)
+
+    def _kept_sizes(self, x: Tensor, sizes: Sequence[Any]) -> list[Any]:
+        """To ONNX's Reshape, 0 stands for the axis's own size. So a size that depends on values may not be 0."""
+        own = dict(enumerate(self.shape_of(x)))
+        for axis, size in enumerate(sizes):
+            if _is_counted(size) and size != own.get(axis, size):
+                require("ge", size, 1)
+        return [
+            size if _is_counted(size) or not decide("eq", size, 0) else own[axis] for axis, size in enumerate(sizes)
+        ]
 
     def numbers_in(self, op: Op | None, tensor: Tensor) -> Any:
         node = self._memory.read(tensor)
@@ -195,7 +212,7 @@ class Recorder(Mode):
     def _by_torch(self, op: OpOverload, run: Callable[[], Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """As torch itself takes it apart. Its kernels in C++ do not all take free sizes, and those in Python do."""
         parts = getattr(op, "impl_aten", None) or decomposition_table.get(op)
-        if op.has_kernel_for_dispatch_key(_COMPOSITE):
+        if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE):  # in C++, or the call would crash
             try:
                 return self._inside(partial(op._op_dk, _COMPOSITE), *args, **kwargs)
             except Limit as limit:

@@ -67,9 +67,10 @@ def simulated(graph: Graph, call: Call, *, rounds: bool = True, **dynamic: Any) 
     return evaluate(smooth_ends(graph), dict(zip(graph.inputs, call, strict=True)), compute)
 
 
-def rounding_noise(graph: Graph, calls: Sequence[Call], distance: Distance) -> float:
-    """How far a quantized source is from itself without rounded activations. Torch's dynamic ones have 7 bits."""
+def rounding_noise(graph: Graph, calls: Sequence[Call], distance: Distance, steps: int) -> float:
+    """How far a quantized source is from itself without rounded activations. Its dynamic ones have that many steps."""
     pairs = (
-        [simulated(graph, call, rounds=rounds, by_rows=False, steps=127) for rounds in (False, True)] for call in calls
+        [simulated(graph, call, rounds=rounds, by_rows=False, steps=steps) for rounds in (False, True)]
+        for call in calls
     )
     return max(distance(*pair) for pair in pairs)

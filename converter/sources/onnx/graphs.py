@@ -175,7 +175,7 @@ class Translator:
         for inner in list(all_nodes([proto]))[1:]:
             schema = _schema(inner.op_type, defs.onnx_opset_version()) if inner.domain in _OWN_DOMAIN else None
             is_known = schema and (inner.op_type in RULES or _is_function(schema))
-            is_known = is_known or contrib.definition_of(inner.domain, inner.op_type)
+            is_known = is_known or contrib.definition_of(inner.domain, inner.op_type) is not None
             if not is_known and (inner.domain, inner.op_type, inner.overload) not in self._functions:
                 self.obstacles.append((_title(inner), self._scopes.of(inner) or self.b.scope or ()))
 

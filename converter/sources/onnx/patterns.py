@@ -83,9 +83,12 @@ def _linear(b: Builder, n: Node, found: Found) -> Arg:
     weight = linear_weight(b, found["matrix"])
     assert product.origin
     is_own = product.readers == 1 and (n.scope == product.origin.scope or None in (n.scope, product.origin.scope))
-    if weight is None or not is_own or not _is_vector(found["bias"], weight.dims[0]):
+    bias = found["bias"]
+    if bias.const is not None and 1 < bias.rank <= len(product.shape or ()) and bias.numel == bias.dims[-1]:
+        bias = Term.of(bias.const.flatten(), name=bias.name)
+    if weight is None or not is_own or not _is_vector(bias, weight.dims[0]):
         return None
-    return b.op("linear", found["x"], weight, found["bias"])
+    return b.op("linear", found["x"], weight, bias)
 
 
 def linear_weight(b: Builder, matrix: Term) -> Term | None:

@@ -21,6 +21,8 @@ from unjit.converter.sources.onnx.terms import DTYPES, Path, Term, innermost, ir
 from unjit.passes.ir import Block, Method, Module, Op, Program
 from unjit.passes.ir.types import Type
 
+_MEANINGLESS = ("input", "StatefulPartitionedCall", "PartitionedCall", "Identity")  # the last are TensorFlow's
+
 
 def read_program(model: ModelProto) -> Program:
     """Raises `UnsupportedError` with every obstacle, and `InputError` for a model that is not valid."""
@@ -78,7 +80,7 @@ def parameter_names(graph: GraphProto) -> list[str]:
 def _identifier(name: str) -> str | None:
     """None for what an exporter made up, such as `onnx::Add_0` or `191`."""
     word = re.sub(r"\W+", "_", re.sub(r"(^\w+)[.:]\d+$", r"\1", name), flags=re.ASCII).strip("_")
-    if "::" in name or name.startswith("/") or not word.isidentifier() or word == "input":
+    if "::" in name or name.startswith("/") or not word.isidentifier() or word in _MEANINGLESS:
         return None
     return word + "_" * (keyword.iskeyword(word) or word == "self")
 

@@ -56,7 +56,8 @@ def split_into_blocks(b: Builder, scopes: Scopes) -> None:
                 found[op] = max(found[op], found[maker], key=len)  # or its module would have to be entered twice
     places = {op: at for at, op in enumerate(ops)}
     calls = [
-        [path[:end] for end in range(1, len(path) + 1) if path[:end] in scopes.called] for path in map(found.get, ops)
+        [path[:end] for end in range(1, len(path) + 1) if path[:end] in scopes.called]
+        for path in map(found.__getitem__, ops)
     ]
     needs = [{places[x.op] for x in values_read([op]) if x.op in places} for op in ops]
     for at in sorted_by_calls(calls, needs):
@@ -102,8 +103,11 @@ def _depth_first(body: Block) -> list[Op]:
 
 
 def _kinds(ops: Sequence[Op]) -> list[_Kind]:
-    places = {op: at for at, op in enumerate(ops)}
-    reads = [[places[x.op] for x in values_read([op]) if x.op in places] for op in ops]
+    places: dict[Op | None, int] = {op: at for at, op in enumerate(ops)}
+    # What the first layers read counts as an activation too, unlike a mask. Those have places before the first op.
+    firsts = (read[0] for op in ops if (read := values_read([op])) and not any(x.op in places for x in read))
+    before = {x: -number for number, x in enumerate(firsts, 1)}
+    reads = [[before.get(x) or places[x.op] for x in values_read([op]) if x.op in places or x in before] for op in ops]
     last_read = {source: at for at, sources in enumerate(reads) for source in sources}
     tokens = list(map(_token, ops))
     prefixes: dict[Hashable, int] = {}

@@ -69,7 +69,7 @@ def _without_draw(has_cast_like: bool, node: Any, new: _Nodes) -> bool:
     if node.op_type not in RANDOM:
         return True
     given = {each.name: helper.get_attribute_value(each) for each in node.attribute}
-    x, kind = next(iter(node.input), None), "normal" if "Normal" in node.op_type else "uniform"
+    x, kind = next(iter(node.input), ""), "normal" if "Normal" in node.op_type else "uniform"
     shape = new("Shape", x) if x else torch.tensor(given["shape"], dtype=torch.int64)
     if node.op_type == "Multinomial":
         shape = new(

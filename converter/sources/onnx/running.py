@@ -53,6 +53,7 @@ class OnnxModel(nn.Module):
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = 4  # its errors arrive as exceptions
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+        options.intra_op_num_threads = int(self.has_steps)  # each of its threads would quantize its own rows
         self.executor, refusal = "onnxruntime", None
         try:
             self.session = onnxruntime.InferenceSession(

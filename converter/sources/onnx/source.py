@@ -89,6 +89,9 @@ class OnnxSource:
         self.release()
         return model.loaded()
 
+    def drop_first_executor(self) -> bool:
+        return False
+
     def release(self) -> None:
         vars(self).pop("_runnable", None)
 

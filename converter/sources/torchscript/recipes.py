@@ -43,6 +43,8 @@ def runs_as_today(name: str, graph: Any, args: Mapping[str, Arg], unit: Unit) ->
     """Whether nothing is known that sets a saved function or layer apart from today's of that name."""
     if args.get("max_norm") is not None:  # TorchScript takes the rescaling of an embedding for dead code
         return False
+    if name == "torch.functional.stft" and args.get("return_complex") is None:  # which then gave pairs of floats
+        return False
     is_attention = name.endswith(("MultiheadAttention", "multi_head_attention_forward"))
     return not is_attention or any(node.kind() == "aten::scaled_dot_product_attention" for node in _nodes(graph, unit))
 

@@ -15,22 +15,13 @@ from typing import Any
 import torch
 
 from unjit.converter.sources.loaded import Attributes, Loaded
+from unjit.converter.sources.torchscript.early import restore_early_meanings
 from unjit.converter.values import (
     EnumMember,
 )
 
 EXECUTORS = ("plain", "optimising")
 _OTHER_DEVICE = re.compile(rb'torch\.device\("(?:cuda|mps|xpu|hip|xla)(?::\d+)?"\)|torch\.cuda\(')
-_SPECTRA = """
-def of_one(x: Tensor):
-    return x.is_complex()
-
-def of_two(x: Tensor, window: Tensor):
-    return x.is_complex() or window.is_complex()
-
-def as_complex(x: Tensor):
-    return x if x.is_complex() else torch.view_as_complex(x.contiguous())
-"""
 
 
 class _StandIn(type):
@@ -46,14 +37,11 @@ class Script:
     def __init__(self, path: Path) -> None:
         self.unit = torch._C.CompilationUnit()
         load: Any = torch._C.import_ir_module  # what `torch.jit.load` calls, but that drops the unit
-        with tempfile.TemporaryDirectory() as folder:
-            with zipfile.ZipFile(path) as archive:
-                names = archive.namelist()
-                code = {name: archive.read(name) for name in names if re.fullmatch(r"[^/]*/code/.*\.py", name)}
+        with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(path) as archive:
+            code = {name: archive.read(name) for name in archive.namelist() if re.fullmatch(r"[^/]*/code/.*\.py", name)}
             path = _moved_to_cpu(path, code, Path(folder, "model.pt"))
             loaded = load(self.unit, bytes(path), torch.device("cpu"), {}, False)
-        if any(b"stft" in text for text in code.values()):
-            _restore_spectra_as_pairs(self.unit, is_old=not any(name.endswith("/byteorder") for name in names))
+            restore_early_meanings(self.unit, archive, b"".join(code.values()))
         self.module: torch.jit.ScriptModule = torch.jit._recursive.wrap_cpp_module(loaded).eval()
 
     @contextmanager
@@ -70,36 +58,6 @@ class Script:
 
     def loaded(self, executor: str) -> Loaded:
         return Loaded(self.module, partial(self.running, executor), _script_attributes)
-
-
-def _restore_spectra_as_pairs(unit: Any, *, is_old: bool) -> None:
-    """Before torch 2.0, `stft` gave pairs of floats unless it was told otherwise, and `istft` took such.
-
-    Today both raise an error there, and no upgrader of torch's restores them. `is_old` is known of files before 2.1.
-    """
-    graphs, helpers = [function.graph for function in unit.get_functions()], torch.jit.CompilationUnit(_SPECTRA)
-
-    def replace(graph: Any, node: Any, at: int, helper: Any, *args: Any) -> None:
-        with graph.insert_point_guard(node):
-            node.replaceInput(at, graph.insertGraph(helper.graph, list(args))[0])
-
-    for graph in graphs:
-        for node in (*graph.findAllNodes("aten::stft"), *graph.findAllNodes("prim::CallFunction")):
-            given = list(node.inputs())
-            if node.kind() == "aten::stft":
-                names = [argument.name for argument in torch._C.parse_schema(node.schema()).arguments]
-            elif re.fullmatch(r"__torch__\.torch\.functional\.(\w+\.)?stft", name := given[0].type().annotation_str):
-                names = ["", *(argument.name for argument in unit.find_function(name).schema.arguments)]
-            else:
-                continue
-            if "return_complex" in names and given[at := names.index("return_complex")].type().kind() == "NoneType":
-                x, window, is_old = given[not names[0]], given[names.index("window")], True
-                is_plain = window.type().kind() != "TensorType"
-                replace(graph, node, at, *((helpers.of_one, x) if is_plain else (helpers.of_two, x, window)))
-    for graph in graphs:
-        for node in graph.findAllNodes("aten::istft"):
-            if is_old or node.inputsAt(0).node().kind() in ("aten::stack", "aten::view_as_real"):
-                replace(graph, node, 0, helpers.as_complex, node.inputsAt(0))
 
 
 def _script_attributes(module: Any) -> Attributes:

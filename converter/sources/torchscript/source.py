@@ -61,6 +61,11 @@ class TorchScriptSource:
             guard_lstms(script.module)
         return script.loaded(executor)
 
+    def drop_first_executor(self) -> bool:
+        """The plain one promotes some traced numbers to float64, which the next op may not take."""
+        before, self.executors = self.executors, self.executors[-1:]
+        return before != self.executors
+
     def release(self) -> None:
         self._unused = None
 

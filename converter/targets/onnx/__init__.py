@@ -5,7 +5,9 @@ from pathlib import Path
 
 import onnx
 
+from unjit.converter.sources.loaded import Loaded
 from unjit.converter.sources.onnx.rewriting import fix_noise
+from unjit.converter.sources.onnx.running import OnnxModel
 from unjit.converter.targets.interface import Target
 from unjit.converter.targets.onnx.app import LINES
 from unjit.converter.targets.onnx.writer import write
@@ -21,4 +23,8 @@ def _with_fixed_noise(folder: Path, twin: Path) -> None:
     (twin / "model.onnx").write_bytes(model.SerializeToString())
 
 
-TARGET = Target(write, _RUNTIME, LINES, with_fixed_noise=_with_fixed_noise)
+def _showing(folder: Path) -> Loaded:
+    return OnnxModel(folder / "model.onnx", "layers").loaded()
+
+
+TARGET = Target(write, _RUNTIME, LINES, with_fixed_noise=_with_fixed_noise, showing=_showing)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 import onnx
+import torch
 
 from unjit.converter.targets import OPSETS
 from unjit.converter.targets.calls import Sample
@@ -25,7 +26,8 @@ from unjit.passes.fitting.demands import values_in
 from unjit.passes.ir.guards import pinned
 from unjit.passes.ir.sizes import value_of
 from unjit.passes.quantizing.layers import Style
-from unjit.passes.small.graph import Graph, Refusal, require_known_sizes
+from unjit.passes.small.graph import Graph, Refusal, in_order, require_known_sizes
+from unjit.passes.small.moves import MOVES
 from unjit.passes.small.simplify import settled
 
 
@@ -86,6 +88,12 @@ def _attempt(job: Job, path: Path, free: Axes, doubtful: Axes) -> Written | None
     return written
 
 
+def _widens_float32(graph: Graph) -> bool:
+    """Whether a float64 result comes from layers in float32, and so has no more digits than they."""
+    wide = in_order([node for node in graph.outputs if node.dtype == torch.float64])
+    return any(node.dtype == torch.float32 and node.op not in ("input", "constant", "cast", *MOVES) for node in wide)
+
+
 def _written(job: Job, graph: Graph, samples: list[Sample], path: Path, opset: int) -> Written:
     rises, half = job.order.opset is None, job.precision == "fp16"
     model = Model(TABLE, graph, job.input_names, job.output_names, opset=opset, may_rise=rises, half=half)
@@ -103,6 +111,8 @@ def _written(job: Job, graph: Graph, samples: list[Sample], path: Path, opset: i
     if model.narrows:
         written.rtol = RTOL["float32"]
         written.notes.append("some of its layers compute in float32, since onnxruntime does not have them in float64")
+    elif _widens_float32(graph):
+        written.rtol = RTOL["float32"]
     try:
         onnx.checker.check_model(file.save(model, results, written.inputs, written.outputs, path))
     except onnx.checker.ValidationError as error:

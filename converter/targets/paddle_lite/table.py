@@ -64,6 +64,8 @@ def _reshape(program: Program, node: Node) -> str:
 
 
 def _transpose(program: Program, node: Node) -> str:
+    if tuple(node["order"]) == (0, 2, 1, 3, 4):
+        raise Limit("an order that the optimizer takes for a channel shuffle, whatever the reshapes around it do")
     _require_axes(node)
     return program.add("transpose2", {"X": node.inputs}, node.shape, {"axis": node["order"]}, slots=("Out", "XShape"))
 

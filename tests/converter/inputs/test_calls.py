@@ -98,7 +98,7 @@ def test_without_shapes_it_gives_the_signature_and_a_command(scale):
     with pytest.raises(InputError) as refusal:
         require_examples(scale, [], ["convert", "my model.pt"])
     assert "forward(x: Tensor, factor: int, shift: float = 0.0) -> Tensor" in str(refusal.value)
-    assert "unjit convert 'my model.pt' --input 1x3x224x224 --input 1" in str(refusal.value)
+    assert "unjit convert 'my model.pt' --input SHAPE --input NUMBER" in str(refusal.value)
 
 
 def test_refuses_an_input_larger_than_memory(scale):

@@ -299,6 +299,7 @@ FAMILIES = {
             (2, 3, 6, 7),
             (3, 4),
         ),
+        "like_a_shuffle": (lambda x: x.view(1, 3, 2, 4, 5).transpose(1, 2).reshape(2, 3, 4, 5), (3, 2, 4, 5)),
         "computed_kernel": (lambda x, w: F.conv2d(x, w, None, (1, 2), 1, (2, 1), 2), (1, 4, 6, 7), (6, 2, 2, 3)),
         "computed_kernel_transposed": (
             lambda x, w: F.conv_transpose1d(x, w, None, 2, 1, groups=2),

@@ -38,7 +38,7 @@ def _attended(g: Standard, n: Node, parts: Sequence[Term], mask: Term | None, bi
     if n.get("unidirectional") and not is_plain:
         later = g.b.call(support.causal_bias, query, key)
         added = later if added is None else g.b.op("add.Tensor", added, later)
-    options = {"is_causal": bool(n.get("unidirectional") and is_plain), "scale": n.get("scale") or None}
+    options: dict[str, Arg] = {"is_causal": bool(n.get("unidirectional") and is_plain), "scale": n.get("scale") or None}
     result = g.b.op("scaled_dot_product_attention", query, key, value, added, **options)
     return _joined_heads(g, like(query, result, [*query.dims[:3], value.dims[3]]))
 

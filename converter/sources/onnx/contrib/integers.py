@@ -124,7 +124,8 @@ def _gather_blocks(g: Standard, n: Node) -> Term:
     table, block, bits = n.x, n.get("block_size", 128), n.get("bits", 4)
     is_plain = table.rank == 2 and n.get("gather_axis", 0) % 2 == 0 and n.get("quantize_axis", 1) % 2 == 1
     require(is_plain and not table.dtype.is_floating_point, "on other than the rows of a table of integers")
-    rows, scales, zeros = (term and g.Gather(term, n[1]) for term in (table, n[2], n.optional(3)))
+    parts = (x and (Term.of(x.const, name=x.name) if x.const is not None else x) for x in (table, n[2], n.optional(3)))
+    rows, scales, zeros = (x and g.Gather(x, n[1]) for x in parts)  # as bytes, since a Gather takes no 4 bits
     is_packed = table.element == TensorProto.UINT8
     steps = g.b.call(support.unpack_bits, rows, bits) if is_packed else rows
     middle = (

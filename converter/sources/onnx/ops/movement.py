@@ -143,13 +143,17 @@ def _slice(b: Builder, n: Node) -> Arg:
         zip(axes, b.numbers(starts), b.numbers(ends), steps, strict=True), key=lambda s: s[0]
     ):
         if step > 0:
-            bounds = None if start == 0 else start, None if _is_endless(end, 1) else end
+            size = n.x.shape and n.x.dims[axis]
+            is_open = _is_endless(end, 1) or (type(end) is int and type(size) is int and end >= max(size, 10**6))
+            bounds = None if start == 0 else start, None if is_open else end
             x = (
                 x
                 if bounds == (None, None) and step == 1
                 else b.op("slice.Tensor", x, axis, *bounds, min(step, _ENDLESS))
             )
-        elif (start == -1 or _is_endless(start, 1)) and _is_endless(end, -1):
+        elif not isinstance(start, Value) and start >= -1 and _is_endless(end, -1):
+            if start != -1 and not _is_endless(start, 1):
+                x = b.op("slice.Tensor", x, axis, None, start + 1)
             x = b.op("flip", x, (axis,))
             x = x if step == -1 else b.op("slice.Tensor", x, axis, None, None, min(-step, _ENDLESS))
         else:

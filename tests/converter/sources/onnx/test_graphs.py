@@ -245,3 +245,54 @@ def test_a_rank_that_is_not_declared_is_not_the_examples(written, beside_its_run
         {{ t = Slice(x, start, end, last)  y = Slice(t, start, end, first) }}"""
     )
     beside_its_runtime(path, (X[0],), (X,), (X[0, 0],))
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "",
+        ", scan_input_axes = [1], scan_input_directions = [1]",
+        ", scan_output_axes = [-1], scan_output_directions = [1]",
+    ],
+)
+def test_scan(written, code_of, layout):
+    path = written(
+        f"""(float[3] h, float[3, 3] x) => (float[3] last, float[3, 3] y)
+        {{ last, y = Scan(h, x) <num_scan_inputs = 1{layout},
+            body = step (float[3] a, float[3] b) => (float[3] c, float[3] d)
+            {{ s = Add(a, b)  c = Tanh(s)  d = Mul(c, b) }}> }}"""
+    )
+    assert "    for " in code_of(path)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = Flatten <axis = 2> (z)",
+        "y = Transpose(z)",
+        "y = GlobalAveragePool(z)",
+        "y = GlobalMaxPool(z)",
+        "y = ReduceMax(z)",
+        "y = Gather <axis = -1> (z, one)",
+        "y = Unsqueeze(z, ends)",
+        "s = Shape(z)  y = Reshape(x, s)",
+    ],
+)
+def test_what_follows_a_branch_on_the_rank(written, code_of, nodes):
+    path = written(
+        f"""(float[n, k, 4, 2] x) => (float[] y) <int64[1] one = {{1}}, int64[2] ends = {{-1, 0}}>
+        {{ shape = Shape(x)  size = Gather(shape, one)  single = Equal(size, one)
+           z = If(single) <then_branch = t () => (a) {{ a = Squeeze(x, one) }},
+                           else_branch = e () => (b) {{ b = Identity(x) }}>
+           {nodes} }}"""
+    )
+    code_of(path, (torch.randn(2, 1, 4, 2),), (torch.randn(2, 3, 4, 2),))
+
+
+def test_an_stft_of_a_matrix_has_a_known_rank(written, code_of):
+    path = written(
+        """(float[1, n] x) => (int64[?] y) <int64 hop = {8}, int64 length = {16}, int64 zero = {0}, int64 one = {1}>
+        { bins = STFT(x, hop, , length)  size = Shape <start = 1, end = 2> (bins)  frames = Squeeze(size)
+          y = Range(zero, frames, one) }"""
+    )
+    assert "torch.arange(" in code_of(path)

@@ -100,13 +100,42 @@ def test_all_unsupported_ops_are_listed_with_their_modules(written, cli, tmp_pat
     assert unjit.inspect(path).obstacles[1:] == expected and all(line in run.err for line in expected)
 
 
-def test_a_model_that_draws_random_numbers_converts_only_unverified(written, cli, imported, tmp_path):
-    path = written("(float[n] x) => (float[n] y) { y = RandomUniformLike <low = 2.0, high = 5.0> (x) }")
-    run = cli("convert", path, "-o", "out")
-    assert run.status == 3 and "--no-verify" in run.err
-    assert cli("convert", path, "-o", "out", "--no-verify").status == 0
-    drawn = imported(tmp_path / "out").load()(torch.zeros(1000))
-    assert 2 <= drawn.min() < 2.1 and 4.9 < drawn.max() < 5
+def in_a_hub_cache(model, root):
+    """Move the model and its weights.bin as Hugging Face's cache has them. Returns the link to the model."""
+    (blobs := root / "models--a--b/blobs").mkdir(parents=True)
+    (snapshot := blobs.with_name("snapshots") / "f00d/onnx").mkdir(parents=True)
+    for path, digest in ((model, "11"), (model.with_name("weights.bin"), "22")):
+        path.rename(blobs / digest)
+        (snapshot / path.name).symlink_to(f"../../../blobs/{digest}")
+    return snapshot / model.name
+
+
+def test_external_data_is_read_through_the_links_of_a_hub_cache(model, cli, tmp_path):
+    with_external_data(model, "weights.bin")
+    link = in_a_hub_cache(model, tmp_path)
+    assert cli("convert", link, "-o", "out", "--to", "onnx").status == 0
+    assert runpy.run_path(str(tmp_path / "out/check.py"))["main"]([str(link)]) == 0
+
+
+@pytest.mark.parametrize("place", ["secret", "models--a--b/refs", "models--other/blobs/22"])
+def test_a_link_in_a_hub_cache_leads_only_to_the_repositorys_own_files(model, cli, tmp_path, place):
+    with_external_data(model, "weights.bin")
+    link = in_a_hub_cache(model, tmp_path)
+    (tmp_path / place).parent.mkdir(parents=True, exist_ok=True)
+    shutil.copy(data := link.with_name("weights.bin"), tmp_path / place)
+    data.unlink()
+    data.symlink_to(tmp_path / place)
+    run = cli("convert", link)
+    assert run.status == 2 and "outside its folder" in run.err
+
+
+def test_a_link_to_a_model_gives_no_right_to_its_neighbours(model, cli, tmp_path):
+    with_external_data(model, "weights.bin")
+    real = in_a_hub_cache(model, tmp_path).resolve()
+    (folder := tmp_path / "unpacked").mkdir()
+    (folder / "model.onnx").symlink_to(real)
+    (folder / "weights.bin").symlink_to(real.with_name("22"))
+    assert "outside its folder" in cli("convert", folder / "model.onnx").err
 
 
 def test_the_reference_evaluator_stands_in_where_onnxruntime_cannot_run(written, tmp_path):
