@@ -98,7 +98,12 @@ def test_nothing_patches_code_or_looks_into_frames():
 
 def test_the_helpers_of_model_py_stand_alone():
     helpers = [path for name, path in SOURCES.items() if re.match(r"converter/runtime/(?!__init__)", name)]
-    packages = {found.partition(".")[0] for path in helpers for found in imports_of(path)}
+    packages = {
+        found.partition(".")[0]
+        for path in helpers
+        for found in imports_of(path)
+        if not found.startswith("unjit.converter.runtime.")
+    }
     assert packages - sys.stdlib_module_names == {"torch"}
 
 

@@ -10,8 +10,7 @@ from typing import Any
 from unjit.converter.api.wishes import Wish
 from unjit.converter.build import build
 from unjit.converter.errors import UnsupportedError
-from unjit.converter.inputs.calls import given_examples, require_examples
-from unjit.converter.inputs.guessing import with_assumed
+from unjit.converter.inputs.calls import given_examples
 from unjit.converter.progress import Progress
 from unjit.converter.results import Options
 from unjit.converter.sources.interface import Source
@@ -19,6 +18,7 @@ from unjit.converter.targets.detours import try_out
 from unjit.converter.targets.exporting import explained
 from unjit.converter.targets.interface import named
 from unjit.converter.targets.job import Job
+from unjit.converter.verify.guessing import with_assumed
 from unjit.converter.verify.plan import record_source
 from unjit.passes.small.graph import Refusal
 
@@ -26,10 +26,8 @@ from unjit.passes.small.graph import Refusal
 def blockers(source: Source, inputs: Sequence[Any], names: Sequence[str], progress: Progress) -> dict[str, list[str]]:
     """A refusal names lines of model.py, so that is written into a scratch folder."""
     program, options = source.program(), Options(libraries=tuple(source.libraries))
-    examples = with_assumed(source, program, given_examples(source, inputs, ()))
-    require_examples(
-        source, examples, ["inspect", str(source.path), *(word for name in names for word in ("--to", name))]
-    )
+    command = ["inspect", str(source.path), *(word for name in names for word in ("--to", name))]
+    examples = with_assumed(source, program, given_examples(source, inputs, ()), command)
     with tempfile.TemporaryDirectory() as scratch:
         folder = build(program, options, examples, Path(scratch), progress).folder
         order = Wish(names).order(source, examples, options, {"--input": inputs})

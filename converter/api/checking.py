@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from unjit.converter.errors import InputError, UnsupportedError
-from unjit.converter.inputs.calls import Example, GivenExample, given_examples, require_examples
-from unjit.converter.inputs.guessing import with_assumed
+from unjit.converter.inputs.calls import Example, GivenExample, given_examples
 from unjit.converter.limits import working_conditions
 from unjit.converter.output.report import Report, sha256, untouched
 from unjit.converter.progress import Progress, silent
@@ -21,6 +20,7 @@ from unjit.converter.targets.results import STATE_FILE
 from unjit.converter.values import error_line
 from unjit.converter.verify.blame import explain_failure, sound_build
 from unjit.converter.verify.comparison import Tolerance
+from unjit.converter.verify.guessing import with_assumed
 from unjit.converter.verify.observing import Recording
 from unjit.converter.verify.plan import record_source
 from unjit.converter.verify.reference import Reference
@@ -113,8 +113,7 @@ def _against_source(
     calls = given_examples(source, inputs, examples)
     progress("Running the source")
     if calls or not reference.recording:
-        calls = calls or with_assumed(source, source.program(), [])
-        require_examples(source, calls, ["check", str(folder), str(path)])
+        calls = calls or with_assumed(source, source.program(), [], ["check", str(folder), str(path)])
         recording = record_source(source, calls, second_size=not report.options.static)
     else:
         recording = reference.record_afresh(lambda: source.load(source.executors[0]))

@@ -22,10 +22,8 @@ from unjit.converter.inputs.calls import (
     GivenExample,
     given_examples,
     named_files,
-    require_examples,
     with_second_size,
 )
-from unjit.converter.inputs.guessing import with_assumed
 from unjit.converter.limits import working_conditions
 from unjit.converter.output.folder import Destination, default_folder
 from unjit.converter.output.report import sha256, write_report
@@ -36,6 +34,7 @@ from unjit.converter.targets.order import Order
 from unjit.converter.targets.results import Precision, TargetResult
 from unjit.converter.verify.blame import explain_failure, without_faulty_pass
 from unjit.converter.verify.comparison import Tolerance
+from unjit.converter.verify.guessing import with_assumed
 from unjit.converter.verify.observing import Recording
 from unjit.converter.verify.plan import record_source
 from unjit.converter.verify.reference import Reference
@@ -89,10 +88,8 @@ def convert(
         source_hash = background.submit(sha256, path)
         program = program_of(source)
         calls = given_examples(source, inputs, examples, progress)
-        calls = with_assumed(source, program, calls, may_run=bool(verify or static or to))
+        calls = with_assumed(source, program, calls, ["convert", str(path)] if verify or static or to else None)
         calls = with_second_size(source, calls, inputs2)
-        if verify or static or to:
-            require_examples(source, calls, ["convert", str(path)])
         wish.require_examples(calls)
         given = {"-o": [output] * (output is not None), "--input": inputs, "--input2": inputs2, "--example": examples}
         with destination.staging() as scratch:
@@ -161,7 +158,7 @@ def _targets(
     results = export(folder, recording, order, targets, verify=verify, progress=progress)
     if timed := [result for result in results if result.status == "verified"]:
         progress("Timing the source")
-        milliseconds = source_milliseconds(order.source, recording)
+        milliseconds = source_milliseconds(order.source, recording[0][0])
         for result in timed:
             result.source_milliseconds = milliseconds
     return results

@@ -16,7 +16,6 @@ from unjit.converter.api.measure import measure, unpacked
 from unjit.converter.api.wishes import target_names
 from unjit.converter.errors import UnsupportedError
 from unjit.converter.inputs.calls import given_examples
-from unjit.converter.inputs.guessing import likeliest
 from unjit.converter.inputs.specs import TensorSpec
 from unjit.converter.limits import working_conditions
 from unjit.converter.progress import Progress, silent
@@ -26,6 +25,7 @@ from unjit.converter.sources.interface import Source, open_source
 from unjit.converter.sources.torchscript.archive import Archive
 from unjit.converter.sources.torchscript.recorded import recorded_inputs
 from unjit.converter.values import error_line, tensors
+from unjit.converter.verify.guessing import likeliest
 from unjit.converter.verify.plan import accepted_call
 from unjit.passes.ir import Module, Program
 

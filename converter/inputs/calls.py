@@ -84,19 +84,19 @@ def _forms(args: tuple[Any, ...]) -> str:
     return ", ".join(kind_of(arg) if isinstance(arg, torch.Tensor) else describe(arg) for arg in args)
 
 
-def require_examples(source: Source, examples: Sequence[Example], command: Sequence[str]) -> None:
-    """Refuse to go on if the main method needs arguments and nothing says what they are."""
+def missing_input(source: Source, command: Sequence[str], evidence: Sequence[str]) -> InputError:
+    """For a main method that needs arguments, when nothing says what they are."""
     signature = _method(source)
-    if examples or not signature.required:
-        return
     if all(parameter.type in _SUGGESTIONS for parameter in signature.required):
         flags = [word for parameter in signature.required for word in ("--input", _SUGGESTIONS[parameter.type])]
         advice = "Give one --input per argument, where a shape is like 1x3x224x224"
     else:
         flags, advice = ["--example", "call.pt"], "Save a tuple of arguments with torch.save, and pass it"
-    raise InputError(
-        f"{source.path} does not record the shapes of its inputs, and takes none that unjit could think of",
+    lack = "does not record the shapes of its inputs" if source.declared is None else "leaves some sizes free"
+    return InputError(
+        f"{source.path} {lack}, and takes none that unjit could think of",
         f"Its signature is {signature}",
+        *evidence,
         f"{advice}: {shlex.join(['unjit', *command, *flags])}",
     )
 

@@ -41,16 +41,27 @@ def for_shapes(
     signature: Signature, shapes: Sequence[Shape], specs: Sequence[Any], hints: Hints
 ) -> Iterator[list[Any]]:
     """For a file that declares its inputs' dtypes and shapes, and may leave sizes free."""
+    rows = {shape[0] for shape in shapes if len(shape) > 1 and isinstance(shape[0], str) and not _IS_SEQUENCE(shape[0])}
+    shapes = [tuple("batch" if size in rows else size for size in shape) for shape in shapes]
     inputs = list(zip((each.name for each in signature.parameters), shapes, specs, strict=True))
     images = [shape[2:] for name, shape, _ in inputs if len(shape) > 3 and "past" not in name]
     axes = max((len(sides) for sides in images if not all(isinstance(size, int) for size in sides)), default=1)
     is_sound = any(_IS_SOUND(name) and len(shape) < 3 for name, shape, _ in inputs)
     lengths = _lengths(hints, axes, 64 if axes == 2 else _RATE if is_sound else None)
     ways, seen = ("batch", "length", "width"), []
-    for length, way, turn in _in_turn([lengths, ways, range(4)]):
+    names = [
+        *dict.fromkeys(size for shape in shapes for size in shape[1:] if isinstance(size, str) and "batch" not in size)
+    ]
+    is_related = axes > 1 or any("+" in name or "total" in name for name in names)
+    gaps = [0] if is_related or len(names) < 2 else [3 * hints.stride, 0]  # between the axes that have other names
+    for length, way, turn, gap in _in_turn([lengths, ways, range(4), gaps]):
+        own = {name: length + gap * at for at, name in enumerate(names)}
         args = []
         for name, shape, spec in inputs:
-            sizes = tuple(_size(shape, axis, length, way, hints.layers[name]) for axis in range(len(shape)))
+            sizes = tuple(
+                _size(shape, axis, own.get(str(size), length), way, hints.layers[name])
+                for axis, size in enumerate(shape)
+            )
             spec = _with_values(replace(spec, shape=sizes), name, hints)
             if spec.is_integral and spec.dtype.itemsize > 2 and not spec.span and sizes in ((), (1,)):
                 number = (numbers := _numbers(name, hints, length))[min(turn, len(numbers) - 1)]
@@ -112,6 +123,8 @@ def _choices(parameter: Parameter, hints: Hints, *, is_first: bool) -> list[Any]
 def _like_the_first(name: str, hints: Hints) -> Iterator[Any]:
     for axis in (1, -1, 0) if _IS_LENGTH(name) else ():
         yield lambda shape, axis=axis: TensorSpec((1,), torch.int64, (n := shape[axis % len(shape)], n + 1))
+    if "offset" in name:  # of a bag's first id
+        yield TensorSpec((1,), torch.int64, (0, 1))
     if _IS_RATE(name):
         yield TensorSpec((), torch.int64, (_RATE, _RATE + 1))
     forms = [(None, torch.float32), (2, torch.float32), (None, torch.bool), (2, torch.bool), (2, torch.int64)]
@@ -126,7 +139,9 @@ def _tensors(name: str, hints: Hints) -> Iterator[TensorSpec]:
         yield from (TensorSpec(shape, layer.dtype) for shape in _shapes(layer, hints))
     rows = [(1, length) for length in _lengths(hints, 1, _RATE if _IS_SOUND(name) else None)]
     others = (1, 3, 224, 224), (1, *rows[0]), rows[0][1:], (1, _STEPS, _STEPS)
-    yield from map(TensorSpec, (*rows[:4], *others, *rows[4:]))
+    yield from map(TensorSpec, (*rows[:4], *others))
+    yield from (TensorSpec(shape, torch.int64) for shape in ((1, _STEPS), (_STEPS,), (2, 1)))
+    yield from map(TensorSpec, rows[4:])
 
 
 def _shapes(layer: Layer, hints: Hints) -> Iterator[tuple[int, ...]]:
@@ -156,7 +171,8 @@ def _lengths(hints: Hints, axes: int, first: int | None = None) -> list[int]:
     fitted = -(-max(least, first or usual[0]) // stride) * stride
     compared = [number for number in hints.literals if isinstance(number, int) and number >= 8]
     more = [hints.span, *(fitted * 2**power for power in range(1, 5))]
-    return list(dict.fromkeys([fitted, *hints.lengths, *compared[:8], *usual, *more]))
+    lengths = dict.fromkeys([fitted, *hints.lengths[:8], *compared[:8], *usual, *more])
+    return [length for length in lengths if length > 3]  # a model takes 1 wherever that broadcasts, and proves little
 
 
 def _numbers(name: str, hints: Hints, length: int) -> list[int]:

@@ -40,7 +40,7 @@ class Hints:
     layers: dict[str, list[Layer]] = field(default_factory=lambda: defaultdict(list))  # by parameter
     stride: int = 1  # the largest of any value
     span: int = 1
-    lengths: list[int] = field(default_factory=list)  # at which a flattened convolution fits the layer behind it
+    lengths: list[int] = field(default_factory=list)  # at which a convolution fits the layer or the table behind it
     literals: list[Any] = field(default_factory=list)  # that something is compared with
 
     @classmethod
@@ -63,10 +63,9 @@ class Hints:
                 args = [x if isinstance(x := known.get(_key(a), a), Attribute) else reach(a) for a in op.args.values()]
                 known.update(zip(op.results, self._follow(op.callee.body, args, {}), strict=False))
                 continue
-            weight = op.operands and known.get(_key(op.operands[0]), op.operands[0])
-            if op.kind in ("aten::t", "aten::slice.Tensor") and isinstance(
-                weight, Attribute
-            ):  # as early traces have it
+            weights = [known.get(_key(x), x) for x in op.operands]
+            if weights and len(op.results) == 1 and all(map(_is_tensor, weights)) and _keeps_weight(op):
+                weight = weights[0]
                 known[op.result] = replace(weight, value=weight.value.t()) if op.kind == "aten::t" else weight
                 continue
             own = reach(*op.args.values())
@@ -91,6 +90,10 @@ class Hints:
                 side = round((layer.width // own.last.width) ** (1 / own.last.axes))
                 self.lengths += [side * own.stride, (side - 1) * own.stride + own.span]
             own = own._replace(inputs=frozenset(), last=Layer(layer.axes, outputs) if layer.axes else None)
+        elif traits.base_of(op.kind) in ("aten::add", "aten::add_") and own.stride * own.span > 1:
+            for table in (x for x in args.values() if isinstance(x, torch.Tensor) and x.dim() > 1):  # of positions
+                places = max(table.shape[:-1])
+                self.lengths += [places * own.stride, round(places**0.5) * own.stride] * (places > 3)
         elif "embedding" in op.kind:
             own = own._replace(inputs=frozenset())
         if window := _window(op, args):
@@ -98,6 +101,16 @@ class Hints:
             own = own._replace(stride=own.stride * step, span=own.span + max(extent - 1, 0) * own.stride)
             self.stride, self.span = max(self.stride, own.stride), max(self.span, own.span)
         return own
+
+
+def _is_tensor(found: Any) -> bool:
+    return isinstance(found, Attribute) and isinstance(found.value, torch.Tensor)
+
+
+def _keeps_weight(op: Op) -> bool:
+    """Early traces transpose and slice a weight before a layer gets it, and quantized files convert it."""
+    kinds = ("aten::t", "aten::slice", "aten::to", "aten::sub")
+    return traits.base_of(op.kind) in kinds or getattr(op.callee, "__name__", "") == "dequantize"
 
 
 def _key(arg: Arg) -> Any:
@@ -129,6 +142,8 @@ def _layer(op: Op, args: Mapping[str, Any]) -> tuple[Layer, Layer | None, int] |
     if op.kind == "prim::CallLayer" and op.layer and op.layer.recipe:
         kind, settings = op.layer.recipe
         width = next((settings[key] for key in _WIDTHS if key in settings), None)
+        inner = (each.value for part in op.layer.walk() for each in part.attributes.values() if _is_tensor(each))
+        width = width or next((x.size(1) for x in inner if x.dim() == 2 and "Embedding" not in kind.__name__), None)
         states = settings.get("num_layers", 1) * (1 + settings.get("bidirectional", False))
         axes = int(kind.__name__[-2]) if "in_channels" in settings else 0
         state = Layer(0, settings["hidden_size"], states) if "hidden_size" in settings else None
@@ -139,16 +154,17 @@ def _layer(op: Op, args: Mapping[str, Any]) -> tuple[Layer, Layer | None, int] |
         states = args.get("num_layers", 1) * (1 + (args.get("bidirectional") is True))
         return Layer(0, params[0].size(1), 0, params[0].dtype), Layer(0, params[1].size(1), states, params[1].dtype), 1
     weight = next((x for key in ("weight", "other", "mat2") if isinstance(x := args.get(key), torch.Tensor)), None)
-    if weight is None or weight.dim() < 2 or not weight.is_floating_point():
+    if weight is None or weight.dim() < 2:
         return None
+    dtype = weight.dtype if weight.is_floating_point() else torch.float32
     groups = args["groups"] if isinstance(args.get("groups"), int) else 1
     if name.startswith("conv"):
         width, outputs = (
             (len(weight), weight.size(1) * groups) if "transpose" in name else (weight.size(1) * groups, len(weight))
         )
-        return Layer(weight.dim() - 2, width, 0, weight.dtype), None, outputs
-    if name in ("linear", "matmul", "mm", "addmm"):
-        return Layer(0, weight.size(-1 if name == "linear" else -2), 0, weight.dtype), None, 1
+        return Layer(weight.dim() - 2, width, 0, dtype), None, outputs
+    if name in ("linear", "matmul", "mm", "addmm", "dynamic_matmul"):
+        return Layer(0, weight.size(-1 if name == "linear" else -2), 0, dtype), None, 1
     return None
 
 

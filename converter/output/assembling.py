@@ -29,10 +29,16 @@ def assembled(docstring: str, parts: Sequence[Path | str]) -> str:
                 members[origin].update(re.findall(r"\w+", names))
         bodies.append(_IMPORT.sub("", code).strip())
     lines = [f"import {module}" for module in sorted(modules, key=str.lower)]
-    lines += [f"from {origin} import {', '.join(sorted(names))}" for origin, names in sorted(members.items())]
+    lines += [
+        f"from {origin} import {', '.join(sorted(names, key=_as_isort))}" for origin, names in sorted(members.items())
+    ]
     groups = ("\n".join(line for line in lines if _group(line) == group) for group in range(3))
     gap = "\n" * (3 if bodies[0].startswith(("def ", "class ", "@")) else 2)
     return "\n\n".join([f'"""{docstring}"""', *filter(None, groups)]) + gap + "\n\n\n".join(bodies) + "\n"
+
+
+def _as_isort(name: str) -> tuple[bool, bool, str]:
+    return not (name.isupper() and len(name) > 1), not name[0].isupper(), name
 
 
 def _group(line: str) -> int:

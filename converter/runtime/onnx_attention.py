@@ -16,8 +16,10 @@ def padding_bias(mask: Tensor, key: Tensor, fill: float) -> Tensor:
     return hidden[:, None, None] if mask.dim() == 2 else hidden[:, None]
 
 
-def causal_bias(query: Tensor, key: Tensor) -> Tensor:
-    """Hides from each query the keys that come later. The queries are the last of the places."""
+def causal_bias(query: Tensor, key: Tensor, past: int) -> Tensor:
+    """Hides from each query the keys that come later. The first `past` keys come before all queries."""
+    if query.size(2) > 1 and key.size(2) != past + query.size(2):
+        raise ValueError("causal attention takes one new key for each query")
     return query.new_full((query.size(2), key.size(2)), -torch.inf).triu(key.size(2) - query.size(2) + 1)
 
 

@@ -48,23 +48,28 @@ def dynamic_lstm(
     weight: tuple[Tensor, Tensor, Tensor],
     recurrence: tuple[Tensor, Tensor, Tensor],
     bias: Tensor | None,
+    lengths: Tensor | None,
     hidden: Tensor | None,
     cell: Tensor | None,
     is_reversed: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each of the two matrices comes with its scales and zero points. The state is quantized anew at each step."""
-    sides = []
+    steps = torch.arange(len(x), device=x.device)[:, None].expand(x.shape[:2])
+    lengths = torch.full_like(steps[0], len(x)) if lengths is None else lengths
+    backwards, sides = torch.where(steps < lengths, lengths - 1 - steps, steps)[..., None], []
     for side in range(len(weight[0])):
-        given = dynamic_matmul(x, *(part[side] for part in weight))
+        order = backwards if side or is_reversed else steps[..., None]
+        given = dynamic_matmul(x.take_along_dim(order, 0)[: int(lengths.max())], *(part[side] for part in weight))
         given = given if bias is None else given + bias[side].view(2, -1).sum(0)
         zeros = x.new_zeros(x.size(1), recurrence[0].size(1))
-        state, memory = zeros if hidden is None else hidden[side], zeros if cell is None else cell[side]
-        states = [zeros] * len(x)
-        for step in reversed(range(len(x))) if side or is_reversed else range(len(x)):
-            gates = given[step] + dynamic_matmul(state, *(part[side] for part in recurrence))
-            takes, shows, keeps, new = gates.chunk(4, -1)
-            memory = keeps.sigmoid() * memory + takes.sigmoid() * new.tanh()
-            states[step] = state = shows.sigmoid() * memory.tanh()
-        sides.append((torch.stack(states), state, memory))
-    steps, last, memories = zip(*sides, strict=True)
-    return torch.stack(steps, 1), torch.stack(last), torch.stack(memories)
+        last = state = zeros if hidden is None else hidden[side]
+        memory, states = zeros if cell is None else cell[side], [zeros] * len(x)
+        for step, own in enumerate(given):
+            takes, shows, keeps, new = (own + dynamic_matmul(state, *(part[side] for part in recurrence))).chunk(4, -1)
+            goes_on = step < lengths[:, None]
+            memory = torch.where(goes_on, keeps.sigmoid() * memory + takes.sigmoid() * new.tanh(), memory)
+            states[step] = state = torch.where(goes_on, shows.sigmoid() * memory.tanh(), 0)
+            last = torch.where(goes_on, state, last)
+        sides.append((torch.stack(states).take_along_dim(order, 0), last, memory))
+    outputs, lasts, memories = zip(*sides, strict=True)
+    return torch.stack(outputs, 1), torch.stack(lasts), torch.stack(memories)

@@ -31,6 +31,7 @@ class Loaded(NamedTuple):
     has_views: bool = True  # its format can tell a view from a copy
     noise: str = ""  # as an `Observation` has it, if that cannot be seen from torch's generator
     inner: Callable[[], list[Tensor]] = list  # some of the values that the last call went through
+    rounds: bool = False  # it quantizes its activations
 
 
 def load_library(library: str) -> None:

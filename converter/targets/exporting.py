@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import math
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -26,12 +25,10 @@ from unjit.converter.targets.refusals import refusal
 from unjit.converter.targets.results import STATE_FILE, Calibration, Ends, TargetResult
 from unjit.converter.targets.running.arrays import save_arrays
 from unjit.converter.targets.running.child import typical_seconds
-from unjit.converter.values import describe, error_line
+from unjit.converter.values import Call, error_line
 from unjit.converter.verify.observing import Recording
 from unjit.converter.wording import listed
 from unjit.passes.small.graph import Refusal
-
-_SLOW = 0.05  # seconds of a call, from which an executor makes no difference and the recorded time will do
 
 
 def export(
@@ -59,12 +56,8 @@ def export(
     ]
 
 
-def source_milliseconds(source: Source, recording: Recording) -> float:
-    """How long the source takes for the first call, under the executor that its users have by default."""
-    call = recording[0][0]
-    seen = [seen.seconds for other, seen in recording if describe(other.args) == describe(call.args)]
-    if len(seen) > 1 and _SLOW < min(seen) < math.inf:
-        return min(seen) * 1e3
+def source_milliseconds(source: Source, call: Call) -> float:
+    """How long the source takes for the call, under the executor that its users have by default."""
     subject = source.load("optimising" if "optimising" in source.executors else source.executors[0])
     method, args = getattr(subject.model, call.method), copy.deepcopy(call.args)
     with torch.no_grad(), subject.context():

@@ -41,6 +41,7 @@ class Comparison:
     # Of the element that is nearest to its bound, or furthest beyond it. Both are shares of its channel's magnitude.
     error: float = 0.0
     bound: float = 0.0
+    drift: float = 0.0  # the error of a steered model when it is left to itself
 
     def compare(self, got: Any, expected: Any, where: str) -> Comparison:
         if kind_of(got) != kind_of(expected):

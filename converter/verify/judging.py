@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ast
+import math
 import sys
 import types
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from torch import nn
 
 from unjit.converter.sources.loaded import Loaded
 from unjit.converter.values import (
+    Call,
     describe,
     error_line,
     plain,
@@ -22,9 +25,10 @@ from unjit.converter.verify.comparison import (
     Comparison,
     Tolerance,
 )
-from unjit.converter.verify.observing import Recording, Subject
+from unjit.converter.verify.observing import Observation, Recording, Subject
 
 LOAD_FAILURE = "model.py does not load"
+_MOST_DRIFT = 0.05  # of a channel's magnitude
 
 
 def judge(subject: Subject, recording: Recording, tolerance: Tolerance | None) -> Comparison:
@@ -39,6 +43,8 @@ def judge(subject: Subject, recording: Recording, tolerance: Tolerance | None) -
         elif not (got.raised and expected.raised and got.raised.endswith(expected.raised.partition(": ")[2])):
             ours, theirs = (f"raises {seen.raised}" if seen.raised else "returns" for seen in (got, expected))
             comparison.differences.append(f"the model {ours}, where the source {theirs}")
+        if expected.inner and not comparison.differences:
+            _left_to_itself(subject, call, expected, comparison)
         for index in sorted({*got.written, *expected.written}):
             ours, theirs = (seen.written.get(index, plain(call.args[index])) for seen in (got, expected))
             comparison.compare(ours, theirs, f"after the call, argument {index + 1}")
@@ -53,6 +59,16 @@ def judge(subject: Subject, recording: Recording, tolerance: Tolerance | None) -
             comparison.differences = [f"{place}: {difference}" for difference in comparison.differences]
             break
     return comparison
+
+
+def _left_to_itself(subject: Subject, call: Call, expected: Observation, comparison: Comparison) -> None:
+    """Steering could make up for a small op that is missing, so the whole call has to stay near as well."""
+    free = Comparison(Tolerance(_MOST_DRIFT)).compare(
+        subject.run(call, replace(expected, inner=[])).result, expected.result, "left to itself, result"
+    )
+    comparison.drift = max(comparison.drift, free.error)
+    if not expected.rounds or free.error == math.inf:
+        comparison.differences += free.differences
 
 
 def load_model(folder: Path, code: ast.Module | None = None, **names: Any) -> nn.Module:

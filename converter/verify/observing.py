@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import copy
-import math
-import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -45,7 +43,7 @@ class Observation:
     attributes: list[str] = field(default_factory=list)  # the paths of all that the model has
     noise: str = ""  # "seeded" if it drew from torch's generator, and "fixed" if from the tables of `FixedNoise`
     inner: list[Tensor] = field(default_factory=list)  # values on its way, by which another model's call is steered
-    seconds: float = field(default=math.inf, compare=False)  # that the call took, which is not stored
+    rounds: bool = False  # a flipped rounding may then move the unsteered result any distance
 
 
 Recording = list[tuple[Call, Observation]]
@@ -57,7 +55,7 @@ class Subject:
     def __init__(self, loaded: Loaded) -> None:
         self.model = model = loaded.model.eval()
         self.has_views = loaded.has_views
-        self.context, self._noise, self._inner = loaded.context, loaded.noise, loaded.inner
+        self.context, self._loaded = loaded.context, loaded
         self.error: Exception | None = None  # of the last call
         self._count = 0
         self._slots = {
@@ -83,7 +81,6 @@ class Subject:
             seed = torch.default_generator.manual_seed(self._count).get_state()
             try:
                 method = getattr(self.model, call.method)
-                started = time.perf_counter()
                 with ExitStack() as aids:
                     if like and like.noise == "fixed":
                         aids.enter_context(FixedNoise())
@@ -93,9 +90,10 @@ class Subject:
             except Exception as error:
                 seen.raised, self.error = error_line(error), error
             else:
-                self._count, seen.seconds = self._count + 1, time.perf_counter() - started
-                seen.result, seen.inner = plain(result), self._inner()
-                seen.noise = self._noise or "seeded" * (not torch.equal(seed, torch.get_rng_state()))
+                self._count += 1
+                seen.result, seen.inner = plain(result), self._loaded.inner()
+                seen.rounds = self._loaded.rounds
+                seen.noise = self._loaded.noise or "seeded" * (not torch.equal(seed, torch.get_rng_state()))
                 inputs = set(map(_storage, tensors(args))) - {None}
                 seen.views = [_storage(tensor) in inputs for tensor in tensors(result)] if self.has_views else None
             after, before = plain(args), plain(call.args)

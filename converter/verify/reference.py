@@ -31,8 +31,6 @@ class Reference:
 
     def save(self, path: Path) -> None:
         calls = [{**call._asdict(), **vars(seen)} for call, seen in self.recording]
-        for row in calls:
-            del row["seconds"]
         with path.open("wb") as file:
             torch.save({"format": FORMAT, "calls": calls, "exact": self.exact, "libraries": self.libraries}, file)
 

@@ -15,6 +15,7 @@ PARTS = [
         "sources/torchscript/early",
         "sources/torchscript/running",
         "verify/comparison",
+        "sources/noise",
         "verify/steering",
         "sources/onnx/structure",
         "sources/onnx/rewriting",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -11,18 +10,12 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from unjit.converter.sources.noise import noise_table
 from unjit.converter.values import dtype_name, is_ordinary
 from unjit.converter.verify.comparison import RTOL, Comparison, Tolerance
 
 _DRAWS = {"rand": "uniform", "rand_like": "uniform", "randn": "normal", "randn_like": "normal"}
 _SAMPLED = 32  # elements by which a tensor is told from most others
-
-
-@functools.cache
-def noise_table(kind: str) -> Tensor:
-    """Evenly spread quantiles, in a scrambled order that is the same on every machine."""
-    shares = ((torch.arange(4099) ** 3 * 1237 + 1500) % 4099 + 0.5).double() / 4099
-    return (torch.special.ndtri(shares) if kind == "normal" else shares).float()
 
 
 def _noise_like(x: Tensor, kind: str) -> Tensor:
@@ -85,4 +78,16 @@ def _is_near(ours: Tensor, theirs: Tensor) -> bool:
     if not ours.is_floating_point():
         return bool(distances.max() <= 1 and distances.sum() <= 1 + ours.numel() / 100)
     most = RTOL.get(dtype_name(ours.dtype), 0) * theirs.double().nan_to_num(0, 0, 0).abs().max()
-    return bool(distances.max() <= most) and not Comparison(Tolerance()).compare(ours, theirs, "").differences
+    if distances.max() > most or _leans(ours.double(), theirs.double()):
+        return False
+    return not Comparison(Tolerance()).compare(ours, theirs, "").differences
+
+
+def _leans(ours: Tensor, theirs: Tensor) -> bool:
+    """Whether the smallest elements are off to one side, as they are where an epsilon or a clamp is missing.
+
+    Rounding errs to both sides, and seldom gives an exact zero.
+    """
+    sides = (ours - theirs)[(ours - theirs).abs() > theirs.abs() / 100].sign()
+    lost = ((ours == 0) & (theirs != 0)).sum()
+    return bool(sides.sum().abs() > 4 * len(sides) ** 0.5 or lost > 2 + (theirs == 0).sum())

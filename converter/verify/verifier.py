@@ -73,6 +73,8 @@ def give_verdict(folder: Path, recording: Recording, tolerance: Tolerance | None
         unchecked = (name for name in methods if name not in verdict.checked)
         verdict.methods_not_run = [name for name in unchecked if f"Model.{name}" not in lines.methods_run]
         verdict.warnings = list(_weak_outputs(recording, exact=tolerance is None))
+        if comparison.drift:
+            verdict.warnings.append(f"left to itself, it ends {comparison.drift:.1e} of a channel's magnitude away")
     return verdict
 
 

@@ -74,13 +74,14 @@ def identity(arg: Arg) -> Any:
 class Value:
     """A result of an op, or a parameter of a block. `name` is a hint, and need not be unique."""
 
-    __slots__ = ("_users", "name", "origin", "rank", "type")
+    __slots__ = ("_users", "dtype", "name", "origin", "rank", "type")
 
     def __init__(self, origin: Op | Block, type: Type, name: str | None = None) -> None:
         self.origin = origin
         self.type = type
         self.name = name
         self.rank: int | None = None  # as it is made, on every call that the source accepts, if that is proven
+        self.dtype: Any = None  # the same, for what a Python function gives, which no analysis can see into
         self._users: dict[Op | Block, int] = {}
 
     @property
@@ -221,7 +222,7 @@ class Op:
         for block in self.blocks:
             block.copy_into(twin.add_block(), renamed)
         for old, new in zip(self.results, twin.results, strict=True):
-            new.name, new.rank = old.name, old.rank
+            new.name, new.rank, new.dtype = old.name, old.rank, old.dtype
             renamed[old] = new
         return twin
 

@@ -11,7 +11,7 @@ import torch
 from onnx import TensorProto
 
 from unjit.converter.sources.onnx.symbols import name_of
-from unjit.converter.sources.onnx.terms import Dim, Node, Path, RefusalError, Term, ir_type, shortest
+from unjit.converter.sources.onnx.terms import DTYPES, Dim, Node, Path, RefusalError, Term, ir_type, shortest
 from unjit.passes.analysis.effects import declare_pure
 from unjit.passes.ir import Arg, Attribute, Block, Module, Op, Value, map_leaves
 from unjit.passes.ir.schemas import make_op
@@ -154,6 +154,8 @@ class Builder:
         return size
 
     def note_shape(self, term: Term) -> None:
+        if isinstance(term.value, Value) and term.value.comes_from("prim::CallPython") and term.value.type == TENSOR:
+            term.value.dtype = DTYPES.get(term.element)
         if isinstance(term.value, Value) and (shape := term.shape) is not None:
             self.shapes[term.value], term.value.rank = shape, len(shape)
             self.float32.update([term.value] * (term.element == TensorProto.FLOAT))

@@ -11,6 +11,8 @@ from unjit.passes.ir import Module
 
 _CONTAINERS = "torch.nn.modules.container."
 _LONGEST_GAP = 8
+_QUANTIZERS = {"dequantize", "dynamic_matmul", "unpack_weight", "unpack_floats", "quantize_dynamically"}
+_LAYERS = {"linear": "Linear", "matmul": "Linear", "conv": "Conv", "index": "Embedding"}
 
 
 def name_classes(root: Module, known: Mapping[Path, str]) -> None:
@@ -28,6 +30,8 @@ def name_classes(root: Module, known: Mapping[Path, str]) -> None:
             module.class_name = _CONTAINERS + ("Sequential" if module.methods else "ModuleList")
         elif _is_list_of_parameters(module):
             module.class_name = f"{_CONTAINERS}ParameterList"
+        elif kind := _quantized_layer(module):
+            module.class_name = kind
         else:
             assert module.parent
             unnamed[_word(module)][module] = _word(module.parent) if module.parent.parent else ""
@@ -35,6 +39,14 @@ def name_classes(root: Module, known: Mapping[Path, str]) -> None:
         is_vague = word == "Self" or (len(set(parents.values())) > 1 and not word.endswith(("Block", "Layer")))
         for module, parent in parents.items():
             module.class_name = parent + word if is_vague and not parent.endswith("Block") else word
+
+
+def _quantized_layer(module: Module) -> str | None:
+    """One name for all modules that are one layer in integers, so that they share a class."""
+    ops = [getattr(op.callee, "__name__", op.kind) for method in module.methods.values() for op in method.walk()]
+    layers = [name for op in ops for word, name in _LAYERS.items() if word in op]
+    is_quantized = not _QUANTIZERS.isdisjoint(ops) and not module.children
+    return f"Quantized{layers[0]}" if is_quantized and len(layers) == 1 else None
 
 
 def _is_list_of_parameters(module: Module) -> bool:

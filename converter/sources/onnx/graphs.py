@@ -235,7 +235,11 @@ class Translator:
 
     def _fold(self, n: Node) -> list[Term] | None:
         """Compute a node now, if it makes small tensors of constants."""
-        if n.op_type in RANDOM or not n.operands or any(term.const is None or term.is_weight for term in n.operands):
+        if (
+            n.op_type in (*RANDOM, "DequantizeLinear")
+            or not n.operands
+            or any(term.const is None or term.is_weight for term in n.operands)
+        ):
             return None
         if any((count := Term(type).numel) is None or count > SMALL for type in n.types):
             return None

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from unjit.converter.sources.noise import noise_table
 from unjit.converter.sources.onnx.structure import graphs_of, nodes_of
-from unjit.converter.verify.steering import noise_table
 
 RANDOM = {f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")} | {
     "Bernoulli",
@@ -57,13 +57,19 @@ def _rewrite(model: Any, change: Callable[[Any, _Nodes], bool]) -> bool:
 
 def fix_noise(model: Any) -> bool:
     """Let each draw take its numbers from a table, as `FixedNoise` makes torch do. Returns whether there is one."""
-    change = functools.partial(
-        _without_draw, any(not each.domain and each.version >= 15 for each in model.opset_import)
-    )
-    return any(node.op_type in RANDOM for node in nodes_of(model)) and _rewrite(model, change)
+    if not any(node.op_type in RANDOM for node in nodes_of(model)):
+        return False
+    types: dict[str, int] | None = None
+    if not any(not each.domain and each.version >= 15 for each in model.opset_import):  # which has CastLike
+        from onnx import shape_inference
+
+        graphs = graphs_of(shape_inference.infer_shapes(model))
+        infos = (info for graph in graphs for info in (*graph.input, *graph.value_info, *graph.output))
+        types = {info.name: info.type.tensor_type.elem_type for info in infos}
+    return _rewrite(model, functools.partial(_without_draw, types))
 
 
-def _without_draw(has_cast_like: bool, node: Any, new: _Nodes) -> bool:
+def _without_draw(types: dict[str, int] | None, node: Any, new: _Nodes) -> bool:
     from onnx import helper
 
     if node.op_type not in RANDOM:
@@ -92,10 +98,10 @@ def _without_draw(has_cast_like: bool, node: Any, new: _Nodes) -> bool:
         drawn = new("Add", new("Mul", drawn, torch.tensor(scale)), torch.tensor(offset))
     if "dtype" in given or not x:
         new("Cast", drawn, to=given.get("dtype", _FLOAT))
-    elif has_cast_like:
+    elif types is None:
         new("CastLike", drawn, x)
-    else:  # older files are in float32
-        new("Cast", drawn, to=_FLOAT)
+    else:
+        new("Cast", drawn, to=types.get(x) or _FLOAT)
     return False
 
 

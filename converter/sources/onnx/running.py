@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from unjit.converter.sources.loaded import Loaded
-from unjit.converter.sources.onnx.rewriting import fix_noise, make_precise, show_inner_values
+from unjit.converter.sources.onnx.rewriting import STAGES, fix_noise, make_precise, show_inner_values
 from unjit.converter.sources.onnx.structure import external_tensors, locate_data, nodes_of
 from unjit.converter.values import (
     describe,
@@ -46,6 +46,7 @@ class OnnxModel(nn.Module):
         elements = {info.type.tensor_type.elem_type for info in (*graph.input, *graph.output)} - {0}
         self.count, self.draws, self.inner = len(graph.output), fix_noise(model), list[Tensor]()
         self.has_steps = any(node.op_type == "DynamicQuantizeLSTM" for node in graph.node)
+        self.rounds = stage == STAGES[0] or any(re.match("Q[A-Z]|.*Quantize", node.op_type) for node in graph.node)
         is_changed = make_precise(model) or self.draws or stage or external_tensors(model)
         if stage:
             show_inner_values(model, stage)
@@ -112,5 +113,10 @@ class OnnxModel(nn.Module):
 
     def loaded(self) -> Loaded:
         return Loaded(
-            self, attributes=lambda _: iter(()), has_views=False, noise="fixed" * self.draws, inner=lambda: self.inner
+            self,
+            attributes=lambda _: iter(()),
+            has_views=False,
+            noise="fixed" * self.draws,
+            inner=lambda: self.inner,
+            rounds=self.rounds,
         )

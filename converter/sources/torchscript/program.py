@@ -48,7 +48,8 @@ def read_program(script: Any, unit: Unit, left_out: dict[str, str]) -> Program:
         for name in _public_methods(placed):
             linker.public_method(placed, name)
     if root.script._get_forward_hooks() or root.script._get_forward_pre_hooks():
-        raise UnsupportedError.listing([("a forward hook", _where(root.module))])
+        others = [(construct, _where(method.owner)) for construct, method in linker.obstacles]
+        raise UnsupportedError.listing([*others, ("a forward hook", _where(root.module))])
     program = Program(root.module, list(linker.functions.values()), list(linker.definitions.classes.values()))
     _leave_out(program, linker.obstacles, left_out)
     program.traced = not program.functions and not any(

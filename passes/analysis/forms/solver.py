@@ -82,6 +82,8 @@ class _Solver:
                 entry = None
             elif value.rank is not None:
                 entry.rank.narrow([value.rank])
+            if entry and value.dtype:
+                entry.is_of(value.dtype)
             self.forms.append((value, entry or Form()))
         elif self.effects.is_reshaped(value) or (value.type.name == "list" and self.effects.is_written(value)):
             entry = None

@@ -57,9 +57,6 @@ def test_check_fails_on_a_changed_dtype_shape_or_value(cli, source, tmp_path, ne
 
 def test_an_unverified_result_needs_no_input_and_can_be_checked_later(cli, saved):
     source = saved(torch.jit.script(nn.Linear(4, 3)))
-    refusal = cli("convert", source)
-    assert refusal.status == 2
-    assert "forward(input: Tensor)" in refusal.err
     assert "not verified" in cli("convert", source, "--no-verify").out
     assert cli("check", "model").status == 2
     assert cli("check", "model", source, "--input", "5x4").status == 0

@@ -148,15 +148,16 @@ def variables_of(code):
     return sorted(set(re.findall(r"\b[a-z]\d\b", code)))
 
 
-def script_of(codes):
+def script_of(codes, name="case{}"):
     script = torch.jit.script(type("Builtins", (torch.nn.Module,), {})())
     for index, code in enumerate(codes):
         names = variables_of(code)
         parameters = "".join(f", {name}: {VARIABLES[name[0]][0]}" for name in names)
         is_statement = re.search(r"^del | [-+*/%]*= ", code)
         body = f"{code}\n  return ({', '.join(names)},)" if is_statement else f"return ({code}, {', '.join(names)})"
-        script.define(f"def case{index}(self{parameters}):\n  {body}\n")
-    script.define("def forward(self):\n  return 0\n")
+        script.define(f"def {name.format(index)}(self{parameters}):\n  {body}\n")
+    if name != "forward":
+        script.define("def forward(self):\n  return 0\n")
     return script
 
 
@@ -206,7 +207,7 @@ def test_builtins_behave_as_in_the_source(group):
 )
 def test_text_that_python_would_write_differently_is_refused(code):
     with pytest.raises(unjit.UnsupportedError, match="in the model"):
-        convert(script_of([code]), ())
+        convert(script_of([code], "forward"), ())
 
 
 def complain(fine: bool, message: str) -> None:

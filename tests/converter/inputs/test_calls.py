@@ -9,7 +9,7 @@ from torch import Tensor, nn
 import unjit
 from samples import masked_transformer
 from unjit.converter.errors import InputError
-from unjit.converter.inputs.calls import given_examples, require_examples, with_recorded
+from unjit.converter.inputs.calls import given_examples, missing_input, with_recorded
 from unjit.converter.sources.interface import open_source
 
 
@@ -96,7 +96,7 @@ def test_says_how_many_arguments_are_needed(scale):
 
 def test_without_shapes_it_gives_the_signature_and_a_command(scale):
     with pytest.raises(InputError) as refusal:
-        require_examples(scale, [], ["convert", "my model.pt"])
+        raise missing_input(scale, ["convert", "my model.pt"], [])
     assert "forward(x: Tensor, factor: int, shift: float = 0.0) -> Tensor" in str(refusal.value)
     assert "unjit convert 'my model.pt' --input SHAPE --input NUMBER" in str(refusal.value)
 

@@ -144,7 +144,7 @@ def test_a_target_that_differs_names_the_first_module(exported, monkeypatch, ins
     )
     result = exported(installed("ncnn"), model, torch.randn(1, 4))
     assert (result.status, result.parts_at) == ("failed", "1.2")
-    assert "1.2" in result.problems[-1]
+    assert "is 1.2." in result.problems[-2]
 
 
 @pytest.mark.device

@@ -28,7 +28,7 @@ def _joined_heads(g: Standard, x: Term) -> Term:
     return like(x, g.b.op("flatten.using_ints", g.Transpose(x, perm=[0, 2, 1, 3]), 2), shape)
 
 
-def _attended(g: Standard, n: Node, parts: Sequence[Term], mask: Term | None, bias: Term | None) -> Term:
+def _attended(g: Standard, n: Node, parts: Sequence[Term], mask: Term | None, bias: Term | None, past: Arg) -> Term:
     query, key, value = parts
     added: Arg = bias
     if mask:
@@ -36,7 +36,7 @@ def _attended(g: Standard, n: Node, parts: Sequence[Term], mask: Term | None, bi
         added = g.b.op("add.Tensor", hidden, bias) if bias else hidden
     is_plain = added is None and query.dims[2] == key.dims[2] is not None
     if n.get("unidirectional") and not is_plain:
-        later = g.b.call(support.causal_bias, query, key)
+        later = g.b.call(support.causal_bias, query, key, past)
         added = later if added is None else g.b.op("add.Tensor", added, later)
     options: dict[str, Arg] = {"is_causal": bool(n.get("unidirectional") and is_plain), "scale": n.get("scale") or None}
     result = g.b.op("scaled_dot_product_attention", query, key, value, added, **options)
@@ -55,7 +55,7 @@ def _from_projection(
     query, *cached = (_split_heads(g, x, n.required("num_heads")) for x in pieces)
     if past:
         cached = [g.Concat(g.Gather(past, at), x, axis=2) for at, x in enumerate(cached)]
-    result = _attended(g, n, [query, *cached], mask, bias)
+    result = _attended(g, n, [query, *cached], mask, bias, g.b.size(past, 3) if past else 0)
     return [result, g.Concat(*(g.Unsqueeze(x, [0]) for x in cached), axis=0)] if n.wants(1) else [result]
 
 
@@ -81,7 +81,7 @@ def _multi_head(g: Standard, n: Node) -> list[Term]:
             parts[at] = _split_heads(g, x, n.required("num_heads"))
     if n.optional(6):
         parts[1:] = [g.Concat(n[at + 5], parts[at], axis=2) for at in (1, 2)]
-    return [_attended(g, n, parts, n.optional(4), n.optional(5)), *parts[1:]]
+    return [_attended(g, n, parts, n.optional(4), n.optional(5), g.b.size(n[6], 2) if n.optional(6) else 0), *parts[1:]]
 
 
 def _grouped(g: Standard, n: Node) -> list[Term]:

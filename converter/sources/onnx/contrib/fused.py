@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -30,14 +31,19 @@ def _skip_norm(op_type: str, g: Standard, n: Node) -> list[Term | None]:
     return [*g.several(op_type, 1, total, *weights, epsilon=n.get("epsilon", 1e-12)), None, None, total]
 
 
-def _embed(g: Standard, n: Node) -> list[Term | None]:
+def embed(g: Standard, n: Node, places: Term | None, floats: Callable[[Term, int], Term]) -> list[Term | None]:
+    """`floats` gets what was read from one of the five weights, and its place among the inputs."""
     ids, mask = n.x, n.optional(7)
-    places = n.optional(8) or g.Range(0, g.Gather(g.Shape(ids), 1), 1)
-    segments = n.optional(1) and n.optional(4) and g.Gather(n[4], n[1])
-    total = g.sum(g.Gather(n[2], ids), g.Gather(n[3], places), segments)
+    places = places or g.Range(0, g.Gather(g.Shape(ids), 1), 1)
+    segments = n.optional(1) and n.optional(4) and floats(g.Gather(n[4], n[1]), 4)
+    total = g.sum(floats(g.Gather(n[2], ids), 2), floats(g.Gather(n[3], places), 3), segments)
     seen = g.Equal(mask or ids, g.CastLike(Term.whole(1 if mask else -1), mask or ids))
     lengths = g.Cast(g.ReduceSum(g.Cast(seen, to=TensorProto.INT64), [1], keepdims=0), to=TensorProto.INT32)
-    return [g.LayerNormalization(total, n[5], n[6], epsilon=n.get("epsilon", 1e-12)), lengths, total]
+    return [
+        g.LayerNormalization(total, floats(n[5], 5), floats(n[6], 6), epsilon=n.get("epsilon", 1e-12)),
+        lengths,
+        total,
+    ]
 
 
 def _activated(g: Standard, x: Term, kind: str | None, parameters: list[float | None]) -> Term:
@@ -78,7 +84,9 @@ DEFINITIONS = {
     "SimplifiedLayerNormalization": Definition(partial(_norm, "RMSNormalization"), 2, "axis epsilon stash_type"),
     "SkipLayerNormalization": Definition(partial(_skip_norm, "LayerNormalization"), 5, "epsilon"),
     "SkipSimplifiedLayerNormalization": Definition(partial(_skip_norm, "RMSNormalization"), 4, "epsilon"),
-    "EmbedLayerNormalization": Definition(_embed, 9, "epsilon mask_index_type"),
+    "EmbedLayerNormalization": Definition(
+        lambda g, n: embed(g, n, n.optional(8), lambda x, _: x), 9, "epsilon mask_index_type"
+    ),
     "Gelu": Definition(lambda g, n: g.Gelu(n.x), 1),
     "BiasGelu": Definition(lambda g, n: g.Gelu(g.Add(n.x, n[1])), 2),
     "FastGelu": Definition(lambda g, n: g.Gelu(g.sum(*n.inputs), approximate="tanh"), 2),

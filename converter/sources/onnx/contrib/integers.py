@@ -10,7 +10,7 @@ from onnx import TensorProto
 
 from unjit.converter.runtime import onnx_packed as support
 from unjit.converter.sources.onnx.builder import require
-from unjit.converter.sources.onnx.contrib.fused import WINDOW, given
+from unjit.converter.sources.onnx.contrib.fused import WINDOW, embed, given
 from unjit.converter.sources.onnx.contrib.standard import Definition, Standard, like
 from unjit.converter.sources.onnx.terms import Node, Term
 from unjit.passes.ir.types import TENSOR
@@ -40,7 +40,9 @@ def _bias(g: Standard, n: Node, at: int, factor: float = 1.0) -> Term | None:
     """In steps of the product of the two scales."""
     bias = n.optional(at)
     if bias and all(term.const is not None for term in (bias, n[1], n[4])):
-        return Term.of((bias.const * (n[1].const * n[4].const).flatten() * factor).float())  # type: ignore[operator]
+        floats = Term.of((bias.const * (n[1].const * n[4].const).flatten() * factor).float())  # type: ignore[operator]
+        g.b.kept_as(floats, "bias")
+        return floats
     return bias and g.Mul(g.Mul(g.Cast(bias, to=TensorProto.FLOAT), g.Mul(n[1], n[4])), factor)
 
 
@@ -136,14 +138,14 @@ def _gather_blocks(g: Standard, n: Node) -> Term:
 
 
 def _dynamic_lstm(g: Standard, n: Node) -> list[Term]:
-    require(not n.optional(4) and not n.optional(7), "with sequence_lens or peepholes")
+    require(not n.optional(7), "with peepholes")
     require(
         set(n.get("activations", ())[1::3]) <= {"Tanh"} and set(n.get("activations", ())[::3]) <= {"Sigmoid"},
         "with other activations",
     )
     sides, size = 1 + (n.get("direction") == "bidirectional"), n.required("hidden_size")
     weights = [(n[at], n[6 + 2 * at], n[7 + 2 * at]) for at in (1, 2)]
-    rest = n.optional(3), n.optional(5), n.optional(6), n.get("direction") == "reverse"
+    rest = n.optional(3), n.optional(4), n.optional(5), n.optional(6), n.get("direction") == "reverse"
     results = g.b.calls(support.dynamic_lstm, [TENSOR] * 3, n.x, *weights, *rest)
     length, batch, _ = n.x.shape or (None,) * 3
     return [like(n.x, x, [length, sides, batch, size][min(at, 1) :]) for at, x in enumerate(results)]
@@ -164,6 +166,11 @@ DEFINITIONS = {
     "QLinearConcat": Definition(_concat, 2**31, "axis"),
     "QLinearWhere": Definition(
         lambda g, n: _rounded(g, n, g.Where(n.x, _floats(g, n, 1), _floats(g, n, 4)), 7, n[1]), 9
+    ),
+    "QEmbedLayerNormalization": Definition(
+        lambda g, n: embed(g, n, None, lambda x, at: g.DequantizeLinear(x, n[at + 6], n[at + 11])),
+        18,
+        "epsilon mask_index_type",
     ),
     "ConvInteger": Definition(_conv_integer, 4, WINDOW),
     "DynamicQuantizeMatMul": Definition(_dynamic_matmul, 5),

@@ -45,6 +45,12 @@ def _layout(n: Node) -> dict[str, int]:
     return {"axis": n.get("axis", 1), "block": n.get("block_size", 0)}
 
 
+def _grid(b: Builder, n: Node) -> tuple[Arg, Arg]:
+    """In the weights file, so that the layers' classes need no arguments for them."""
+    stem = "" if n.x.const is None else "bias_" if n.x.dtype == torch.int32 else "weight_"
+    return b.kept_as(n[1], f"{stem}scale"), b.kept_as(n.optional(2), f"{stem}zero_point")
+
+
 def _quantize(b: Builder, n: Node) -> Arg:
     dtype = n.result.dtype
     require(n.get("precision", 0) in (0, n[1].element), "with a precision of its own")
@@ -53,11 +59,12 @@ def _quantize(b: Builder, n: Node) -> Arg:
         return b.call(to_float4, b.call(quantize, n.x, n[1], n.optional(2), torch.float32, (-6, 6), **_layout(n)))
     info = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
     bounds = NARROW_INTEGERS.get(n.result.element, (info.min, info.max))
-    return b.call(quantize, n.x, n[1], n.optional(2), dtype, bounds, **_layout(n))
+    return b.call(quantize, n.x, *_grid(b, n), dtype, bounds, **_layout(n))
 
 
 def _dequantize(b: Builder, n: Node) -> Arg:
-    result = b.call(dequantize, n.x, n[1], n.optional(2), **_layout(n))
+    x = b.kept_as(n.x, "bias" if n.x.dtype == torch.int32 else "weight")
+    result = b.call(dequantize, x, *_grid(b, n), **_layout(n))
     return result if n.result.dtype == torch.float32 else b.cast(result, n.result.dtype)
 
 

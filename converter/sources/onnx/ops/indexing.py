@@ -19,8 +19,11 @@ def _gather(b: Builder, n: Node) -> Arg:
     x, index, axis = n.x, n[1], n.get("axis")
     if index.shape == () and (number := known_number(index)) is not None:
         return b.op("select.int", x, axis, number)
-    # An embedding takes no index that counts from the end, so the table's name has to say that it was one.
-    is_table = x.is_weight and x.rank == 2 and (x.name.endswith("weight") or "emb" in x.name.lower())
+    # An embedding takes no index that counts from the end. So the table's name has to say that it was one, or, where it
+    # has none, the model's own input has to be the index.
+    is_matrix = x.const is not None and x.rank == 2 and x.dtype.is_floating_point and x.dtype.itemsize > 1
+    is_ids = index.value in b.root.methods["forward"].body.params
+    is_table = is_matrix and (x.name.endswith("weight") or "emb" in x.name.lower() if x.is_named else is_ids)
     if axis == 0 and is_table and not _has_negatives(index):
         return b.op("embedding", x, index)
     if axis < 0 and x.shape is None:

@@ -99,3 +99,27 @@ def test_a_float64_result_of_float32_layers_has_only_their_digits(exported, tmp_
             return super().forward(x).tanh().double().exp()
 
     assert unjit.convert(exported(Widened(64, 32), torch.randn(2, 64)), tmp_path / "out", to=["onnx"]).verdict
+
+
+@pytest.mark.parametrize(
+    ("function", "old", "new"),
+    [
+        (lambda y: y.relu().clamp(min=1e-5).log(), ".clamp(min=1e-05)", ""),
+        (lambda y: (y.relu() + 1e-6).log(), "1e-06", "1.1e-06"),
+        (lambda y: ((y * 30).softmax(-1) + 1e-7).log(), " + 1e-07", ""),
+    ],
+)
+def test_steering_does_not_make_up_for_a_missing_epsilon(exported, tmp_path, function, old, new):
+    class Logged(nn.Linear):
+        def forward(self, x):
+            return function(super().forward(x))
+
+    path, folder = exported(Logged(16, 64), torch.randn(4, 16)), tmp_path / "out"
+    unjit.convert(path, folder, inputs=["8x16"])
+    edit(folder, old, new)
+    assert verdicts(folder, path) == [False] * 4
+
+
+def test_noise_has_the_dtype_of_an_early_file(written, tmp_path):
+    path = written("(float16[n, 4] x) => (float16[n, 4] y) { a = RandomNormalLike(x)  y = Add(x, a) }", 13)
+    assert unjit.convert(path, tmp_path / "out").verdict

@@ -92,6 +92,38 @@ NODES = {
     "embed_plain": lambda: node(
         "EmbedLayerNormalization", In(u8(2, 5).int()), None, f(256, 8), f(9, 8), None, f(8), f(8), outputs=2
     ),
+    "q_embed": lambda: node(
+        "QEmbedLayerNormalization",
+        In(u8(2, 5).int()),
+        padded(),
+        u8(256, 8),
+        u8(9, 8),
+        u8(2, 8),
+        u8(8),
+        u8(8),
+        padded(),
+        *columns(5).unbind(),
+        *u8(5).unbind(),
+        outputs=2,
+    ),
+    "lstm_lengths": lambda: node(
+        "DynamicQuantizeLSTM",
+        In(f(9, 3, 8)),
+        u8(2, 8, 64),
+        u8(2, 16, 64),
+        None,
+        In(i32(7, 2, 4)),
+        None,
+        None,
+        None,
+        columns(2),
+        u8(2) // 8 + 112,
+        columns(2),
+        u8(2) // 8 + 112,
+        direction="bidirectional",
+        hidden_size=16,
+        outputs=3,
+    ),
     "gelu": lambda: node("Gelu", In(f(9))),
     "bias_gelu": lambda: node("BiasGelu", In(f(2, 9)), f(9)),
     "fast_gelu": lambda: node("FastGelu", In(f(2, 9)), f(9)),
@@ -288,6 +320,17 @@ def test_a_node_agrees_with_onnxruntime(name, tmp_path):
     example = saved_node(path := tmp_path / "node.onnx", *NODES[name]())
     conversion = unjit.convert(path, tmp_path / "out", examples=[example])
     assert conversion.verdict.executor.startswith("onnxruntime") and not conversion.notes
+
+
+def test_causal_attention_rejects_lengths_at_which_onnxruntime_reads_beyond_its_mask(written, tmp_path, imported):
+    path = written(
+        """(float[b, s, 16] q, float[b, t, 16] k) => (float[b, s, 16] y)
+        { y = com.microsoft.MultiHeadAttention <num_heads = 2, unidirectional = 1> (q, k, k) }""",
+        more=', "com.microsoft" : 1',
+    )
+    unjit.convert(path, tmp_path / "out", inputs=["1x4x16", "1x4x16"])
+    with pytest.raises(ValueError, match="one new key for each query"):
+        imported(tmp_path / "out").load()(f(1, 3, 16), f(1, 5, 16))
 
 
 def test_every_definition_has_a_node():

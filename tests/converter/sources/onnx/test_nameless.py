@@ -102,6 +102,10 @@ def test_learnt_numbers_become_weights_and_no_arguments(exported, code_of):
     assert "self.scale = nn.Parameter(" in code
 
 
+def test_a_table_that_an_input_indexes_is_an_embedding(exported, code_of):
+    assert "nn.Embedding(50, 8)" in code_of(without_names(exported(nn.Embedding(50, 8), torch.randint(50, (2, 3)))))
+
+
 def test_a_graph_that_repeats_nothing_stays_one_class(exported, code_of):
     model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.ReLU(), nn.Flatten(), nn.Linear(36, 2))
     assert code_of(without_names(exported(model, torch.randn(1, 3, 3, 3)))).count("(nn.Module)") == 1

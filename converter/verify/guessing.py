@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from unjit.converter.inputs.calls import Example, made_up, with_recorded
+from unjit.converter.inputs.calls import Example, made_up, missing_input, with_recorded
 from unjit.converter.inputs.candidates import for_shapes, for_types, specs_in
 from unjit.converter.inputs.hints import Hints
 from unjit.converter.sources.interface import Signature, Source
@@ -22,18 +22,30 @@ _MOST_TRIES, _MOST_SECONDS, _MOST_ELEMENTS = 600, 30, 2**24
 _MOST_POOR = 4  # calls that give nothing or NaN, after which one of them has to do
 
 
-def with_assumed(source: Source, program: Program, given: list[Example], *, may_run: bool = True) -> list[Example]:
-    """Add the calls that the file records, or else one for the main method that it is found to take."""
+def with_assumed(
+    source: Source, program: Program, given: list[Example], command: Sequence[str] | None
+) -> list[Example]:
+    """Add the calls that the file records, or else one for the main method that it is found to take.
+
+    `command` is for the error that asks for an input. Without it, none is needed, and the source is not run.
+    """
     shapes, signature = source.declared, next(iter(source.methods.values()), None)
     examples = with_recorded(source, program, given) if shapes is None else given
-    if examples or signature is None or (shapes is None and not (may_run and signature.required)):
+    if examples or (shapes is None and command is None):
+        return examples
+    if signature is None or (shapes is None and not signature.required):
         return examples
     guesses = _guesses(source, program, signature)
     if shapes is not None and all(isinstance(size, int) for shape in shapes for size in shape):
         return [replace(_example(signature, next(guesses)), assumed="")]
     small = (args for args in guesses if sum(math.prod(spec.shape) for spec in specs_in(args)) <= _MOST_ELEMENTS)
     candidates = (_example(signature, args) for args in itertools.islice(small, _MOST_TRIES))
-    return list(itertools.islice(_accepted(source, candidates) if may_run else candidates, 1))
+    if command is None:
+        return list(itertools.islice(candidates, 1))
+    found, rejections = _accepted(source, candidates)
+    if not found:
+        raise missing_input(source, command, rejections[:1])
+    return found[:1]
 
 
 def likeliest(source: Source, program: Program) -> Sequence[Any]:
@@ -54,15 +66,18 @@ def _example(signature: Signature, args: Sequence[Any]) -> Example:
     return replace(made_up(signature, args, f"the input made from {flags}", {}), assumed=flags)
 
 
-def _accepted(source: Source, candidates: Iterator[Example]) -> list[Example]:
-    """The first that gives sound results, or else those that give any."""
+def _accepted(source: Source, candidates: Iterator[Example]) -> tuple[list[Example], list[str]]:
+    """The first that gives sound results, or else those that give any. Then why others were rejected."""
     source.release()  # the program shares the tensors that are loaded now, and a call may change them
     subject, ends = Subject(source.load(source.executors[0])), time.monotonic() + _MOST_SECONDS
     poor: list[Example] = []
+    rejections = []
     for example in itertools.takewhile(lambda _: time.monotonic() < ends and len(poor) < _MOST_POOR, candidates):
         for call in filter(None, (example.call, example.tame)):
             if (seen := subject.run(call)).raised is None:
                 if all(x.numel() and not x.isnan().any() for x in tensors(seen.result) if is_ordinary(x)):
-                    return [example]
+                    return [example], []
                 poor.append(example)
-    return poor
+            elif subject.error:
+                rejections.append(f"It rejects {example.assumed}: {source.explain(subject.error)}")
+    return poor, rejections

@@ -113,3 +113,19 @@ def test_an_onnx_file_gets_sizes_from_its_windows(tmp_path):
     conversion = unjit.convert(path, tmp_path / "out")
     assert conversion.assumed == "--input 1x4352 --input 1:i64:4352..4353 --input 2x1x4"
     assert conversion.assumed in unjit.inspect(path).notes[0]
+
+
+def test_a_table_of_positions_gives_the_length_and_nothing_is_left_to_broadcasting(tmp_path):
+    class Encoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.places = nn.Conv1d(5, 8, 3, 2, 1), nn.Parameter(torch.randn(150, 8))
+
+        def forward(self, x):
+            return self.conv(x).permute(0, 2, 1) + self.places
+
+    axes = {"x": {0: "batch", 1: "features", 2: "length"}}
+    torch.onnx.export(
+        Encoder(), (torch.randn(1, 5, 300),), tmp_path / "a.onnx", input_names=["x"], dynamic_axes=axes, dynamo=False
+    )
+    assert unjit.convert(tmp_path / "a.onnx", tmp_path / "out").assumed == "--input 1x5x300"
