@@ -20,6 +20,7 @@ from unjit.converter.sources.onnx.outline import values_read
 from unjit.converter.sources.onnx.scopes import Scopes, common_prefix, to_path
 from unjit.converter.sources.onnx.terms import Path
 from unjit.passes.ir import Attribute, Block, Op, Value, leaves
+from unjit.passes.ir.types import TENSOR
 
 _LONGEST, _SHORTEST = 200, 3  # ops of a block, and the fewest ops or inner blocks
 _CLASS_LINES = 6
@@ -42,7 +43,7 @@ def split_into_blocks(b: Builder, scopes: Scopes) -> None:
     ops = body.ops if any(op.blocks or "rand" in op.kind for op in body.ops) else _depth_first(body)
     weightless = weightless_ops(body)
     own = [op for op in ops if op not in weightless and op.kind != "prim::TupleConstruct"]
-    runs = sorted(_chosen(own, _kinds(own)), key=lambda run: (run[0], -run[1].length))
+    runs = sorted(_chosen(own, _kinds(own), weightless), key=lambda run: (run[0], -run[1].length))
     found: dict[Op, Path] = dict.fromkeys(ops, ())
     _name(own, runs, (), found, scopes)
     if not any(found.values()):
@@ -134,7 +135,18 @@ def _token(op: Op) -> tuple[Hashable, tuple[int, ...]]:
     return (op.kind, op.callee, op.args.get("groups", 1) != 1), ranks
 
 
-def _chosen(ops: Sequence[Op], kinds: list[_Kind]) -> Iterator[tuple[int, _Kind]]:
+def _own_weightless(run: Sequence[Op], weightless: set[Op]) -> tuple[str, ...]:
+    """The kinds of the ops that only this run needs. They go into its class, so runs must be alike in those too."""
+    inside, pending = set(run), list(run)
+    while pending:
+        for maker in (x.op for x in values_read([pending.pop()]) if x.op in weightless and x.op not in inside):
+            if maker and all(user in inside for result in maker.results for user in result.users):
+                inside.add(maker)
+                pending.append(maker)
+    return tuple(sorted(op.kind for op in inside - set(run) if op.results[0].type == TENSOR))
+
+
+def _chosen(ops: Sequence[Op], kinds: list[_Kind], weightless: set[Op]) -> Iterator[tuple[int, _Kind]]:
     lines, is_inside = [1] * len(ops), [False] * (len(ops) + 1)  # the second is of the place before each op
 
     def usable(kind: _Kind) -> list[int]:
@@ -157,9 +169,20 @@ def _chosen(ops: Sequence[Op], kinds: list[_Kind]) -> Iterator[tuple[int, _Kind]
         saved = (len(starts) - 1) * size - len(starts) - _CLASS_LINES
         return saved * (0.7 if kind.inputs > 1 else 1) * (1 + 0.1 * sum(is_natural))
 
+    def best_kind() -> _Kind | None:
+        while saving(best := max(kinds, key=saving)) > 0:
+            alike: defaultdict[Hashable, list[int]] = defaultdict(list)
+            for start in best.starts:
+                alike[_own_weightless(ops[start : start + best.length], weightless)].append(start)
+            if len(alike) == 1:
+                return best
+            kinds.remove(best)
+            kinds.extend(_Kind(best.length, best.inputs, starts) for starts in alike.values())
+        return None
+
     for _ in range(_MOST_ROUNDS if kinds else 0):
         before = [0, *itertools.accumulate(lines)]
-        if saving(best := max(kinds, key=saving)) <= 0:
+        if not (best := best_kind()):
             return
         for start in usable(best):
             lines[start : start + best.length] = [1, *[0] * (best.length - 1)]

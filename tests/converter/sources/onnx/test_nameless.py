@@ -109,3 +109,24 @@ def test_a_table_that_an_input_indexes_is_an_embedding(exported, code_of):
 def test_a_graph_that_repeats_nothing_stays_one_class(exported, code_of):
     model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.ReLU(), nn.Flatten(), nn.Linear(36, 2))
     assert code_of(without_names(exported(model, torch.randn(1, 3, 3, 3)))).count("(nn.Module)") == 1
+
+
+class Branches(nn.Module):
+    """Each branch prepares the input in its own way, before layers that are alike."""
+
+    def __init__(self):
+        super().__init__()
+        self.branches = nn.ModuleList(
+            nn.Sequential(*(part for _ in range(2) for part in (nn.Linear(4, 4), nn.Tanh(), nn.ReLU())))
+            for _ in range(4)
+        )
+
+    def forward(self, x):
+        prepared = x.sin(), x.cos().exp(), x.abs().sqrt().neg(), x.floor()
+        return [branch(each) for branch, each in zip(self.branches, prepared, strict=True)]
+
+
+def test_no_class_is_made_for_one_instance(exported, code_of):
+    code = code_of(without_names(exported(Branches(), torch.randn(2, 4))))
+    blocks = re.findall(r"class (\w*Block\d*)\(", code)
+    assert len(blocks) <= 1, code
