@@ -14,7 +14,7 @@ from typing import Any
 
 from unjit.converter.api.advice import after_a_difference, program_of
 from unjit.converter.api.earlier import keep_targets
-from unjit.converter.api.wishes import Wish, require_choice, target_names
+from unjit.converter.api.wishes import Wish, require_choice
 from unjit.converter.build import Build, build
 from unjit.converter.errors import InputError, MismatchError, TargetError
 from unjit.converter.inputs.calls import (
@@ -30,6 +30,7 @@ from unjit.converter.output.report import sha256, write_report
 from unjit.converter.progress import Progress, silent
 from unjit.converter.results import Conversion, Level, Options, Verdict
 from unjit.converter.sources.interface import Source, open_source
+from unjit.converter.targets import target_names
 from unjit.converter.targets.order import Order
 from unjit.converter.targets.results import Precision, TargetResult
 from unjit.converter.verify.blame import explain_failure, without_faulty_pass

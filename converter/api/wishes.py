@@ -12,7 +12,7 @@ from unjit.converter.errors import InputError
 from unjit.converter.inputs.calls import Example
 from unjit.converter.results import Options
 from unjit.converter.sources.interface import Source
-from unjit.converter.targets import OPSETS, TARGETS, usual_name
+from unjit.converter.targets import OPSETS
 from unjit.converter.targets.ends import parsed_image
 from unjit.converter.targets.order import Order
 from unjit.converter.targets.results import Ends, Precision
@@ -21,13 +21,6 @@ from unjit.converter.targets.results import Ends, Precision
 def require_choice(what: str, given: str, choices: Sequence[str]) -> None:
     if given not in choices:
         raise InputError(f"{what} is one of {', '.join(choices)}, not {given!r}")
-
-
-def target_names(to: Sequence[str]) -> list[str]:
-    names = list(map(usual_name, [to] if isinstance(to, str) else to))
-    for name in names:
-        require_choice("a target", name, list(TARGETS))
-    return names
 
 
 @dataclass

@@ -13,7 +13,8 @@ from unjit.converter.targets.results import Calibration, TargetResult
 from unjit.converter.wording import counted, in_units, listed
 
 _TREE_ROWS, _MOST_SIZES = 60, 4
-_ONNX_RUNNERS = {
+_RUNNERS = {
+    "its text, as Python": "the file's own text, run as Python, since this torch cannot load TorchScript",
     "onnxruntime": "onnxruntime",
     "onnxruntime at the roundings": "onnxruntime, from its own values at each rounding, which a last bit can flip",
     "onnxruntime at the layers": "onnxruntime, from its own values at each layer that can amplify a last bit",
@@ -155,8 +156,8 @@ def evidence(verdict: Verdict) -> Iterator[Text]:
         yield row(
             "executor", f"agrees with the {verdict.executor} executor; the plain one gives other results, or none"
         )
-    if verdict.executor in _ONNX_RUNNERS:
-        yield row("against", _ONNX_RUNNERS[verdict.executor])
+    if verdict.executor in _RUNNERS:
+        yield row("against", _RUNNERS[verdict.executor])
     if verdict.tolerance and (verdict or verdict.error):
         yield row("error", closeness(verdict.error, verdict.bound) if verdict.error else "none")
     gaps = [f"{name} (no example)" for name in verdict.methods_not_run]

@@ -62,10 +62,7 @@ class Source(Protocol):
         """The model as it was saved, in the IR."""
 
     def load(self, executor: str) -> Loaded:
-        """The model as it was saved, ready to run. It may share tensors with an earlier `program`."""
-
-    def release(self) -> None:
-        """Let go of the weights, which are read again if they are needed."""
+        """The model as it was saved, ready to run."""
 
     def is_raised_on_purpose(self, error: Exception) -> bool:
         """Whether the model's author raises it."""
@@ -83,6 +80,7 @@ def open_source(path: Path, libraries: Sequence[str] = ()) -> Source:
         from unjit.converter.sources.onnx.source import OnnxSource
 
         return OnnxSource(path)
+    from unjit.converter.sources.torchscript.archive import Archive
     from unjit.converter.sources.torchscript.source import TorchScriptSource
 
-    return TorchScriptSource(path, libraries)
+    return TorchScriptSource(Archive(path), libraries)

@@ -37,7 +37,6 @@ def sound_build(
 ) -> tuple[Build, Verdict] | None:
     """Convert the source afresh. None if the result differs from it."""
     made = build(verifier.source.program(), options, examples, scratch)
-    verifier.source.release()
     gc.collect()
     if verdict := verifier.verify(made.folder):
         return made, verdict

@@ -21,7 +21,7 @@ from pathlib import Path
 from unjit.converter.sources.loaded import Loaded, load_library
 from unjit.converter.sources.onnx.rewriting import STAGES
 from unjit.converter.sources.onnx.running import OnnxModel
-from unjit.converter.sources.torchscript.running import Script
+from unjit.converter.sources.torchscript.running.choice import script_loaders
 from unjit.converter.values import (
     error_line,
 )
@@ -49,8 +49,7 @@ def _check(folder: Path, source: Path | None, tolerance: Tolerance) -> tuple[Com
         loaders[""] = lambda: OnnxModel(source).loaded()
         loaders |= {f", with its own values at the {each}": partial(_shown, source, each) for each in STAGES}
     else:
-        loaders[""] = lambda: Script(source).loaded("plain")
-        loaders[" under TorchScript's optimising executor"] = lambda: Script(source).loaded("optimising")
+        loaders = script_loaders(source)
     recording: Recording = []
     verdicts = []
     for how, load in loaders.items():

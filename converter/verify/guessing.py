@@ -68,7 +68,6 @@ def _example(signature: Signature, args: Sequence[Any]) -> Example:
 
 def _accepted(source: Source, candidates: Iterator[Example]) -> tuple[list[Example], list[str]]:
     """The first that gives sound results, or else those that give any. Then why others were rejected."""
-    source.release()  # the program shares the tensors that are loaded now, and a call may change them
     subject, ends = Subject(source.load(source.executors[0])), time.monotonic() + _MOST_SECONDS
     poor: list[Example] = []
     rejections = []

@@ -36,6 +36,12 @@ def overloads_of(name: str) -> list[torch.FunctionSchema]:
 
 
 @cache
+def custom_class_methods() -> list[torch.FunctionSchema]:
+    """Those of the C++ classes in `torch.classes`."""
+    return torch._C._jit_get_custom_class_schemas()  # type: ignore[attr-defined]
+
+
+@cache
 def schema_of(kind: str) -> torch.FunctionSchema | None:
     """None for the IR's own kinds."""
     name, _, overload = kind.partition(".")
@@ -54,6 +60,12 @@ def kernel_of(kind: str) -> Any:
 def arguments_of(kind: str) -> tuple[torch.Argument, ...]:
     schema = schema_of(kind)
     return tuple(schema.arguments) if schema else ()
+
+
+@cache
+def takes_more(kind: str) -> bool:
+    """Whether any number of further arguments may follow those of the schema."""
+    return "...)" in str(schema_of(kind)).partition(" -> ")[0]
 
 
 @cache

@@ -1,9 +1,7 @@
 import tempfile
 from pathlib import Path
 
-from unjit.converter.sources.torchscript.program import read_program
-from unjit.converter.sources.torchscript.running import Script
-from unjit.converter.sources.torchscript.unit import Unit
+from unjit.converter.sources.interface import open_source
 
 
 def program_of(saved):
@@ -11,5 +9,4 @@ def program_of(saved):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.pt")
         path.write_bytes(saved)
-        script = Script(path)
-        return read_program(script.module, Unit(script.unit, path), {})
+        return open_source(path).program()

@@ -54,7 +54,9 @@ class OnnxSource:
         self.port_names: tuple[list[str], list[str]] | None = _port_names(model.graph)
         self.free_axes: frozenset[tuple[int, int]] | None = _free_axes([Term(info.type) for info in inputs])
         self.ops = Counter(f"{node.domain or 'onnx'}::{node.op_type}" for node in nodes_of(model))
-        self.opset = max((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=0)
+        opset = max((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=0)
+        self.description = f"ONNX, opset {opset}"
+        self.extra_files: list[str] = []
 
     @cached_property
     def executors(self) -> Sequence[str]:
@@ -86,14 +88,11 @@ class OnnxSource:
     def load(self, executor: str) -> Loaded:
         stage = executor.partition(" at the ")[2]
         model = self._opened(stage) if stage else self._runnable
-        self.release()
+        vars(self).pop("_runnable", None)
         return model.loaded()
 
     def drop_first_executor(self) -> bool:
         return False
-
-    def release(self) -> None:
-        vars(self).pop("_runnable", None)
 
     def is_raised_on_purpose(self, error: Exception) -> bool:
         return False

@@ -1,1 +1,1 @@
-"""From a loaded TorchScript module to the IR. `program.read_program` is the way in."""
+"""From a TorchScript archive to the IR. `reading` gives typed graphs and objects, and `program` translates them."""

@@ -7,59 +7,64 @@ from collections.abc import Sequence
 from typing import Any
 
 from unjit.converter.sources.torchscript import library
-from unjit.converter.sources.torchscript.definitions import Definitions, Origin, are_one_object, is_library, unmangled
+from unjit.converter.sources.torchscript.definitions import Definitions
 from unjit.converter.sources.torchscript.graphs import GraphReader, ObstacleError, known_items, useful_name
+from unjit.converter.sources.torchscript.reading.graph import Node
+from unjit.converter.sources.torchscript.reading.origin import is_scripted
+from unjit.converter.sources.torchscript.reading.types import ScriptType
+from unjit.converter.sources.torchscript.reading.unit import Argument, Function, is_library, unmangled
 from unjit.converter.sources.torchscript.tree import (
     Placed,
     are_twins,
     attribute_within,
-    is_scripted,
     place_within,
     walk,
 )
 from unjit.passes.ir import Arg, Attribute, Method, Module, Op, Value, is_literal
 from unjit.passes.ir.schemas import bind
-from unjit.passes.ir.types import BOOL, Class, Type
+from unjit.passes.ir.types import BOOL, INT, Class, Type
 
 
 class Linker:
     """What all graphs of one file share."""
 
-    def __init__(self, root: Placed, definitions: Definitions) -> None:
-        self.definitions = definitions
+    def __init__(self, root: Placed) -> None:
+        self.store = root.script.store
+        self.definitions = Definitions(self.store.unit)
         self.functions: dict[str, Method] = {}
         self.obstacles: list[tuple[str, Method]] = []
         self.current: Method | None = None  # that is being read
         self._methods: dict[Any, tuple[Method, list[Arg] | None]] = {}
         self._constants: dict[Any, Attribute] = {}
         self._modes: dict[Module, Attribute] = {}
-        self._origins: dict[Attribute, Origin] = {}
+        self._origins: dict[Attribute, Any] = {}  # the values of which they hold copies
         self._turns: dict[Module, int] = {}
         self._reassigned = {
-            (node.inputsAt(0).type().annotation_str, node.s("name"))
+            (node.inputs[0].type.qualified, node.detail)
             for placed in walk(root)
             if not placed.module.class_name.startswith("torch.")
-            for name in placed.script._method_names()
+            for name in placed.script.methods
             if name != "__setstate__"
-            for node in placed.script._get_method(name).graph.findAllNodes("prim::SetAttr")
+            for node in placed.script.methods[name].graph.walk("prim::SetAttr")
         }
 
     def is_reassigned(self, owner: Placed, name: str) -> bool:
-        return bool(self._reassigned) and (owner.script._type().qualified_name(), name) in self._reassigned
+        return bool(self._reassigned) and (owner.script.class_name, name) in self._reassigned
 
-    def attribute(self, owner: Placed, name: str, source_type: Any) -> Attribute:
+    def attribute(self, owner: Placed, name: str) -> Attribute:
         if name == "training":  # every module has it, so it is none of the module's own
             return self._modes.setdefault(owner.module, Attribute(owner.module, name, False, "plain", BOOL))
         attributes = owner.module.attributes
         if name not in attributes:
-            value = self.definitions.stored_value(owner.script, name, source_type)
+            source_type = owner.script.types[name]
+            value = self.definitions.stored_value(owner.script.get(name), source_type)
             attributes[name] = Attribute(owner.module, name, value, "plain", self.definitions.type_of(source_type))
             self._read_classes_in(source_type)
-            self._origins[attributes[name]] = owner.script, name, source_type
+            self._origins[attributes[name]] = owner.script.get(name)
         return attributes[name]
 
     def are_one_object(self, first: Attribute, second: Attribute) -> bool:
-        return are_one_object(self._origins[first], self._origins[second])
+        return self._origins[first] is self._origins[second]
 
     def constant(self, scope: Module, value: Any, type: Type) -> Attribute:
         if (scope, id(value)) not in self._constants:
@@ -67,36 +72,34 @@ class Linker:
             attribute.type = type
         return self._constants[scope, id(value)]
 
-    def _read_classes_in(self, source_type: Any) -> None:
-        if source_type.kind() == "ClassType" and not is_library(source_type.qualified_name()):
+    def _read_classes_in(self, source_type: ScriptType) -> None:
+        if source_type.name == "Class" and not is_library(source_type.qualified):
             self.read_class(source_type)
-        for item in source_type.containedTypes():
+        for item in source_type.items:
             self._read_classes_in(item)
 
-    def read_class(self, source_type: Any) -> Class:
+    def read_class(self, source_type: ScriptType) -> Class:
         definition = self.definitions.type_of(source_type).definition
         assert definition
         if not definition.methods:
-            definition.methods = {name: Method(name, definition) for name in source_type.method_names()}
-            functions = {
-                method: self.definitions.unit.function(f"{source_type.qualified_name()}.{name}")
-                for name, method in definition.methods.items()
-            }
+            declaration = self.store.unit.declaration(source_type.qualified)
+            definition.methods = {name: Method(name, definition) for name in declaration.methods}
+            functions = dict(zip(definition.methods.values(), declaration.methods.values(), strict=True))
             for method, function in functions.items():  # first, as they may call one another
-                self._declare(method, function, function.schema.arguments)
+                self._declare(method, function, function.arguments)
             for method, function in functions.items():
                 self._define(method, function)
         return definition
 
-    def _declare(self, method: Method, function: Any, arguments: Sequence[Any]) -> list[Value]:
-        method.result_types = [self.definitions.type_of(function.schema.returns[0].type)]
+    def _declare(self, method: Method, function: Function, arguments: Sequence[Argument]) -> list[Value]:
+        method.result_types = [self.definitions.type_of(function.result)]
         for argument in arguments:
             method.add_param(self.definitions.type_of(argument.type), argument.name).name = useful_name(argument.name)
-            if argument.has_default_value():
-                method.defaults[argument.name] = self.definitions.default_of(argument, function.schema)
+            if argument.default is not ...:
+                method.defaults[argument.name] = self.store.constant(argument.default)
         return method.body.params
 
-    def _define(self, method: Method, function: Any, args: Sequence[Arg] | None = None) -> None:
+    def _define(self, method: Method, function: Function, args: Sequence[Arg] | None = None) -> None:
         scope = method.owner if isinstance(method.owner, Module) else None
         outer, self.current = self.current, method
         try:
@@ -112,8 +115,8 @@ class Linker:
     def read_method(self, owner: Placed, name: str, fixed: dict[int, Arg] | None = None) -> Method:
         """`fixed` gives the arguments that are known while reading, by position. They get no parameter."""
         fixed = fixed or {}
-        function = owner.script._get_method(name)
-        arguments = function.schema.arguments[1:]
+        function = owner.script.methods[name]
+        arguments = function.arguments[1:]
         is_traced = is_traced_call(owner, name)
         method = Method(owner.module.free_name("forward" if is_traced else name), owner.module)
         method.is_traced_call = is_traced
@@ -129,36 +132,34 @@ class Linker:
     @staticmethod
     def _key(owner: Placed, name: str, fixed: dict[int, Arg], unpacked: bool) -> Any:
         bound = tuple((index, arg.module if isinstance(arg, Placed) else arg) for index, arg in fixed.items())
-        return owner.module, owner.script._type().qualified_name(), name, bound, unpacked
+        return owner.module, owner.script.class_name, name, bound, unpacked
 
-    def call(self, reader: GraphReader, node: Any, args: list[Arg]) -> Arg:
+    def call(self, reader: GraphReader, node: Node, args: list[Arg]) -> Arg:
         """Append a call, or the ops that stand for it, and return its result."""
+        if node.kind == "prim::CallFunction":
+            return self._call_function(reader, node, node.detail, args)
         target, *args = args
-        if node.kind() == "prim::CallFunction":
-            return self._call_function(reader, node, target, args)
         if isinstance(target, Placed):
             return self._call_module(reader, node, self._in_turn(reader.scope, target), args)
         if type(target) is tuple:
             return self.call_indexed(reader, node, target[0], target[1], args)
-        source_type = node.inputsAt(0).type()
-        if isinstance(target, Value) and target.comes_from("prim::CallPython") and node.s("name") == "__init__":
+        source_type = node.inputs[0].type
+        if isinstance(target, Value) and target.comes_from("prim::CallPython") and node.detail == "__init__":
             return None
-        if source_type.kind() != "ClassType" or is_library(source_type.qualified_name()):
-            raise ObstacleError(f"a call of {unmangled(source_type.annotation_str)}.{node.s('name')}")
-        return _add_call(reader, self.read_class(source_type).methods[node.s("name")], [target, *args])[0]
+        if source_type.name != "Class" or is_library(source_type.qualified):
+            raise ObstacleError(f"a call of {unmangled(source_type.qualified)}.{node.detail}")
+        return _add_call(reader, self.read_class(source_type).methods[node.detail], [target, *args])[0]
 
-    def _call_function(self, reader: GraphReader, node: Any, name: str, args: list[Arg]) -> Arg:
-        function = self.definitions.unit.function(name)
+    def _call_function(self, reader: GraphReader, node: Node, function: Function, args: list[Arg]) -> Arg:
+        name = function.name
         if is_library(name) and (found := library.call_function(reader, function, unmangled(name), node, args)):
             return found[0]
-        constants = function.graph.findAllNodes("prim::Constant")
-        if any(isinstance(arg, Placed) for arg in args) or any(
-            c.output().type().kind() == "TensorType" for c in constants
-        ):
+        constants = function.graph.walk("prim::Constant")
+        if any(isinstance(arg, Placed) for arg in args) or any(c.outputs[0].type.name == "Tensor" for c in constants):
             return reader.inline(function.graph, args)  # a function can name no module and store no tensor
         if name not in self.functions:
             method = Method(name.rpartition(".")[2], None)
-            self._declare(method, function, function.schema.arguments)
+            self._declare(method, function, function.arguments)
             self._define(method, function)
             if not args and not method.body.first and is_literal(method.body.results):
                 return method.body.results[0]  # such as `_is_tracing()`, whose answer was fixed by scripting
@@ -176,15 +177,15 @@ class Linker:
             Placed(target.script, due) if due and due is not target.module and are_twins(due, target.module) else target
         )
 
-    def _call_module(self, reader: GraphReader, node: Any, target: Placed, args: list[Arg]) -> Arg:
-        name = node.s("name")
+    def _call_module(self, reader: GraphReader, node: Node, target: Placed, args: list[Arg]) -> Arg:
+        name = node.detail
         if target.module is not reader.scope and (
             found := library.inline_layer(reader, target, name, args)
             or library.call_quantized_layer(reader, target, node, args)
             or library.call_layer(reader, target, node, args)
         ):
             return found[0]
-        graph = target.script._get_method(name).graph
+        graph = target.script.methods[name].graph
         if name in ("__len__", "__contains__"):  # TorchScript writes these for every container
             return reader.inline(graph, [target, *args])
         # A trace passes in the shared modules and tied weights that another part of the tree used first.
@@ -196,8 +197,7 @@ class Linker:
                     return reader.inline(graph, [target, *args])
             elif is_traced and isinstance(arg, Attribute) and (own := attribute_within(arg, target.module)):
                 fixed[index] = own
-        uses = node.output().uses()
-        unpacked = is_traced and all(use.user.kind() == "prim::TupleUnpack" for use in uses)
+        unpacked = is_traced and all(user and user.kind == "prim::Unpack" for user, _ in node.outputs[0].uses)
         key = self._key(target, name, fixed, unpacked)
         if key not in self._methods:
             method = self.read_method(target, name, fixed)
@@ -215,9 +215,9 @@ class Linker:
             return results[0]
         return tuple(results[item] if isinstance(item, int) else item for item in spread)
 
-    def call_indexed(self, reader: GraphReader, node: Any, container: Placed, index: Arg, args: list[Arg]) -> Arg:
+    def call_indexed(self, reader: GraphReader, node: Node, container: Placed, index: Arg, args: list[Arg]) -> Arg:
         """A call of `container[index]`, as one branch per child."""
-        is_list = node.inputsAt(0).node().inputsAt(1).type().kind() == "IntType"
+        is_list = getattr(index, "type", None) == INT or isinstance(index, int)
         outer, types = reader.block, reader.types(node)
         branches = []
         for position, name in enumerate(container.module.children):
@@ -242,8 +242,8 @@ def is_traced_call(owner: Placed, name: str) -> bool:
     numbered = re.fullmatch(r"forward(\d*)", name)
     if owner.module.parent is None or not numbered:
         return False
-    is_in_line = not numbered[1] or owner.script._has_method(f"forward{int(numbered[1]) - 1 or ''}")
-    return is_in_line and not is_scripted(owner.script._get_method(name).graph)
+    is_in_line = not numbered[1] or f"forward{int(numbered[1]) - 1 or ''}" in owner.script.methods
+    return is_in_line and not is_scripted(owner.script.methods[name])
 
 
 def _add_call(reader: GraphReader, method: Method, args: Sequence[Arg]) -> list[Value]:

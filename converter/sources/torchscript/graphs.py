@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from unjit.converter.sources.torchscript.canonical import canonical, rank_required
-from unjit.converter.sources.torchscript.definitions import is_library, unmangled
+from unjit.converter.sources.torchscript.reading.graph import Graph, Node, Symbol
+from unjit.converter.sources.torchscript.reading.objects import Saved
+from unjit.converter.sources.torchscript.reading.unit import is_library, unmangled
 from unjit.converter.sources.torchscript.tree import Placed
 from unjit.passes.ir import Arg, Block, Module, Op, Value, leaves, rename
-from unjit.passes.ir.schemas import arguments_of, decode_enum, enums_of
-from unjit.passes.ir.types import ANY, BOOL, DEVICE, INT, Member, Type
+from unjit.passes.ir.schemas import arguments_of, decode_enum, enums_of, takes_more
+from unjit.passes.ir.types import ANY, BOOL, DEVICE, INT, Type
 
 if TYPE_CHECKING:
     from unjit.converter.sources.torchscript.calls import Linker
@@ -28,11 +30,6 @@ class ObstacleError(Exception):
     """A construct that has no counterpart in the IR."""
 
 
-@cache
-def kind_of(schema: str) -> str | None:
-    return None if schema == "(no schema)" else schema.partition("(")[0]
-
-
 class GraphReader:
     """Appends to `block`. `scope` is the module whose method is being built, if it is a module's."""
 
@@ -40,67 +37,65 @@ class GraphReader:
         self.linker = linker
         self.scope = scope
         self.block = block
-        self.known: dict[int, Arg] = {}  # by the number of the source's value; a module is a `Placed`
+        self.known: dict[Symbol, Arg] = {}  # a module is a `Placed`
         self._names: set[str] = set()
 
-    def read(self, graph: Any, args: Sequence[Arg]) -> Arg:
+    def read(self, graph: Graph, args: Sequence[Arg]) -> Arg:
         """Append the graph's ops, and return its result."""
         (result,) = self.read_block(graph, args, self.block)
         return result
 
-    def inline(self, graph: Any, args: Sequence[Arg]) -> Arg:
+    def inline(self, graph: Graph, args: Sequence[Arg]) -> Arg:
         return type(self)(self.linker, self.scope, self.block).read(graph, args)
 
-    def read_block(self, source: Any, args: Sequence[Arg], block: Block) -> list[Arg]:
-        self.bind(source.inputs(), args)
-        self._read_nodes(iter(source.nodes()), block)
-        return [self.known[value.unique()] for value in source.outputs()]
-
-    def _read_nodes(self, nodes: Iterator[Any], block: Block) -> None:
+    def read_block(self, source: Graph, args: Sequence[Arg], block: Block) -> list[Arg]:
+        self.bind(source.inputs, args)
         outer, self.block = self.block, block
-        for node in nodes:
-            kind = node.kind()
-            if kind == "prim::Exit":
-                break
-            args = [self.known[value.unique()] for value in node.inputs()]
+        for node in source.nodes:
+            args = list(map(self.argument, node.inputs))
             try:
-                results = self._with(node, args, nodes) if kind == "prim::Enter" else self.translate(kind, node, args)
+                results = self.translate(node.kind, node, args)
             except (ObstacleError, NotImplementedError) as obstacle:
                 results = self.refuse(node, str(obstacle))
-            self.bind(node.outputs(), results)
+            self.bind(node.outputs, results)
         self.block = outer
+        return list(map(self.argument, source.outputs))
 
-    def refuse(self, node: Any, construct: str) -> list[Arg]:
+    def argument(self, symbol: Symbol) -> Arg:
+        if symbol.value is ...:
+            return self.known[symbol]
+        if symbol.type.name == "Enum":
+            self.linker.definitions.type_of(symbol.type)
+        return symbol.value
+
+    def refuse(self, node: Node, construct: str) -> list[Arg]:
         """Note the obstacle and read on, so that the user hears of all at once."""
         assert self.linker.current
         self.linker.obstacles.append((construct, self.linker.current))
         return list(self.add("prim::Uninitialized", {}, self.types(node)))
 
-    def bind(self, values: Any, args: Sequence[Arg]) -> None:
-        for value, arg in zip(values, args, strict=True):
-            self.known[value.unique()] = arg
-            hint = self.hint(value)
+    def bind(self, symbols: Sequence[Symbol], args: Sequence[Arg]) -> None:
+        for symbol, arg in zip(symbols, args, strict=True):
+            self.known[symbol] = arg
+            hint = symbol.name and self.hint(symbol.name)
             if isinstance(arg, Value) and arg.name is None:
                 arg.name = hint
 
-    def hint(self, value: Any) -> str | None:
+    def hint(self, name: str) -> str | None:
         """The author's name for a value. Saving appends a counter to a name that is assigned again."""
-        name = _stem(value)
-        if name.isdigit():
-            return None
         self._names.add(name)
         stems = (name[:length] for length in range(len(name.rstrip("0123456789")), len(name)))
         return useful_name(next((stem for stem in stems if stem in self._names), name))
 
-    def types(self, node: Any) -> list[Type]:
-        return [self.linker.definitions.type_of(value.type()) for value in node.outputs()]
+    def types(self, node: Node) -> list[Type]:
+        return [self.linker.definitions.type_of(symbol.type) for symbol in node.outputs]
 
     def add(self, kind: str, args: dict[str, Arg], types: Sequence[Type], **more: Any) -> list[Value]:
         if any(isinstance(leaf, Placed) for leaf in leaves(tuple(args.values()))):
             raise ObstacleError(f"a module used as a value ({kind})")
         return self.block.append(Op(kind, args, types, **more)).results
 
-    def translate(self, kind: str, node: Any, args: list[Arg]) -> Sequence[Arg]:
+    def translate(self, kind: str, node: Node, args: list[Arg]) -> Sequence[Arg]:
         """Return what stands for each output of the node."""
         match kind:
             case "prim::Constant":
@@ -108,42 +103,42 @@ class GraphReader:
             case "prim::GetAttr" if isinstance(args[0], Placed):
                 return [self.attribute(args[0], node)]
             case "prim::SetAttr" if isinstance(args[0], Placed):
-                attribute = self.linker.attribute(args[0], node.s("name"), node.inputsAt(1).type())
+                attribute = self.linker.attribute(args[0], node.detail)
                 return self.add(kind, {"attribute": attribute, "value": args[1]}, ())
             case "prim::GetAttr":
-                return self.add("prim::GetField", {"self": args[0], "name": node.s("name")}, self.types(node))
+                return self.add("prim::GetField", {"self": args[0], "name": node.detail}, self.types(node))
             case "prim::SetAttr":
-                return self.add("prim::SetField", {"self": args[0], "name": node.s("name"), "value": args[1]}, ())
+                return self.add("prim::SetField", {"self": args[0], "name": node.detail, "value": args[1]}, ())
             case "prim::CallMethod" | "prim::CallFunction":
                 return self.call(node, args)
-            case "prim::fork" | "prim::awaitable":
-                return [self.inline(node.g("Subgraph"), args)]
+            case "prim::With":
+                return self._with(node, args[0])
             case "prim::If":
                 return self.branch(node, args[0])
             case "prim::Loop":
                 return self._loop(node, args)
-            case "prim::ListConstruct" if all(map(self.only_reads, node.output().uses())):
+            case "prim::ListConstruct" if all(map(self.only_reads, node.outputs[0].uses)):
                 return [tuple(args)]
             case "prim::ListConstruct" | "prim::TupleConstruct":
                 return self.add(kind, {"items": tuple(args)}, self.types(node))
             case "prim::DictConstruct":
                 return self.add(kind, {"keys": tuple(args[::2]), "values": tuple(args[1::2])}, self.types(node))
-            case "prim::TupleUnpack" | "prim::ListUnpack":
+            case "prim::Unpack":
                 items = known_items(args[0])
-                if items is not None and len(items) == node.outputsSize():
+                if items is not None and len(items) == len(node.outputs):
                     return items
                 return self.add("prim::Unpack", {"self": args[0]}, self.types(node))
             case "prim::isinstance":
-                types = tuple(map(self.linker.definitions.type_of, node.tys("types")))
+                types = tuple(map(self.linker.definitions.type_of, node.detail))
                 return self.add("prim::IsInstance", {"self": args[0], "types": types}, [BOOL])
             case "prim::tolist":
                 return self.add("prim::ToList", {"self": args[0]}, self.types(node))
-            case "prim::CreateObject" if is_library(name := node.output().type().qualified_name()):
+            case "prim::CreateObject" if is_library(name := node.outputs[0].type.qualified):
                 if unmangled(name) not in _CONTEXTS:
                     raise ObstacleError(f"an object of class {unmangled(name)}")
                 return self.add("prim::CallPython", {}, [ANY], callee=_CONTEXTS[unmangled(name)])
             case "prim::CreateObject":
-                self.linker.read_class(node.output().type())
+                self.linker.read_class(node.outputs[0].type)
                 return self.add(kind, {}, self.types(node))
             case "prim::Uninitialized":
                 return self.add(kind, {}, self.types(node))
@@ -153,58 +148,44 @@ class GraphReader:
                 return args
         return self.operator(node, args)
 
-    def operator(self, node: Any, args: list[Arg]) -> Sequence[Arg]:
-        schema = node.schema()
-        kind = kind_of(schema)
-        if kind is None:
-            raise ObstacleError(node.kind())
+    def operator(self, node: Node, args: list[Arg]) -> Sequence[Arg]:
+        kind = node.overload
+        assert kind
         formal = arguments_of(kind)
         named = {a.name: decode_enum(enum, arg) for a, enum, arg in zip(formal, enums_of(kind), args, strict=False)}
-        if "...)" in schema.partition(" -> ")[0]:
+        if takes_more(kind):
             named["rest"] = tuple(args[len(formal) :])
         results = self.add(*canonical(kind, named), self.types(node))
         if results and (rank := rank_required(kind, named)):
             results[0].rank = rank
         return results
 
-    def call(self, node: Any, args: list[Arg]) -> Sequence[Arg]:
+    def call(self, node: Node, args: list[Arg]) -> Sequence[Arg]:
         return [self.linker.call(self, node, args)]
 
-    def only_reads(self, use: Any) -> bool:
+    def only_reads(self, use: tuple[Node | None, int]) -> bool:
         """Whether this use of a list neither changes it nor keeps it."""
-        user = use.user
-        if user.kind() == "prim::CallFunction":
-            return is_library(user.inputsAt(0).type().annotation_str)
-        kind = kind_of(user.schema())
-        formal = arguments_of(kind) if kind and not kind.startswith("prim::") else ()
-        return (
-            use.offset < len(formal) and formal[use.offset].alias_info is None and "[" in str(formal[use.offset].type)
-        )
+        user, place = use
+        if user is None or user.overload is None:
+            return user is not None and user.kind == "prim::CallFunction" and is_library(user.detail.name)
+        return _is_read_as_a_list(user.overload, place)
 
-    def attribute(self, owner: Placed, node: Any) -> Arg:
-        name = node.s("name")
+    def attribute(self, owner: Placed, node: Node) -> Arg:
+        name = node.detail
         if name in owner.module.children:
             return owner.child(name)
-        attribute = self.linker.attribute(owner, name, node.output().type())
+        attribute = self.linker.attribute(owner, name)
         if name == "training" or self.linker.is_reassigned(owner, name):
             return self.add("prim::GetAttr", {"attribute": attribute}, [attribute.type])[0]
         return attribute
 
-    def _constant(self, node: Any) -> Arg:
-        value = node.output()
-        source_type = value.type()
-        if source_type.kind() == "FunctionType":
-            return source_type.annotation_str
-        type = self.linker.definitions.type_of(source_type)
-        if type.name == "enum" and type.definition:
-            member = re.search(r"\[value=[^\]]*?(\w+)>?\]", str(node))
-            assert member
-            return Member(type.definition, member[1])
-        if type == DEVICE and all(use.user.kind() in ("aten::eq", "aten::ne") for use in value.uses()):
-            return value.toIValue()  # a question about the device, not a move to it
-        if type.name == "list" and all(map(self.only_reads, value.uses())):
-            return tuple(self.literal(item, type.items[0]) for item in value.toIValue())
-        return self.literal(value.toIValue(), type)
+    def _constant(self, node: Node) -> Arg:
+        (symbol,), (type,), value = node.outputs, self.types(node), self.linker.store.constant(node.detail)
+        if type == DEVICE and all(user and user.kind in ("aten::eq", "aten::ne") for user, _ in symbol.uses):
+            return value  # a question about the device, not a move to it
+        if type.name == "list" and all(map(self.only_reads, symbol.uses)):
+            return tuple(self.literal(item, type.items[0]) for item in value)
+        return self.literal(value, type)
 
     def literal(self, value: Any, type: Type) -> Arg:
         """An argument that stands for a value known while reading."""
@@ -212,6 +193,8 @@ class GraphReader:
             if self.scope is None:
                 raise ObstacleError("a tensor constant outside a module")
             return self.linker.constant(self.scope, value, type)
+        if isinstance(value, Saved):
+            raise ObstacleError(f"a constant of class {unmangled(value.class_name)}")
         if isinstance(value, torch.device):
             return torch.device("cpu")
         if type.name == "Optional" and value is not None:
@@ -226,41 +209,46 @@ class GraphReader:
             return self.add("prim::ListConstruct" if is_list else "prim::TupleConstruct", {"items": items}, [type])[0]
         return value
 
-    def branch(self, node: Any, condition: Arg) -> Sequence[Arg]:
+    def branch(self, node: Node, condition: Arg) -> Sequence[Arg]:
         if isinstance(condition, bool):
-            return self.read_block(list(node.blocks())[not condition], (), self.block)
+            return self.read_block(node.blocks[not condition], (), self.block)
         op = self.block.append(Op("prim::If", {"condition": condition}, self.types(node)))
-        for source in node.blocks():
+        for source in node.blocks:
             self._fill(op.add_block(), source)
         return op.results
 
-    def _loop(self, node: Any, args: list[Arg]) -> Sequence[Arg]:
+    def _loop(self, node: Node, args: list[Arg]) -> Sequence[Arg]:
         trips, condition, *carried = args
         named = {"trips": None if trips == _NO_LIMIT else trips, "condition": condition, "carried": tuple(carried)}
         op = self.block.append(Op("prim::Loop", named, self.types(node)))
         body = op.add_block()
         for type in (INT, *self.types(node)):
             body.add_param(type)
-        self._fill(body, next(node.blocks()))
+        self._fill(body, node.blocks[0])
         return op.results
 
-    def _fill(self, block: Block, source: Any) -> None:
+    def _fill(self, block: Block, source: Graph) -> None:
         results = self.read_block(source, block.params, block)
         if any(isinstance(result, Placed) for result in results):
             raise ObstacleError("a module chosen at run time")
         block.results = results
 
-    def _with(self, node: Any, args: list[Arg], nodes: Iterator[Any]) -> Sequence[Arg]:
-        """The nodes up to the matching exit become a block, which passes on all that it defines."""
-        op = self.block.append(Op("prim::With", {"context": args[0]}, ()))
-        body = op.add_block()
-        self.bind(node.outputs(), [body.add_param(self.types(node)[0])])
-        self._read_nodes(nodes, body)
+    def _with(self, node: Node, context: Arg) -> Sequence[Arg]:
+        """Its block passes on all that it defines."""
+        op = self.block.append(Op("prim::With", {"context": context}, ()))
+        body, (source,) = op.add_block(), node.blocks
+        self.read_block(source, [body.add_param(self.linker.definitions.type_of(source.inputs[0].type))], body)
         body.results = [*body.params, *(result for inner in body.ops for result in inner.results)]
         op.results = [Value(op, inner.type, inner.name) for inner in body.results]
         outside = dict(zip(body.results, op.results, strict=True))
-        self.known = {number: rename(arg, outside) for number, arg in self.known.items()}
-        return op.results[:1]
+        self.known = {symbol: rename(arg, outside) for symbol, arg in self.known.items()}
+        return []
+
+
+@cache
+def _is_read_as_a_list(kind: str, place: int) -> bool:
+    formal = () if kind.startswith("prim::") else arguments_of(kind)
+    return place < len(formal) and formal[place].alias_info is None and "[" in str(formal[place].type)
 
 
 def known_items(arg: Arg) -> tuple[Arg, ...] | None:
@@ -275,7 +263,3 @@ def known_items(arg: Arg) -> tuple[Arg, ...] | None:
 def useful_name(name: str) -> str | None:
     """None for what TorchScript made up, and for `input`, which a trace picks up inside torch's own functions."""
     return None if re.fullmatch(r"_?\d+|argument_\d+|input\d*|tensor\d*|self\d*", name) else name
-
-
-def _stem(value: Any) -> str:
-    return str(value.debugName()).partition(".")[0]

@@ -13,10 +13,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.nn.functional as F
 
-from unjit.converter.sources.torchscript.graphs import GraphReader, ObstacleError, kind_of, known_items
+from unjit.converter.sources.torchscript.graphs import GraphReader, ObstacleError, known_items
 from unjit.converter.sources.torchscript.quantized import become_quantized_layer, is_quantized_layer
+from unjit.converter.sources.torchscript.reading.graph import Graph, Node
+from unjit.converter.sources.torchscript.reading.origin import is_scripted
+from unjit.converter.sources.torchscript.reading.unit import Function
 from unjit.converter.sources.torchscript.recipes import recipe_of, runs_as_today
-from unjit.converter.sources.torchscript.tree import Placed, attribute_within, is_scripted
+from unjit.converter.sources.torchscript.tree import Placed, attribute_within
 from unjit.passes.analysis.standard_layers import Recipe, describe, layer_class
 from unjit.passes.ir import Arg, Attribute, Block, Method, Module, Op, Value, is_literal, map_leaves
 from unjit.passes.ir.schemas import kernel_of, schema_of
@@ -42,28 +45,28 @@ class _NotStraightError(Exception):
 class _Specialiser(GraphReader):
     """Inlines calls and decides branches while it reads."""
 
-    def refuse(self, node: Any, construct: str) -> list[Arg]:
+    def refuse(self, node: Node, construct: str) -> list[Arg]:
         raise _NotStraightError
 
-    def hint(self, value: Any) -> str | None:
+    def hint(self, name: str) -> str | None:
         return None  # the names here are torch's, not the author's
 
-    def only_reads(self, use: Any) -> bool:
+    def only_reads(self, use: tuple[Node | None, int]) -> bool:
         return True  # `translate` gives up at a write
 
-    def call(self, node: Any, args: list[Arg]) -> Sequence[Arg]:
-        if node.kind() == "prim::CallFunction":
-            return [self.inline(self.linker.definitions.unit.function(args[0]).graph, args[1:])]
+    def call(self, node: Node, args: list[Arg]) -> Sequence[Arg]:
+        if node.kind == "prim::CallFunction":
+            return [self.inline(node.detail.graph, args)]
         if not isinstance(args[0], Placed):
             raise _NotStraightError
-        return [self.inline(args[0].script._get_method(node.s("name")).graph, args)]
+        return [self.inline(args[0].script.methods[node.detail].graph, args)]
 
-    def branch(self, node: Any, condition: Arg) -> Sequence[Arg]:
+    def branch(self, node: Node, condition: Arg) -> Sequence[Arg]:
         if not isinstance(condition, bool):
             raise _NotStraightError
         return super().branch(node, condition)
 
-    def translate(self, kind: str, node: Any, args: list[Arg]) -> Sequence[Arg]:
+    def translate(self, kind: str, node: Node, args: list[Arg]) -> Sequence[Arg]:
         items = known_items(args[0]) if args else None
         if kind in ("aten::__is__", "aten::__isnot__") and args[1] is None and _is_settled(args[0]):
             return [(args[0] is None or getattr(args[0], "type", None) == NONE) == (kind == "aten::__is__")]
@@ -72,7 +75,7 @@ class _Specialiser(GraphReader):
         if kind in ("aten::__getitem__", "prim::TupleIndex") and items is not None and isinstance(args[1], int):
             return [items[args[1]]]
         if kind in _FOLDED and all(map(is_literal, args)):
-            return [kernel_of(kind_of(node.schema()) or kind)(*args)]
+            return [kernel_of(node.overload or kind)(*args)]
         if kind == "aten::warn":
             return []
         if kind in ("prim::Loop", "prim::RaiseException", "prim::SetAttr") or (type(items) is tuple and _writes(node)):
@@ -83,15 +86,15 @@ class _Specialiser(GraphReader):
 class _LayerSpecialiser(_Specialiser):
     """Also takes the layer's settings as given, and leaves out its checks, which the printed layer makes again."""
 
-    def attribute(self, owner: Placed, node: Any) -> Arg:
-        name = node.s("name")
+    def attribute(self, owner: Placed, node: Node) -> Arg:
+        name = node.detail
         if name == "training":
             return False
         if self.linker.is_reassigned(owner, name):
             raise _NotStraightError
         if name in owner.module.attributes or name in owner.module.children:
             return super().attribute(owner, node)
-        value = owner.script.getattr(name)
+        value = owner.script.get(name)
         if isinstance(value, torch.Tensor):
             raise _NotStraightError
         if isinstance(value, torch.ScriptObject):
@@ -100,12 +103,12 @@ class _LayerSpecialiser(_Specialiser):
             return tuple(_parameter_that_is(item, owner.module) for item in value)  # an early LSTM's `_flat_weights`
         return tuple(value) if isinstance(value, list) else self.literal(value, *self.types(node))
 
-    def branch(self, node: Any, condition: Arg) -> Sequence[Arg]:
+    def branch(self, node: Node, condition: Arg) -> Sequence[Arg]:
         if not isinstance(condition, bool):
-            raises = [any(inner.kind() == "prim::RaiseException" for inner in b.nodes()) for b in node.blocks()]
+            raises = [any(inner.kind == "prim::RaiseException" for inner in b.nodes) for b in node.blocks]
             if raises[0] != raises[1]:
                 condition = raises[1]
-            elif not node.outputsSize() and not any(map(_writes, _nested(node))):
+            elif not node.outputs and not any(_writes(inner) for block in node.blocks for inner in block.walk()):
                 return []
         return super().branch(node, condition)
 
@@ -117,21 +120,17 @@ def _parameter_that_is(tensor: Any, module: Module) -> Attribute:
     raise _NotStraightError
 
 
-def _nested(node: Any) -> list[Any]:
-    return [found for block in node.blocks() for inner in block.nodes() for found in (inner, *_nested(inner))]
-
-
 def _is_settled(arg: Arg) -> bool:
     """Whether it is known to be None, or known not to be."""
     return not isinstance(arg, (Value, Attribute)) or arg.type.name not in ("Optional", "Union", "Any")
 
 
-def _writes(node: Any) -> bool:
-    schema = schema_of(kind_of(node.schema()) or "prim::none")
-    return node.kind() in ("prim::SetAttr", "prim::CallMethod") or bool(schema and schema.is_mutable)
+def _writes(node: Node) -> bool:
+    schema = schema_of(node.overload or "prim::none")
+    return node.kind in ("prim::SetAttr", "prim::CallMethod") or bool(schema and schema.is_mutable)
 
 
-def _straight_line(reader: GraphReader, how: type[_Specialiser], graph: Any, args: list[Arg]) -> Block | None:
+def _straight_line(reader: GraphReader, how: type[_Specialiser], graph: Graph, args: list[Arg]) -> Block | None:
     block = Block(Method("", None))
     try:
         block.results = [how(reader.linker, reader.scope, block).read(graph, args)]
@@ -163,7 +162,7 @@ def inline_layer(reader: GraphReader, layer: Placed, name: str, args: list[Arg])
     def own(arg: Arg) -> Arg:  # a tied weight arrives as an argument
         return (attribute_within(arg, module) if isinstance(arg, Attribute) else None) or arg
 
-    graph = layer.script._get_method(name).graph
+    graph = layer.script.methods[name].graph
     block = _straight_line(reader, _LayerSpecialiser, graph, [layer, *(map_leaves(arg, own) for arg in args)])
     if block is None:
         return None
@@ -172,18 +171,18 @@ def inline_layer(reader: GraphReader, layer: Placed, name: str, args: list[Arg])
     if sum(describe(op) is not None for op in block.ops) != 1 and (block.ops or module.attributes):
         block.clear()
         return None
-    if module.short_class_name in _RANK_CHECKED and is_scripted(graph):
+    if module.short_class_name in _RANK_CHECKED and is_scripted(layer.script.methods[name]):
         for op in block.walk("aten::batch_norm"):
             op.result.rank = _RANK_CHECKED[module.short_class_name]
     return _splice(block, reader, module)
 
 
-def call_quantized_layer(reader: GraphReader, layer: Placed, node: Any, args: list[Arg]) -> tuple[Arg] | None:
-    module, name = layer.module, node.s("name")
+def call_quantized_layer(reader: GraphReader, layer: Placed, node: Node, args: list[Arg]) -> tuple[Arg] | None:
+    module, name = layer.module, node.detail
     if not is_quantized_layer(module) or not name.startswith("forward") or len(args) != 1 or module.methods:
         return None
     if module.recipe is None:
-        block = _straight_line(reader, _LayerSpecialiser, layer.script._get_method(name).graph, [layer, *args])
+        block = _straight_line(reader, _LayerSpecialiser, layer.script.methods[name].graph, [layer, *args])
         if block is None:
             return None
         ops = [op for op in block.ops if op.kind != "prim::dtype"]
@@ -196,12 +195,12 @@ def call_quantized_layer(reader: GraphReader, layer: Placed, node: Any, args: li
     return (reader.add("prim::CallLayer", {"_0": args[0]}, reader.types(node), layer=module)[0],)
 
 
-def call_layer(reader: GraphReader, layer: Placed, node: Any, args: list[Arg]) -> tuple[Arg] | None:
+def call_layer(reader: GraphReader, layer: Placed, node: Node, args: list[Arg]) -> tuple[Arg] | None:
     """Call today's layer, built from the constants that a scripted one keeps."""
-    name = node.s("name")
+    name = node.detail
     if name.partition("__")[0] != "forward":
         return None
-    recipe = layer.module.recipe or recipe_of(layer, reader.linker.definitions.unit)
+    recipe = layer.module.recipe or recipe_of(layer)
     if recipe is None or (keywords := _keywords(layer, name, recipe)) is None:
         return None
     layer.module.recipe = recipe
@@ -211,15 +210,15 @@ def call_layer(reader: GraphReader, layer: Placed, node: Any, args: list[Arg]) -
 
 def read_root_layer(linker: Linker, root: Placed) -> bool:
     """If the whole model is one scripted layer, give it methods that only call that layer."""
-    names = [name for name in root.script._method_names() if name.partition("__")[0] == "forward"]
-    recipe = recipe_of(root, linker.definitions.unit) if names else None
+    names = [name for name in root.script.methods if name.partition("__")[0] == "forward"]
+    recipe = recipe_of(root) if names else None
     if recipe is None or not all(_keywords(root, name, recipe) for name in names):
         return False
     root.module.recipe = recipe
     for name in names:
         method = root.module.methods[name] = Method(name, root.module)
-        function = root.script._get_method(name)
-        params = linker._declare(method, function, function.schema.arguments[1:])
+        function = root.script.methods[name]
+        params = linker._declare(method, function, function.arguments[1:])
         args = dict(zip(method.keywords, params, strict=True))
         method.body.results = method.body.append(
             Op("prim::CallLayer", args, method.result_types, layer=root.module)
@@ -229,18 +228,18 @@ def read_root_layer(linker: Linker, root: Placed) -> bool:
 
 def _keywords(layer: Placed, method: str, recipe: Recipe) -> list[str] | None:
     """The method's parameters, if today's `forward` begins with the same."""
-    keywords = [argument.name for argument in layer.script._get_method(method).schema.arguments[1:]]
+    keywords = [argument.name for argument in layer.script.methods[method].arguments[1:]]
     todays = list(inspect.signature(recipe[0].forward).parameters)  # type: ignore[attr-defined]
     return keywords if keywords == todays[1 : len(keywords) + 1] else None
 
 
-def call_function(reader: GraphReader, function: Any, name: str, node: Any, args: list[Arg]) -> tuple[Arg] | None:
+def call_function(reader: GraphReader, function: Function, name: str, node: Node, args: list[Arg]) -> tuple[Arg] | None:
     """`name` is unmangled: `torch.nn.functional.interpolate`."""
     block = _straight_line(reader, _Specialiser, function.graph, args)
-    named = dict(zip((argument.name for argument in function.schema.arguments), args, strict=True))
+    named = dict(zip((argument.name for argument in function.arguments), args, strict=True))
     today = _todays_function(name, named)
     is_short = block is not None and len(block.ops) <= _MOST_OPS
-    if is_short or today is None or not runs_as_today(name, function.graph, named, reader.linker.definitions.unit):
+    if is_short or today is None or not runs_as_today(name, function.graph, named):
         return _splice(block, reader) if block else None
     if block:
         block.clear()

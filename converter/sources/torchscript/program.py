@@ -1,22 +1,21 @@
-"""A loaded TorchScript module, as a program in the IR."""
+"""A saved TorchScript module, as a program in the IR."""
 
 from __future__ import annotations
 
-from contextlib import suppress
 from typing import Any
 
 import torch
 
 from unjit.converter.errors import UnsupportedError
 from unjit.converter.sources.torchscript.calls import Linker, is_traced_call
-from unjit.converter.sources.torchscript.definitions import Definitions
 from unjit.converter.sources.torchscript.enums import restore_enums
 from unjit.converter.sources.torchscript.frozen import restore_frozen_layers
 from unjit.converter.sources.torchscript.library import read_root_layer
+from unjit.converter.sources.torchscript.reading.objects import Saved
+from unjit.converter.sources.torchscript.reading.types import ScriptType
 from unjit.converter.sources.torchscript.sharing import restore_sharing
 from unjit.converter.sources.torchscript.text import unlike_python
 from unjit.converter.sources.torchscript.tree import Placed, read_tree, walk
-from unjit.converter.sources.torchscript.unit import Unit
 from unjit.passes.ir import Attribute, Method, Module, Op, Program
 from unjit.passes.ir.types import ANY, TENSOR
 
@@ -37,17 +36,17 @@ _SCRIPTED_KINDS = {
 }
 
 
-def read_program(script: Any, unit: Unit, left_out: dict[str, str]) -> Program:
+def read_program(script: Saved, left_out: dict[str, str]) -> Program:
     """Runs none of the model's code, and shares its tensors. Raises `UnsupportedError` with every obstacle.
 
     A method that the main one does not need may have obstacles. It is then noted in `left_out`.
     """
-    root = Placed(script._c, read_tree(script._c))
-    linker = Linker(root, Definitions(unit))
+    root = Placed(script, read_tree(script))
+    linker = Linker(root)
     for placed in () if read_root_layer(linker, root) else walk(root):
         for name in _public_methods(placed):
             linker.public_method(placed, name)
-    if root.script._get_forward_hooks() or root.script._get_forward_pre_hooks():
+    if any(names for kind, names in script.declaration.lists.items() if "hooks" in kind):
         others = [(construct, _where(method.owner)) for construct, method in linker.obstacles]
         raise UnsupportedError.listing([*others, ("a forward hook", _where(root.module))])
     program = Program(root.module, list(linker.functions.values()), list(linker.definitions.classes.values()))
@@ -59,9 +58,9 @@ def read_program(script: Any, unit: Unit, left_out: dict[str, str]) -> Program:
         restore_enums(program)
         restore_sharing(program, linker.are_one_object)
     _leave_out(program, list(unlike_python(program)), left_out)
-    if not root.script.hasattr("training"):
+    if not root.script.has("training"):
         restore_frozen_layers(root.module)
-    _keep_plain_data(root, unit)
+    _keep_plain_data(root)
     return program
 
 
@@ -99,18 +98,18 @@ def _is_scripted(op: Op) -> bool:
     return op.kind in _SCRIPTED_KINDS or any(setting.type != ANY for setting in settings)
 
 
-def _keep_plain_data(root: Placed, unit: Unit) -> None:
+def _keep_plain_data(root: Placed) -> None:
     """Callers read a model's labels or sample rate, even if none of its methods does."""
     module = root.module
-    for name in (
-        () if module.class_name.startswith("torch.") else unit.attribute_names(root.script._type().qualified_name())
-    ):
-        if name.startswith("_") or name == "training" or module.free_name(name) != name:
-            continue
-        with suppress(RuntimeError):  # an object, whose class exists only in the file
-            if _is_plain_data(value := root.script.getattr(name)):
-                type = TENSOR if isinstance(value, torch.Tensor) else ANY
-                module.attributes[name] = Attribute(module, name, value, "plain", type)
+    for name, value in () if module.class_name.startswith("torch.") else root.script.fields.items():
+        is_free = not name.startswith("_") and name != "training" and module.free_name(name) == name
+        if is_free and _is_plain_data(value) and not _has_definitions(root.script.types[name]):
+            type = TENSOR if isinstance(value, torch.Tensor) else ANY
+            module.attributes[name] = Attribute(module, name, value, "plain", type)
+
+
+def _has_definitions(type: ScriptType) -> bool:
+    return bool(type.qualified) or any(map(_has_definitions, type.items))
 
 
 def _is_plain_data(value: Any) -> bool:
@@ -124,7 +123,7 @@ def _public_methods(placed: Placed) -> list[str]:
     module = placed.module
     if module.parent and module.class_name.startswith("torch."):
         return []
-    names = [name for name in placed.script._method_names() if not name.startswith("__")]
+    names = [name for name in placed.script.methods if not name.startswith("__")]
     return sorted((name for name in names if not is_traced_call(placed, name)), key=lambda name: name != "forward")
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import nn
 
-from unjit.converter.sources.torchscript.definitions import unmangled
+from unjit.converter.sources.torchscript.reading.graph import Graph, Node
+from unjit.converter.sources.torchscript.reading.unit import unmangled
 from unjit.converter.sources.torchscript.tree import Placed
-from unjit.converter.sources.torchscript.unit import Unit
 from unjit.passes.analysis.standard_layers import Recipe, build, fits, layer_class, shortened
 from unjit.passes.ir import Arg, leaves
 from unjit.passes.ops.record import Settings
@@ -22,12 +22,12 @@ _HAS_TENSOR = {"bias": ("bias", "in_proj_bias"), "add_bias_kv": ("bias_k",)}
 _INCIDENTAL = ("training", "enable_nested_tensor", "_is_full_backward_hook")
 
 
-def recipe_of(layer: Placed, unit: Unit) -> Recipe | None:
+def recipe_of(layer: Placed) -> Recipe | None:
     """None if no arguments give the same layer, as when its author changed a part of it afterwards."""
     cls = layer_class(layer.module)
     if cls is None or "container" in cls.__module__:
         return None
-    settings = _COMPOSITES[cls](layer, unit) if cls in _COMPOSITES else _kept_settings(layer, cls)
+    settings = _COMPOSITES[cls](layer) if cls in _COMPOSITES else _kept_settings(layer, cls)
     if settings is None or not fits(layer.module, cls, settings) or not _is_alike(layer, build((cls, settings))):
         return None
     is_attention = cls is nn.MultiheadAttention
@@ -35,32 +35,30 @@ def recipe_of(layer: Placed, unit: Unit) -> Recipe | None:
         settings = {
             name: v for name, v in settings.items() if name not in ("kdim", "vdim") or v != settings["embed_dim"]
         }
-    graph = layer.script._get_method("forward").graph if is_attention or cls is nn.EmbeddingBag else None
-    return (cls, shortened(settings)) if graph is None or runs_as_today(cls.__name__, graph, settings, unit) else None
+    graph = layer.script.methods["forward"].graph if is_attention or cls is nn.EmbeddingBag else None
+    return (cls, shortened(settings)) if graph is None or runs_as_today(cls.__name__, graph, settings) else None
 
 
-def runs_as_today(name: str, graph: Any, args: Mapping[str, Arg], unit: Unit) -> bool:
+def runs_as_today(name: str, graph: Graph, args: Mapping[str, Arg]) -> bool:
     """Whether nothing is known that sets a saved function or layer apart from today's of that name."""
     if args.get("max_norm") is not None:  # TorchScript takes the rescaling of an embedding for dead code
         return False
     if name == "torch.functional.stft" and args.get("return_complex") is None:  # which then gave pairs of floats
         return False
     is_attention = name.endswith(("MultiheadAttention", "multi_head_attention_forward"))
-    return not is_attention or any(node.kind() == "aten::scaled_dot_product_attention" for node in _nodes(graph, unit))
+    return not is_attention or any(node.kind == "aten::scaled_dot_product_attention" for node in _nodes(graph))
 
 
-def _nodes(block: Any, unit: Unit) -> Iterator[Any]:
+def _nodes(graph: Graph) -> Iterator[Node]:
     """Those of the functions that it calls as well."""
-    for node in block.nodes():
+    for node in graph.walk():
         yield node
-        for inner in node.blocks():
-            yield from _nodes(inner, unit)
-        if node.kind() == "prim::CallFunction":
-            yield from _nodes(unit.function(node.inputsAt(0).type().annotation_str).graph, unit)
+        if node.kind == "prim::CallFunction":
+            yield from _nodes(node.detail.graph)
 
 
 def _kept(layer: Placed, name: str) -> Any:
-    value = layer.script.getattr(name)
+    value = layer.script.get(name)
     return tuple(value) if isinstance(value, list) else value
 
 
@@ -78,7 +76,7 @@ def _kept_settings(layer: Placed, cls: type[nn.Module]) -> Settings | None:
             or parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
         ):
             continue
-        is_kept = layer.script.hasattr(name)
+        is_kept = layer.script.has(name)
         if name in _HAS_TENSOR and not (is_kept and isinstance(_kept(layer, name), bool)):
             settings[name] = any(tensor in layer.module.attributes for tensor in _HAS_TENSOR[name])
         elif is_kept:
@@ -97,14 +95,14 @@ def _kept_settings(layer: Placed, cls: type[nn.Module]) -> Settings | None:
 
 def _is_scripted(layer: Placed) -> bool:
     """For a layer that has no settings to show it. A trace holds no branch and calls no function."""
-    nodes = layer.script._get_method("forward").graph.nodes() if layer.script._has_method("forward") else ()
-    return any(node.kind() in ("prim::If", "prim::CallFunction") for node in nodes)
+    forward = layer.script.methods.get("forward")
+    return forward is not None and forward.graph.has("prim::If", "prim::CallFunction")
 
 
 def _is_alike(layer: Placed, built: nn.Module) -> bool:
     """Whether both have the same children and, at every level, the same values under the same names."""
     children = {name: child for name, child in built._modules.items() if child is not None}
-    kept = (name for name, value in vars(built).items() if _is_plain(value) and layer.script.hasattr(name))
+    kept = (name for name, value in vars(built).items() if _is_plain(value) and layer.script.has(name))
     return (
         layer.module.short_class_name == type(built).__name__
         and layer_class(layer.module) is not None
@@ -114,36 +112,32 @@ def _is_alike(layer: Placed, built: nn.Module) -> bool:
     )
 
 
-def _part(layer: Placed, unit: Unit) -> Any:
+def _part(layer: Placed) -> Any:
     """A child that is itself an argument of the constructor."""
-    layer.module.recipe = layer.module.recipe or recipe_of(layer, unit)
+    layer.module.recipe = layer.module.recipe or recipe_of(layer)
     return layer.module if layer.module.recipe else None
 
 
-def _activation(layer: Placed, unit: Unit) -> Any:
+def _activation(layer: Placed) -> Any:
     if "activation" in layer.module.children:
-        return _part(layer.child("activation"), unit)
-    if not layer.script._has_method("_ff_block"):
+        return _part(layer.child("activation"))
+    if "_ff_block" not in layer.script.methods:
         return None
     found = []
-    for node in layer.script._get_method("_ff_block").graph.nodes():
-        if node.kind() == "prim::CallFunction":
-            found.append(unmangled(node.inputsAt(0).type().annotation_str))
-        elif node.kind().startswith("aten::"):
-            found.append(node.kind() if "tanh" not in str(list(node.inputs())[-1].node()) else "")
+    for node in layer.script.methods["_ff_block"].graph.nodes:
+        if node.kind == "prim::CallFunction":
+            found.append(unmangled(node.detail.name))
+        elif node.kind.startswith("aten::"):
+            found.append(node.kind if node.inputs[-1].value != "tanh" else "")
     return {"torch.nn.functional.relu": "relu", "aten::gelu": "gelu"}.get(" ".join(found))
 
 
-def _transformer_layer(layer: Placed, unit: Unit) -> Settings | None:
-    if not {"self_attn", "linear1", "norm1"} <= set(layer.module.children) or not layer.script.hasattr("norm_first"):
+def _transformer_layer(layer: Placed) -> Settings | None:
+    if not {"self_attn", "linear1", "norm1"} <= set(layer.module.children) or not layer.script.has("norm_first"):
         return None
-    attention, linear, norm = recipe_of(layer.child("self_attn"), unit), layer.child("linear1"), layer.child("norm1")
-    activation = _activation(layer, unit)
-    if (
-        attention is None
-        or activation is None
-        or not (linear.script.hasattr("out_features") and norm.script.hasattr("eps"))
-    ):
+    attention, linear, norm = recipe_of(layer.child("self_attn")), layer.child("linear1"), layer.child("norm1")
+    activation = _activation(layer)
+    if attention is None or activation is None or not (linear.script.has("out_features") and norm.script.has("eps")):
         return None
     return {
         "d_model": attention[1]["embed_dim"],
@@ -156,21 +150,21 @@ def _transformer_layer(layer: Placed, unit: Unit) -> Settings | None:
     }
 
 
-def _stack(stack: Placed, unit: Unit) -> Settings | None:
+def _stack(stack: Placed) -> Settings | None:
     """An encoder or a decoder."""
     if "layers" not in stack.module.children:
         return None
     layers = [stack.child("layers").child(name) for name in stack.module.children["layers"].children]
-    parts = [_part(layer, unit) for layer in layers]
+    parts = [_part(layer) for layer in layers]
     if not parts or not all(parts) or len({_shown(part.recipe[1].get("activation")) for part in parts}) > 1:
         return None
     is_encoder = layer_class(stack.module) is nn.TransformerEncoder
     settings = {"encoder_layer" if is_encoder else "decoder_layer": parts[0], "num_layers": len(parts)}
     if "norm" in stack.module.children:
-        settings["norm"] = _part(stack.child("norm"), unit)
+        settings["norm"] = _part(stack.child("norm"))
     if not is_encoder:
         return settings
-    if not stack.script.hasattr("use_nested_tensor"):
+    if not stack.script.has("use_nested_tensor"):
         return None
     return settings | {
         "enable_nested_tensor": _kept(stack, "use_nested_tensor"),
@@ -183,10 +177,10 @@ def _shown(activation: Any) -> Any:
     return activation if isinstance(activation, str) else None
 
 
-def _transformer(model: Placed, unit: Unit) -> Settings | None:
+def _transformer(model: Placed) -> Settings | None:
     if set(model.module.children) != {"encoder", "decoder"}:
         return None
-    encoder, decoder = _part(model.child("encoder"), unit), _part(model.child("decoder"), unit)
+    encoder, decoder = _part(model.child("encoder")), _part(model.child("decoder"))
     if not (encoder and decoder and "encoder_layer" in encoder.recipe[1] and "decoder_layer" in decoder.recipe[1]):
         return None
     first, second = encoder.recipe[1]["encoder_layer"].recipe[1], decoder.recipe[1]["decoder_layer"].recipe[1]
@@ -197,7 +191,7 @@ def _transformer(model: Placed, unit: Unit) -> Settings | None:
     return first | depths if first == second else None
 
 
-_COMPOSITES: dict[type, Callable[[Placed, Unit], Settings | None]] = {
+_COMPOSITES: dict[type, Callable[[Placed], Settings | None]] = {
     nn.TransformerEncoderLayer: _transformer_layer,
     nn.TransformerDecoderLayer: _transformer_layer,
     nn.TransformerEncoder: _stack,

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from unjit.converter.sources.torchscript.definitions import unmangled
+from unjit.converter.sources.torchscript.reading.objects import Saved
+from unjit.converter.sources.torchscript.reading.origin import is_scripted
+from unjit.converter.sources.torchscript.reading.unit import unmangled
 from unjit.passes.ir import Attribute, Module
 
 
@@ -18,33 +19,27 @@ class Placed:
     A module that two parents share is saved once under each, but only one copy has the graphs.
     """
 
-    script: Any
+    script: Saved
     module: Module
 
     def child(self, name: str) -> Placed:
-        return Placed(self.script.getattr(name), self.module.children[name])
+        return Placed(self.script.get(name), self.module.children[name])
 
 
-def read_tree(script: Any, name: str = "", parent: Module | None = None) -> Module:
-    module = Module(name, unmangled(script._type().qualified_name()), parent)
-    views: Any = torch._C
-    for key, tensor in views.ParameterDict(script).items():
-        module.attributes[key] = Attribute(module, key, tensor, "parameter")
-    for key, tensor in views.BufferDict(script).items():
-        module.attributes[key] = Attribute(module, key, tensor, "buffer")
-    for key, child in views.ModuleDict(script).items():
-        module.children[key] = read_tree(child, key, module)
+def read_tree(script: Saved, name: str = "", parent: Module | None = None) -> Module:
+    module, lists = Module(name, unmangled(script.class_name), parent), script.declaration.lists
+    for role in ("parameter", "buffer"):
+        for key, value in script.fields.items():
+            if isinstance(value, torch.Tensor) and key in lists.get(f"__{role}s__", ()):
+                module.attributes[key] = Attribute(module, key, value, role)
+    for key, value in script.fields.items():
+        if isinstance(value, Saved) and value.declaration.form == "Module":
+            module.children[key] = read_tree(value, key, module)
     return module
 
 
 def walk(placed: Placed) -> list[Placed]:
     return [placed, *(below for name in placed.module.children for below in walk(placed.child(name)))]
-
-
-def is_scripted(graph: Any) -> bool:
-    """Whether the graph is known to be compiled from source, by a branch or by the form of its debug records."""
-    origins = (node.sourceRange() for node in graph.nodes() if node.kind() != "prim::Constant")
-    return graph.findNode("prim::If") is not None or next(filter(None, origins), "").startswith('  File "')
 
 
 def are_twins(one: Module, other: Module) -> bool:
@@ -65,7 +60,7 @@ def place_within(placed: Placed, scope: Module) -> Placed | None:
     """The module as `scope` can name it: itself, or its twin there."""
     if scope.contains(placed.module):
         return placed
-    if placed.script._has_method("forward") and is_scripted(placed.script._get_method("forward").graph):
+    if "forward" in placed.script.methods and is_scripted(placed.script.methods["forward"]):
         return None  # it may have settings or state that tell it from a twin
     twins = sorted((m for m in scope.walk() if are_twins(m, placed.module)), key=lambda m: m.path.count("."))
     return Placed(placed.script, twins[0]) if twins else None

@@ -12,9 +12,11 @@ from ruff import find_ruff_bin
 from torch.utils import _pytree as pytree
 
 from unjit.converter.emitter import emit
-from unjit.converter.sources.torchscript.program import read_program
-from unjit.converter.sources.torchscript.running import Script
-from unjit.converter.sources.torchscript.unit import Unit
+from unjit.converter.sources.interface import open_source
+from unjit.converter.sources.torchscript.running.as_python import ScriptText
+from unjit.converter.sources.torchscript.running.jit import Script
+from unjit.converter.values import plain
+from unjit.converter.verify.comparison import identical
 from unjit.passes.pipeline import optimize
 
 
@@ -48,6 +50,7 @@ class Written:
     python: ModuleType
     model: torch.nn.Module
     script: Script
+    text: torch.nn.Module  # the source again, run as Python
 
     @property
     def code(self):
@@ -64,7 +67,9 @@ class Written:
     def agree(self, *args, method="forward", or_with=None):
         with self.script.running():
             want = outcome(getattr(self.script.module, method), args)
-        got = outcome(getattr(self.model, method), args)
+        got, as_python = (outcome(getattr(model, method), args) for model in (self.model, self.text))
+        # On some loops, TorchScript's interpreter is itself wrong.
+        assert self.model.training or any(identical(plain(as_python), plain(other)) for other in (want, got))
         try:
             assert_identical(got, want)
         except AssertionError:
@@ -93,13 +98,13 @@ def write(tmp_path, imported):
         torch.jit.save(module, buffer := io.BytesIO())
         (path := folder / "source.pt").write_bytes(buffer.getvalue())
         script = Script(path)
-        program = read_program(script.module, Unit(script.unit, path), {})
+        program = open_source(path).program()
         optimize(program, level=level, examples=calls[:1])
         emitted = emit(program)
         (folder / "model.py").write_text(emitted.code)
         emitted.write_weights(folder / "weights.safetensors")
         python = imported(folder)
-        written = Written(folder, python, python.load(), script)
+        written = Written(folder, python, python.load(), script, ScriptText(path).loaded().model)
         assert set(script.module.state_dict()) <= set(written.model.state_dict())
         for call in calls:
             written.agree(*call)

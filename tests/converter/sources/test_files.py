@@ -121,7 +121,7 @@ def test_any_bytes_are_refused(tmp_path, start, rest):
 def test_a_file_from_a_gpu_converts_without_one(model, tmp_path):
     rezip(model, in_code(b'device("cpu")', b'device("cuda:0")'))
     rezip(model, lambda name, data: data.replace(b"X\x03\0\0\0cpu", b"X\x06\0\0\0cuda:0"))
-    assert "cuda:0" in "".join(Archive.open(model).code.values())
+    assert "cuda:0" in "".join(Archive(model).code.values())
     assert unjit.convert(model, tmp_path / "out").verdict
     assert "cuda" not in (tmp_path / "out" / "model.py").read_text()
 
@@ -193,7 +193,7 @@ def test_refuses_deep_brackets(model):
 def test_refuses_deep_containers(model):
     deep = b"\x80\x02" + b"(" * 5000 + b"t" * 5000 + b"."
     rezip(model, lambda name, data: deep if name.endswith("/data.pkl") else data)
-    with pytest.raises(unjit.UnsupportedError, match="nests modules or containers 5,000 deep"):
+    with pytest.raises(unjit.UnsupportedError, match="nests modules or containers beyond the limit"):
         open_source(model)
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
+
+import torch
 
 from unjit.converter.errors import InputError, UnsupportedError
 from unjit.converter.sources.loaded import load_library
@@ -14,7 +16,7 @@ from unjit.passes.ir.schemas import overloads_of
 _WELL_KNOWN = {"torchvision": "torchvision", "image": "torchvision", "torchaudio": "torchaudio"}
 
 
-def load_libraries(ops: Iterable[str], asked: Sequence[str]) -> list[str]:
+def load_libraries(ops: Collection[str], asked: Sequence[str]) -> list[str]:
     """Make the ops known to torch, or name those that stay missing. Returns all the libraries that it took."""
     custom = [op.split("::") for op in ops if not op.startswith(("aten::", "prim::"))]
     wanted = sorted({_WELL_KNOWN[namespace] for namespace, _ in custom if namespace in _WELL_KNOWN})
@@ -24,6 +26,11 @@ def load_libraries(ops: Iterable[str], asked: Sequence[str]) -> list[str]:
             load_library(library)
         except Exception as error:
             raise InputError(f"cannot load the library {library}: {error_line(error)}") from error
+    if gone := [op for op in ops if op.startswith(("aten::", "prim::")) and not overloads_of(op)]:
+        raise UnsupportedError(
+            f"the model uses an op that torch {torch.__version__} does not have: {', '.join(gone)}",
+            "Use the version of torch that saved the file, or name the op's library with --load LIBRARY.",
+        )
     missing = [(space, name) for space, name in custom if not overloads_of(f"{space}::{name}")]
     if missing:
         advice = {

@@ -25,7 +25,7 @@ _ARGUMENTS = ("input", "hx", "params", "num_layers", "bidirectional", "batch_fir
 
 
 def guard_lstms(script: Any) -> None:
-    """Call it before the module first runs, and after the IR has been read from it."""
+    """Call it before the module first runs."""
     guard = torch.jit.CompilationUnit(_GUARD).guard.graph
     graphs = [module._c._get_method(name).graph for module in script.modules() for name in module._c._method_names()]
     for graph in dict.fromkeys(graphs):  # instances of one class share theirs

@@ -1,4 +1,4 @@
-"""Load and run a TorchScript file."""
+"""Load and run a TorchScript file with `torch.jit`."""
 
 from __future__ import annotations
 
@@ -15,12 +15,11 @@ from typing import Any
 import torch
 
 from unjit.converter.sources.loaded import Attributes, Loaded
-from unjit.converter.sources.torchscript.early import restore_early_meanings
+from unjit.converter.sources.torchscript.running.early import restore_early_meanings
 from unjit.converter.values import (
     EnumMember,
 )
 
-EXECUTORS = ("plain", "optimising")
 _OTHER_DEVICE = re.compile(rb'torch\.device\("(?:cuda|mps|xpu|hip|xla)(?::\d+)?"\)|torch\.cuda\(')
 
 

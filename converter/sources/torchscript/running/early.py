@@ -18,6 +18,13 @@ def either_is_complex(x: Tensor, window: Tensor):
 def as_complex(x: Tensor):
     return x if x.is_complex() else torch.view_as_complex(x.contiguous())
 
+def div(x: Tensor, y: Tensor):
+    return x.true_divide(y) if x.is_floating_point() or y.is_floating_point() else x.divide(y, rounding_mode="trunc")
+
+def div_number(x: Tensor, y: number):
+    is_float = x.is_floating_point() or isinstance(y, float)
+    return x.true_divide(y) if is_float else x.divide(y, rounding_mode="trunc")
+
 def floor_divide(x: Tensor, y: Tensor):
     return x.div(y, rounding_mode="trunc")
 
@@ -38,7 +45,8 @@ def restore_early_meanings(unit: Any, archive: zipfile.ZipFile, code: bytes) -> 
     It has a record of its byte order since 2.1, and a table of strings in its debug records since 1.12.
     """
     has_spectra, divides = b"stft" in code, b"torch.floor_divide" in code
-    if not (has_spectra or divides):
+    version = int(archive.read(next(n for n in archive.namelist() if re.fullmatch(r"[^/]*/(\.data/)?version", n))))
+    if not (has_spectra or divides or version < 4):
         return
     is_before_2_1 = not any(name.endswith("/byteorder") for name in archive.namelist())
     debug = [name for name in archive.namelist() if name.endswith(".py.debug_pkl") and is_before_2_1]
@@ -62,11 +70,16 @@ def restore_early_meanings(unit: Any, archive: zipfile.ZipFile, code: bytes) -> 
         for node in graph.findAllNodes("aten::istft"):
             if has_pairs or node.inputsAt(0).node().kind() in ("aten::stack", "aten::view_as_real"):
                 node.replaceInput(0, before(graph, node, "as_complex", node.inputsAt(0)))
-        for name in ("floor_divide", "floor_divide_") if truncates else ():  # `//` rounded toward zero until 1.13
-            for node in (node for node in graph.findAllNodes(f"aten::{name}") if node.inputsSize() == 2):
+        # `//` rounded toward zero until 1.13. torch upgrades `/` of integers in methods, and not in functions.
+        for name in ("floor_divide", "floor_divide_") * bool(truncates) + ("div",) * (version < 4):
+            for node in (node for node in graph.findAllNodes(f"aten::{name}") if _divides_a_tensor(node)):
                 own = name + "_number" * (node.inputsAt(1).type().kind() != "TensorType")
                 node.output().replaceAllUsesWith(before(graph, node, own, *node.inputs()))
                 node.destroy()
+
+
+def _divides_a_tensor(node: Any) -> bool:
+    return bool(node.inputsSize() == 2 and node.inputsAt(0).type().kind() == "TensorType")
 
 
 def _arguments_of_stft(node: Any, unit: Any) -> dict[str, Any]:
