@@ -5,8 +5,9 @@ from __future__ import annotations
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from unjit.converter.results import Conversion
+from unjit.converter.results import Conversion, Export
 
 
 class UnjitError(Exception):
@@ -62,11 +63,11 @@ class MismatchError(UnjitError):
 class TargetError(UnjitError):
     """A target failed. The Python result and the other targets are in place, and `conversion` has them all."""
 
-    def __init__(self, conversion: Conversion) -> None:
+    def __init__(self, conversion: Conversion | Export) -> None:
         failed = [target for target in conversion.targets if not target]
         problems = [f"{target.name}: {problem}" for target in failed for problem in target.problems]
         super().__init__(f"{conversion.folder} was written without {', '.join(t.name for t in failed)}", *problems)
-        self.conversion = conversion
+        self.conversion: Any = conversion
         self.exit_status = min(TARGET_STATUSES[target.status] for target in failed)
 
 

@@ -1,4 +1,4 @@
-"""What `convert`, `check` and `inspect` return. `--json` and report.json are these, field by field."""
+"""What the operations return. `--json` and report.json are these, field by field."""
 
 from __future__ import annotations
 
@@ -86,6 +86,16 @@ class Conversion:
     assumed: str = ""  # the `--input` options of the call that unjit thought of, if none was given
     stores_examples: bool = False  # reference.pt and the targets' raw files hold values that the user gave
     seconds: float = 0.0
+
+
+@dataclass
+class Export:
+    folder: Path
+    targets: list[TargetResult]
+    kept: list[TargetResult]  # the earlier ones that were not asked for again, or whose renewal failed
+    notes: list[str]
+    stores_examples: bool  # the targets' raw files hold values that the user gave
+    seconds: float
 
 
 @dataclass

@@ -1,22 +1,26 @@
-"""Turn a TorchScript or ONNX file into readable, verified Python, and into files for ONNX and the edge runtimes."""
+"""Turn a model into readable, verified Python, and into files for ONNX and the edge runtimes."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 from unjit.converter.errors import InputError, MismatchError, TargetError, UnjitError, UnsupportedError
-from unjit.converter.results import Conversion, Fault, Inspection, LayerError, ModuleSummary, Options, Verdict
+from unjit.converter.results import Conversion, Export, Fault, Inspection, LayerError, ModuleSummary, Options, Verdict
 from unjit.converter.targets.results import Calibration, Defaults, Ends, Image, Nnapi, Port, TargetResult
 
 if TYPE_CHECKING:
     from unjit.converter.api.checking import check
     from unjit.converter.api.conversion import convert
+    from unjit.converter.api.exporting import export
     from unjit.converter.api.inspection import inspect
+    from unjit.converter.api.recording import record
+    from unjit.converter.api.saving import save_weights
 
 __all__ = [
     "Calibration",
     "Conversion",
     "Defaults",
     "Ends",
+    "Export",
     "Fault",
     "Image",
     "InputError",
@@ -34,9 +38,19 @@ __all__ = [
     "Verdict",
     "check",
     "convert",
+    "export",
     "inspect",
+    "record",
+    "save_weights",
 ]
-_OPERATIONS = {"check": "checking", "convert": "conversion", "inspect": "inspection"}
+_OPERATIONS = {
+    "check": "checking",
+    "convert": "conversion",
+    "export": "exporting",
+    "inspect": "inspection",
+    "record": "recording",
+    "save_weights": "saving",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -14,6 +14,8 @@ from unjit.passes.ir import Program
 
 _AROUND = {
     "ONNX": "Export the model again without these, or cut the file before them with onnx.utils.extract_model.",
+    "an exported program": "Change these in the model's own code, and export it again.",
+    "a live module": "Change these in the module's code. torch.cond can branch on values.",
     "TorchScript": "Change these in the model's own code, or trace it, which leaves out all but the tensor ops.",
 }
 _NEAR = 1e-2  # an error that may be rounding
@@ -31,7 +33,7 @@ def after_a_difference(conversion: Conversion, examples: Sequence[Example], comm
     """`command` is the one that was given, less its targets. It is empty if no command could say the same."""
     if not any(example.is_given for example in examples):
         yield "Its inputs were made up, and may be none that it is meant for. Give a real one with --example."
-    if conversion.verdict is not None and 0 < (error := conversion.verdict.error) < _NEAR:
+    if command and conversion.verdict is not None and 0 < (error := conversion.verdict.error) < _NEAR:
         rtol = f"1e{math.ceil(math.log10(max(error * 10, 1e-4)))}"
         words = ["unjit", "check", str(conversion.folder), str(conversion.source), "--rtol", rtol]
         yield f"To hold it to a looser bound: {shlex.join(words)}"

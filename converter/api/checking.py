@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from unjit.converter.api.edited import read_reference
 from unjit.converter.errors import InputError, UnsupportedError
 from unjit.converter.inputs.calls import Example, GivenExample, given_examples
 from unjit.converter.limits import working_conditions
@@ -17,7 +18,6 @@ from unjit.converter.progress import Progress, silent
 from unjit.converter.results import Verdict
 from unjit.converter.sources.interface import open_source
 from unjit.converter.targets.results import STATE_FILE
-from unjit.converter.values import error_line
 from unjit.converter.verify.blame import explain_failure, sound_build
 from unjit.converter.verify.comparison import Tolerance
 from unjit.converter.verify.guessing import with_assumed
@@ -52,7 +52,7 @@ def check(
     if not (folder / "model.py").is_file():
         raise InputError(f"{folder} has no model.py")
     with working_conditions():
-        reference = _read_reference(folder / "reference.pt")
+        reference = read_reference(folder / "reference.pt")
         if source is not None:
             progress(f"Reading {source}")
             verdict, recording = _against_source(
@@ -87,13 +87,6 @@ def _add_targets(verdict: Verdict, folder: Path, report: Report, recording: Reco
 
 def _runs(name: str) -> bool:
     return name != STATE_FILE and not name.endswith((".raw", ".cpp"))
-
-
-def _read_reference(path: Path) -> Reference:
-    try:
-        return Reference.read(path)
-    except Exception as error:  # torch.load has no one class for a damaged file
-        raise InputError(f"cannot read {path}: {error_line(error)[:200]}") from error
 
 
 def _against_source(

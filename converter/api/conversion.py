@@ -8,12 +8,14 @@ import time
 import typing
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from unjit.converter.api.advice import after_a_difference, program_of
 from unjit.converter.api.earlier import keep_targets
+from unjit.converter.api.opening import Model, is_file, name_of, opened
 from unjit.converter.api.wishes import Wish, require_choice
 from unjit.converter.build import Build, build
 from unjit.converter.errors import InputError, MismatchError, TargetError
@@ -29,10 +31,11 @@ from unjit.converter.output.folder import Destination, default_folder
 from unjit.converter.output.report import sha256, write_report
 from unjit.converter.progress import Progress, silent
 from unjit.converter.results import Conversion, Level, Options, Verdict
-from unjit.converter.sources.interface import Source, open_source
+from unjit.converter.sources.interface import Source
 from unjit.converter.targets import target_names
 from unjit.converter.targets.order import Order
 from unjit.converter.targets.results import Precision, TargetResult
+from unjit.converter.values import describe
 from unjit.converter.verify.blame import explain_failure, without_faulty_pass
 from unjit.converter.verify.comparison import Tolerance
 from unjit.converter.verify.guessing import with_assumed
@@ -44,7 +47,7 @@ from unjit.converter.verify.verifier import Verifier
 
 
 def convert(
-    model: str | os.PathLike[str],
+    model: Model,
     output: str | os.PathLike[str] | None = None,
     *,
     inputs: Sequence[Any] = (),
@@ -64,8 +67,9 @@ def convert(
     force: bool = False,
     progress: Progress = silent,
 ) -> Conversion:
-    """Turn a TorchScript or ONNX file into a folder with readable Python, and verify that it is the same model.
+    """Turn a model into a folder with readable Python, and verify that it is the same model.
 
+    `model` is a TorchScript, .pt2 or ONNX file, or an `nn.Module`, a `ScriptModule` or an `ExportedProgram`.
     `inputs` has one item per argument: a spec such as `"1x3x224x224"`, or the value itself. Each of
     `examples` is a whole call: a tuple of arguments, a file that holds one, or `{method: arguments}`.
     `inputs2` gives a second size, like `inputs`. The axes that differ stay free in the targets.
@@ -74,25 +78,28 @@ def convert(
     Raises `InputError`, `UnsupportedError`, or `MismatchError` if the result differs from the source.
     If one of the targets in `to` fails, the rest is written, and `TargetError` is raised.
     """
-    started, path = time.monotonic(), Path(model)
+    started, path = time.monotonic(), name_of(model)
     require_choice("optimize", optimize, typing.get_args(Level))
     wish = Wish(target_names(to), precision, opset, until, [fix] if isinstance(fix, str) else fix, image)
     if static and inputs2:
         raise InputError("--static fixes all sizes, and --input2 leaves some free", "Give one of them.")
     options = Options(optimize, flat, static, libraries=tuple(map(_portable, libraries)))
     folder = default_folder(path) if output is None else Path(output)
-    destination = Destination(folder, force=force, inputs=[path, *named_files([*inputs, *inputs2], examples)])
-    with working_conditions(), ThreadPoolExecutor(1) as background:
+    destination = Destination(
+        folder, force=force, inputs=[*[path] * is_file(model), *named_files([*inputs, *inputs2], examples)]
+    )
+    with working_conditions(), ThreadPoolExecutor(1) as background, ExitStack() as held:
         progress(f"Reading {path}")
-        source = open_source(path, options.libraries)
+        source = held.enter_context(opened(model, options.libraries, inputs, examples))
         destination.check()
-        source_hash = background.submit(sha256, path)
+        source_hash = background.submit(lambda: sha256(path) if is_file(model) else "")
         program = program_of(source)
         calls = given_examples(source, inputs, examples, progress)
         calls = with_assumed(source, program, calls, ["convert", str(path)] if verify or static or to else None)
         calls = with_second_size(source, calls, inputs2)
         wish.require_examples(calls)
         given = {"-o": [output] * (output is not None), "--input": inputs, "--input2": inputs2, "--example": examples}
+        given |= {} if is_file(model) else {"MODEL": [model]}  # which no command can name
         with destination.staging() as scratch:
             made = build(program, options, calls, scratch, progress)  # before the source runs, which may change it
             del program
@@ -121,7 +128,16 @@ def convert(
             conversion.assumed = next((each.assumed for each in calls if verify or static or to), "")
             conversion.stores_examples = bool(verify or to) and any(example.is_given for example in calls)
             progress(f"Finishing {conversion.folder}")
-            _complete(made.folder, source, reference, conversion, source_hash.result())
+            conversion.source = path
+            _complete(made.folder, source, reference, conversion)
+            sizes = len({describe(each.call.args) for each in calls if each.call.method == "forward"})
+            write_report(
+                made.folder,
+                conversion,
+                source_hash=source_hash.result(),
+                methods=list(source.methods),
+                sizes_given=sizes,
+            )
             destination.receive(made.folder)
     conversion.seconds = time.monotonic() - started
     if conversion.verdict is not None and not conversion.verdict:
@@ -152,17 +168,9 @@ def _verify(
 def _targets(
     order: Order, folder: Path, recording: Recording, names: Sequence[str], verify: bool, progress: Progress
 ) -> list[TargetResult]:
-    from unjit.converter.targets.exporting import export, source_milliseconds  # only a target pays for these imports
-    from unjit.converter.targets.interface import named
+    from unjit.converter.targets.exporting import export_and_time  # only a target pays for these imports
 
-    targets = {name: named(name) for name in names}
-    results = export(folder, recording, order, targets, verify=verify, progress=progress)
-    if timed := [result for result in results if result.status == "verified"]:
-        progress("Timing the source")
-        milliseconds = source_milliseconds(order.source, recording[0][0])
-        for result in timed:
-            result.source_milliseconds = milliseconds
-    return results
+    return export_and_time(folder, recording, order, names, into=folder, verify=verify, progress=progress)
 
 
 def _is_exact(source: Source, options: Options) -> bool:
@@ -187,7 +195,7 @@ def _notes(asked: Options, used: Options) -> list[str]:
     return [f"several passes changed the results, so {instead}"]
 
 
-def _complete(folder: Path, source: Source, reference: Reference, conversion: Conversion, source_hash: str) -> None:
+def _complete(folder: Path, source: Source, reference: Reference, conversion: Conversion) -> None:
     """Add all that goes with model.py and its weights."""
     (folder / "check.py").write_bytes(check_script().encode())
     try:
@@ -196,4 +204,3 @@ def _complete(folder: Path, source: Source, reference: Reference, conversion: Co
         raise error.__context__ if isinstance(error.__context__, OSError) else error from None
     renamed = source.write_extra_files(folder / "extra")
     conversion.notes += [f"the extra file {name!r} was written as extra/{place}" for name, place in renamed.items()]
-    write_report(folder, conversion, source_hash=source_hash, methods=list(source.methods))

@@ -62,6 +62,7 @@ class Wish:
         given: Mapping[str, Sequence[Any]],
         *,
         force: bool = False,
+        verb: str = "convert",
     ) -> Order:
         """`given` has the values of the command's other options, by their flags."""
         parameters = source.methods["forward"].parameters if "forward" in source.methods else ()
@@ -72,27 +73,34 @@ class Wish:
             Ends(self.until or None, [own.get(name, name) for name in self.fix], self._image),
             [each.call for each in examples],
         )
-        command = self.command(source, options, given, force=force)
+        command = self.command(source, options, given, force=force, verb=verb)
         return Order(
             source, calls, options, self.precision, self.opset, ends, [each.call for each in _real(examples)], command
         )
 
     def command(
-        self, source: Source, options: Options, given: Mapping[str, Sequence[Any]], *, force: bool
+        self,
+        source: Source,
+        options: Options,
+        given: Mapping[str, Sequence[Any]],
+        *,
+        force: bool,
+        verb: str = "convert",
     ) -> list[str]:
+        converts = verb == "convert"
         valued = {
             **given,
-            "--load": options.libraries,
-            "--optimize": [options.optimize] * (options.optimize != "exact"),
+            "--load": options.libraries * converts,
+            "--optimize": [options.optimize] * (converts and options.optimize != "exact"),
             "--precision": [self.precision] * (self.precision != "fp32"),
             "--fix": self.fix,
             "--image": list(filter(None, [self.image])),
         }
         if not all(isinstance(value, str | os.PathLike) for values in valued.values() for value in values):
             return []
-        switches = {"--flat": options.flat, "--static": options.static, "--force": force}
+        switches = {"--flat": converts and options.flat, "--static": options.static, "--force": force}
         words = [word for flag, values in valued.items() for value in values for word in (flag, os.fspath(value))]
-        return ["unjit", "convert", str(source.path), *words, *(flag for flag, is_on in switches.items() if is_on)]
+        return ["unjit", verb, str(source.path), *words, *(flag for flag, is_on in switches.items() if is_on)]
 
 
 def _real(examples: Sequence[Example]) -> list[Example]:

@@ -40,7 +40,7 @@ class Precision(enum.StrEnum):
     INT8 = "int8"
 
 
-Model = Annotated[Path, typer.Argument(metavar="MODEL", help="The TorchScript or ONNX file.", readable=False)]
+Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A TorchScript, .pt2 or ONNX file.", readable=False)]
 Inputs = Annotated[
     list[str] | None,
     typer.Option(
@@ -61,6 +61,30 @@ Libraries = Annotated[
     list[str] | None,
     typer.Option("--load", metavar="LIBRARY", help="A Python module or a shared library that defines custom ops."),
 ]
+SecondInputs = Annotated[
+    list[str] | None,
+    typer.Option("--input2", metavar="SPEC", help="A second size, like --input. The axes that differ stay free."),
+]
+Targets = Annotated[
+    list[str] | None,
+    typer.Option(metavar="TARGET", help=f"Write, and verify: {', '.join(TARGETS)}. May be repeated."),
+]
+Precisions = Annotated[Precision, typer.Option(help="Of a target's weights. int8 is calibrated on the examples.")]
+Opset = Annotated[
+    int | None, typer.Option(metavar="N", help="Of model.onnx. By default, the lowest that the model needs.")
+]
+Until = Annotated[str | None, typer.Option(metavar="MODULE", help="The targets end at this module's output.")]
+Fix = Annotated[
+    list[str] | None,
+    typer.Option(metavar="ARGUMENT", help="The targets hold it at the example's value. May be repeated."),
+]
+Image = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SPEC", help="The targets take HWC bytes, and scale them: imagenet, or MEAN/STD as in 0.5/0.5."
+    ),
+]
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder that convert wrote.", readable=False)]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
@@ -76,7 +100,7 @@ def _root(
         bool, typer.Option("--version", help="Show the version and exit.", callback=_show_version, is_eager=True)
     ] = False,
 ) -> None:
-    """Turn a TorchScript or ONNX file back into readable, verified Python."""
+    """Turn a model file into readable, verified Python, and into files for a phone."""
 
 
 @app.command()
@@ -87,10 +111,7 @@ def convert(
         typer.Option("-o", "--output", metavar="DIR", help="By default named after the model.", readable=False),
     ] = None,
     inputs: Inputs = None,
-    inputs2: Annotated[
-        list[str] | None,
-        typer.Option("--input2", metavar="SPEC", help="A second size, like --input. The axes that differ stay free."),
-    ] = None,
+    inputs2: SecondInputs = None,
     examples: Examples = None,
     optimize: Annotated[
         Optimize, typer.Option(help="exact keeps every output bit; fast also folds weights, within a tolerance.")
@@ -99,29 +120,12 @@ def convert(
     static: Annotated[
         bool, typer.Option("--static", help="Rely on the example's sizes and dtypes, and reject others.")
     ] = False,
-    to: Annotated[
-        list[str] | None,
-        typer.Option(metavar="TARGET", help=f"Also write, and verify: {', '.join(TARGETS)}. May be repeated."),
-    ] = None,
-    precision: Annotated[
-        Precision, typer.Option(help="Of a target's weights. int8 is calibrated on the examples.")
-    ] = Precision.FP32,
-    opset: Annotated[
-        int | None, typer.Option(metavar="N", help="Of model.onnx. By default, the lowest that the model needs.")
-    ] = None,
-    until: Annotated[
-        str | None, typer.Option(metavar="MODULE", help="The targets end at this module's output.")
-    ] = None,
-    fix: Annotated[
-        list[str] | None,
-        typer.Option(metavar="ARGUMENT", help="The targets hold it at the example's value. May be repeated."),
-    ] = None,
-    image: Annotated[
-        str | None,
-        typer.Option(
-            metavar="SPEC", help="The targets take HWC bytes, and scale them: imagenet, or MEAN/STD as in 0.5/0.5."
-        ),
-    ] = None,
+    to: Targets = None,
+    precision: Precisions = Precision.FP32,
+    opset: Opset = None,
+    until: Until = None,
+    fix: Fix = None,
+    image: Image = None,
     libraries: Libraries = None,
     no_verify: Annotated[bool, typer.Option("--no-verify", help="Do not run the models. Needs no input.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Overwrite edited results in DIR. Other files stay.")] = False,
@@ -165,8 +169,70 @@ def convert(
 
 
 @app.command()
+def export(
+    folder: Folder,
+    to: Targets = None,
+    inputs: Inputs = None,
+    inputs2: SecondInputs = None,
+    examples: Examples = None,
+    static: Annotated[bool, typer.Option("--static", help="Fix all sizes at the first call's.")] = False,
+    precision: Precisions = Precision.FP32,
+    opset: Opset = None,
+    until: Until = None,
+    fix: Fix = None,
+    image: Image = None,
+    no_verify: Annotated[bool, typer.Option("--no-verify", help="Do not run the targets.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Overwrite edited files of these targets.")] = False,
+    json: Json = False,
+) -> None:
+    """Write targets from a folder's model.py and weights as they are now, and verify them."""
+    with working(json=json) as progress:
+        from unjit.converter.api import exporting
+
+        status = 0
+        try:
+            result = exporting.export(
+                folder,
+                to=to or (),
+                inputs=inputs or (),
+                inputs2=inputs2 or (),
+                examples=examples or (),
+                static=static,
+                precision=precision.value,
+                opset=opset,
+                until=until,
+                fix=fix or (),
+                image=image,
+                verify=not no_verify,
+                force=force,
+                progress=progress,
+            )
+        except TargetError as error:
+            result, status = error.conversion, error.exit_status
+    if json:
+        show_json(result)
+    else:
+        show(*summaries.of_export(result))
+    raise typer.Exit(status)
+
+
+@app.command()
+def record(folder: Folder, inputs: Inputs = None, examples: Examples = None, json: Json = False) -> None:
+    """After an edit on purpose, record the model's new results for later checks."""
+    with working(json=json) as progress:
+        from unjit.converter.api import recording
+
+        verdict = recording.record(folder, inputs=inputs or (), examples=examples or (), progress=progress)
+    if json:
+        show_json(verdict)
+    else:
+        show(*summaries.of_recording(verdict, folder))
+    raise typer.Exit(0 if verdict else MismatchError.exit_status)
+
+
+@app.command()
 def check(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A folder that convert wrote.", readable=False)],
+    folder: Folder,
     source: Annotated[
         Path | None, typer.Argument(metavar="[SOURCE]", help="Without it, recorded results are used.", readable=False)
     ] = None,

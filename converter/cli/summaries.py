@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rich.text import Text
 
-from unjit.converter.results import Conversion, Fault, Inspection, Verdict
+from unjit.converter.results import Conversion, Export, Fault, Inspection, Verdict
 from unjit.converter.targets.results import Calibration, TargetResult
 from unjit.converter.wording import counted, in_units, listed
 
@@ -56,6 +56,30 @@ def of_conversion(result: Conversion) -> Iterator[Text]:
     else:
         yield Text(f"The result is in {folder}/, for study only.")
         yield from map(Text, result.advice)
+
+
+def of_export(result: Export) -> Iterator[Text]:
+    written = [target.name for target in result.targets if target]
+    if written:
+        yield Text(f"Exported {result.folder}/model.py to {listed(written, 8)} in {result.seconds:.1f} s")
+    else:
+        yield Text(f"Could not export {result.folder}/model.py. Nothing was changed.")
+    for target in result.targets:
+        yield from of_target(target)
+    yield from (row(target.name, f"kept as it was ({target.precision})") for target in result.kept)
+    if result.stores_examples and written:
+        yield row("stored", "the .raw files hold the values of your examples, so mind who gets the folder")
+    yield from (row("note", note, "yellow") for note in result.notes)
+
+
+def of_recording(verdict: Verdict, folder: Path) -> Iterator[Text]:
+    if verdict:
+        yield Text(f"Recorded the results of {folder}/model.py in reference.pt")
+    else:
+        yield Text(f"Recorded nothing, since {folder}/model.py gives other results on each run", "bold red")
+    yield from evidence(verdict)
+    if verdict:
+        yield Text(f"Check later changes with: {shlex.join(['unjit', 'check', str(folder)])}")
 
 
 def of_target(target: TargetResult) -> Iterator[Text]:
@@ -123,10 +147,17 @@ def of_check(verdict: Verdict, folder: Path, source: Path | None) -> Iterator[Te
         elif target.status != "failed":
             yield row(target.name, f"not run, since {'. '.join(target.problems)}", "yellow")
     failed = [target for target in verdict.targets if target.status == "failed"]
-    if failed:
-        yield Text("To get sound files again, convert the source into a new folder. That leaves any edits alone.")
-    if source is None and len(verdict.differences) > sum(len(target.problems) for target in failed):
-        yield Text(f"Find where they part with: {shlex.join(['unjit', 'check', str(folder), 'SOURCE'])}")
+    is_changed = len(verdict.differences) > sum(len(target.problems) for target in failed)
+    if failed and not is_changed:
+        flags = [word for target in failed for word in ("--to", target.name)]
+        yield Text(
+            f"To write them again from model.py: {shlex.join(['unjit', 'export', str(folder), *flags, '--force'])}"
+        )
+    if source is None and is_changed:
+        yield Text(
+            f"If you changed it on purpose, record its new results: {shlex.join(['unjit', 'record', str(folder)])}"
+        )
+        yield Text(f"Otherwise, find where they part with: {shlex.join(['unjit', 'check', str(folder), 'SOURCE'])}")
 
 
 def outcome(verdict: Verdict | None) -> tuple[str, str]:
@@ -186,7 +217,9 @@ def of_inspection(result: Inspection) -> Iterator[Text]:
     yield Text(f"{result.path}: {result.kind}, {in_units(result.size)}", "bold")
     yield from (row("method", signature) for signature in result.methods)
     for method, inputs in result.recorded_inputs.items():
-        yield row("declares" if result.kind.startswith("ONNX") else "traced with", f"{method}({', '.join(inputs)})")
+        yield row(
+            "declares" if not result.kind.startswith("TorchScript") else "traced with", f"{method}({', '.join(inputs)})"
+        )
     if result.extra_files:
         yield row("extra files", listed(result.extra_files, 10))
     ops = ", ".join(f"{name.removeprefix('aten::')} {count:,}" for name, count in result.ops.items())

@@ -119,6 +119,13 @@ class Destination:
         return status.st_ino, status.st_ctime_ns
 
 
+@contextmanager
+def scratch_in(folder: Path) -> Iterator[Path]:
+    """For files that are then moved into the folder. Any failure to write becomes an `InputError`."""
+    with Destination(folder / NAME).staging() as scratch:
+        yield scratch
+
+
 def _is_folder(path: Path) -> bool:
     return path.is_dir() and not path.is_symlink()
 

@@ -6,6 +6,7 @@ import hashlib
 import json
 import platform
 import zlib
+from collections.abc import Collection, Iterable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,9 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def write_report(folder: Path, conversion: Conversion, *, source_hash: str, methods: list[str]) -> None:
+def write_report(
+    folder: Path, conversion: Conversion, *, source_hash: str, methods: list[str], sizes_given: int
+) -> None:
     """Write it last, since it lists the other files. Their sizes are also filled into `conversion`."""
     files = {name: fingerprint(path) for name, path in entries(folder).items() if path.is_file()}
     conversion.files = {name: found["bytes"] for name, found in files.items()}
@@ -41,9 +44,19 @@ def write_report(folder: Path, conversion: Conversion, *, source_hash: str, meth
         "targets": [*conversion.targets, *conversion.kept],
         "notes": conversion.notes,
         "assumed": conversion.assumed,
+        "sizes_given": sizes_given,
         "files": files,
     }
     (folder / NAME).write_text(json.dumps(as_json(report), indent=2) + "\n")
+
+
+def amend_report(folder: Path, *, written: Iterable[str], removed: Collection[str] = (), **fields: Any) -> None:
+    """Note the files that unjit has just written. Those that the user has changed still show as changed."""
+    report = json.loads((folder / NAME).read_bytes()) | as_json(fields)
+    files = report["files"] | {name: fingerprint(folder / name) for name in written}
+    report["files"] = {name: found for name, found in sorted(files.items()) if name not in removed}
+    (new := folder / f"{NAME}.new").write_text(json.dumps(report, indent=2) + "\n")
+    new.replace(folder / NAME)
 
 
 class Report:
@@ -61,6 +74,7 @@ class Report:
             self.version: str = data["versions"]["unjit"]
             self.source_hash: str = data["source"]["sha256"]
             self.methods: list[str] = list(data["source"]["methods"])
+            self.sizes_given = max(int(data.get("sizes_given", 1)), 1)  # among the first calls of `forward`
             self.files: dict[str, Any] = dict(data["files"])
             self.targets = list(map(TargetResult.from_json, data["targets"]))
             for target in self.targets:

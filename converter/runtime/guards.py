@@ -25,6 +25,12 @@ def require_tensor(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, n
         raise ValueError(f"{name} must have the dtype {dtype}, not {tensor.dtype}")
 
 
+def require_shape(tensor: Tensor, shape: tuple[int | None, ...], name: str) -> None:
+    """The model was exported for these sizes, and its code may rely on them. None stands for any size."""
+    if tensor.dim() != len(shape) or any(size not in (None, tensor.size(axis)) for axis, size in enumerate(shape)):
+        raise ValueError(f"this model was exported only for {name} of shape {shape}, not {tuple(tensor.shape)}")
+
+
 def require_tensors(tensors: Any, expected: tuple[tuple[Any, Any], ...], name: str) -> None:
     """The same for a container. Each key comes with a shape and a dtype, or with the keys of a container inside."""
     items = dict(tensors.items() if isinstance(tensors, dict) else enumerate(tensors))

@@ -13,12 +13,12 @@ from typing import Literal
 from unjit.converter.errors import InputError
 from unjit.converter.wording import listed
 
-Kind = Literal["torchscript", "onnx"]
+Kind = Literal["torchscript", "exported", "onnx"]
 
-_MAKE_ONE = "Load it into the model's own class, and save that with torch.jit.trace(model, example).save(...)."
+_MAKE_ONE = "Load it into the model's own class, and give that to Python's unjit.convert(model, examples=[...])."
 _AGAIN = "Download or copy it again."
 _UNPACK = "Unpack it, and convert the model inside."
-_FORMATS = "unjit reads TorchScript and ONNX."
+_FORMATS = "unjit reads TorchScript, exported programs (.pt2) and ONNX."
 _ONNX = rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]"  # the IR version, and the next field's number
 _PICKLE_BYTES = 4_000_000  # what a pickle holds shows long before this
 
@@ -38,7 +38,7 @@ _SIGNATURES: tuple[tuple[bytes, str, str], ...] = (
         "a lite-interpreter model in flatbuffer form, which holds bytecode and no TorchScript source",
         "Convert the file that it was made from, or save it without _use_flatbuffer.",
     ),
-    (rb".{4}ET\d\d", "an ExecuTorch program", "Convert the TorchScript file of the same model."),
+    (rb".{4}ET\d\d", "an ExecuTorch program", "Convert the .pt2 that it was made from."),
     (rb".{4}TFL3", "a LiteRT (TensorFlow Lite) model", _FORMATS),
     (rb"GGUF", "a GGUF file, which holds weights and no code", _FORMATS),
     (rb"\x89HDF", "an HDF5 file, as Keras writes", _FORMATS),
@@ -64,7 +64,7 @@ def identify(path: Path) -> Kind:
     if re.match(_ONNX, head):
         return "onnx"
     raise InputError(
-        f"{path} is not a TorchScript file, nor ONNX, nor anything else that unjit knows",
+        f"{path} is not a TorchScript file, nor a .pt2, nor ONNX, nor anything else that unjit knows",
         f"It starts with the bytes {head[:8].hex(' ')}. A file from torch.jit.save is a zip archive.",
     )
 
@@ -99,10 +99,7 @@ def _identify_archive(path: Path) -> Kind:
     if pickled:
         raise _saved_object(path, pickled)
     if "archive_format" in inner or any(name.endswith("serialized_exported_program.json") for name in names):
-        raise InputError(
-            f"{path} is a program from torch.export, not TorchScript",
-            "torch.export.load(...).module() gives it to you as Python.",
-        )
+        return "exported"
     if "model.json" in inner and has_code:
         raise InputError(
             f"{path} is TorchScript from before torch 1.3, which today's torch does not load",
@@ -126,6 +123,6 @@ def _saved_object(path: Path, pickled: bytes) -> InputError:
     if {"_modules", "_parameters"} <= words:
         return InputError(
             f"{path} is a pickled Python module from torch.save, not TorchScript: its code is not in the file",
-            "If you trust it, torch.load it beside its code, and save torch.jit.trace(model, example) instead.",
+            "If you trust it, torch.load it beside its code, and give the module to Python's unjit.convert.",
         )
     return InputError(f"{path} is a checkpoint or state_dict from torch.save: tensors and no code", _MAKE_ONE)

@@ -76,7 +76,12 @@ class Source(Protocol):
 
 def open_source(path: Path, libraries: Sequence[str] = ()) -> Source:
     """A reader is imported after the quick refusals, since that imports torch, and perhaps onnx."""
-    if identify(path) == "onnx":
+    if (kind := identify(path)) == "exported":
+        from unjit.converter.sources.exported.source import ExportedSource
+        from unjit.converter.sources.zipped import Zipped
+
+        return ExportedSource(Zipped(path), libraries)
+    if kind == "onnx":
         from unjit.converter.sources.onnx.source import OnnxSource
 
         return OnnxSource(path)

@@ -1,8 +1,7 @@
-"""The bytes of an archive's record as a tensor, and a tensor of any dtype and strides on such bytes."""
+"""The bytes of an archive's records as tensors."""
 
 from __future__ import annotations
 
-import io
 import mmap
 from collections.abc import Sequence
 
@@ -20,15 +19,14 @@ class Mapped:
     def __init__(self, archive: Zipped) -> None:
         self._archive = archive
         self._made: dict[str, Tensor] = {}
-        if isinstance(archive.file, io.BytesIO):
-            self._content = archive.file.getbuffer()
-        else:
+        self._content = memoryview(b"")
+        if archive.file is None:
             with archive.path.open("rb") as file:
                 self._content = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
 
     def bytes_of(self, name: str) -> Tensor:
         if name not in self._made:
-            start = self._archive.place_of(name, self._content)
+            start = self._archive.place_of(name, self._content) if self._content else None
             if start is None:
                 data = memoryview(bytearray(self._archive.read(name)))
             else:

@@ -13,9 +13,17 @@ TARGETS = {
     "mnn": "unjit.converter.targets.mnn",
     "litert": "unjit.converter.targets.litert",
     "paddle-lite": "unjit.converter.targets.paddle_lite",
+    "pt2": "unjit.converter.targets.exported.pt2",
+    "executorch": "unjit.converter.targets.exported.pte",
 }
 OPSETS = range(11, 24)  # of ONNX
-_OTHER_NAMES = {"tflite": "litert", "tf-lite": "litert", "lite-rt": "litert", "paddlelite": "paddle-lite"}
+_OTHER_NAMES = {
+    "pte": "executorch",
+    "tflite": "litert",
+    "tf-lite": "litert",
+    "lite-rt": "litert",
+    "paddlelite": "paddle-lite",
+}
 
 
 def target_names(given: Sequence[str]) -> list[str]:

@@ -9,7 +9,7 @@ import operator
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -61,7 +61,7 @@ class Calls:
         model = load_model(folder).requires_grad_(False)
         state, self.settled = _initial_state(model, calls)
         alike = [seen for other, seen in calls if outline(other.args) == outline(call.args)]
-        self._model, self.state = model, list(state)
+        self.model, self.state = model, list(state)
         self.written = sorted({index for each in alike for index in each.written})
         self._first, self._at_start = calls[0], state | self.settled
         arguments = dict(zip(_parameter_names(model), call.args, strict=False))
@@ -148,25 +148,43 @@ class Calls:
     def outputs_for(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return [x.clone() for x in self.computed([x.clone() for x in inputs])]
 
-    def computed(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+    @contextmanager
+    def keeping_the_state(self) -> Iterator[None]:
+        """For a call whose tensors must not stay in the model."""
+        before = [(holder, name, holder[name]) for holder, name in (_place(self.model, path) for path in self.state)]
+        try:
+            yield
+        finally:
+            for holder, name, value in before:
+                holder[name] = value
+
+    def computed(self, inputs: Sequence[Tensor], *, fixes_noise: bool = True) -> list[Tensor]:
         """What model.py gives for a target's inputs, to which it may write."""
-        args, places = self.filled(inputs), [_place(self._model, path) for path in self.state]
-        result = self._result(args, inputs[len(inputs) - len(places) :])
+        args, places = self.filled(inputs), [_place(self.model, path) for path in self.state]
+        result = self._result(args, inputs[len(inputs) - len(places) :], fixes_noise=fixes_noise)
         return as_outputs((result, [args[index] for index in self.written], [holder[name] for holder, name in places]))
 
     def _result(
-        self, args: tuple[Any, ...], state: Sequence[Tensor], note: Callable[[str, Any], None] | None = None
+        self,
+        args: tuple[Any, ...],
+        state: Sequence[Tensor],
+        note: Callable[[str, Any], None] | None = None,
+        *,
+        fixes_noise: bool = True,
     ) -> Any:
         def stop(path: str, output: Any) -> None:
             if path == self.ends.until:
                 raise Reached(output)
 
         for path, value in zip(self.state, state, strict=True):
-            holder, name = _place(self._model, path)
+            holder, name = _place(self.model, path)
             holder[name] = value.clone()
         try:
-            with after_each_module(self._model, note or stop), FixedNoise() if self.draws else nullcontext():
-                return self._model(*typed_arguments(self._model.forward, args))
+            with (
+                after_each_module(self.model, note or stop),
+                FixedNoise() if self.draws and fixes_noise else nullcontext(),
+            ):
+                return self.model(*typed_arguments(self.model.forward, args))
         except Reached as reached:
             return map_tensors(lambda x: x.dequantize() if x.is_quantized else x, reached.output)
 
@@ -175,7 +193,7 @@ class Calls:
         """Whether the whole model leaves another state there than the target does. `at` counts from the last."""
         for inputs, outputs in self.samples if self.ends.until else ():
             self._result(self.filled(x.clone() for x in inputs), inputs[-self.state_count :], lambda *_: None)
-            holder, name = _place(self._model, self.state[at])
+            holder, name = _place(self.model, self.state[at])
             if not identical(holder[name], outputs[at]):
                 return True
         return False
@@ -270,7 +288,7 @@ def _place(model: nn.Module, path: str) -> tuple[dict[str, Any], str]:
 
 def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
     """The tensors and numbers in a value, or in its plain copy, with a name for each."""
-    if isinstance(value, Tensor | int | float | Symbolic):
+    if isinstance(value, Tensor | int | float | Symbolic | torch.SymInt | torch.SymFloat | torch.SymBool):
         yield name, value
     elif isinstance(value, tuple | list):
         for index, item in enumerate(value):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +17,7 @@ from unjit.converter.progress import Progress, silent
 from unjit.converter.sources.interface import Source
 from unjit.converter.targets.app import write_app
 from unjit.converter.targets.detours import ending_before, first_module_apart, ways_around
-from unjit.converter.targets.interface import RuntimeFailure, Target
+from unjit.converter.targets.interface import RuntimeFailure, Target, named
 from unjit.converter.targets.job import Job
 from unjit.converter.targets.judging import judge
 from unjit.converter.targets.order import Order
@@ -25,7 +25,7 @@ from unjit.converter.targets.refusals import refusal
 from unjit.converter.targets.results import STATE_FILE, Calibration, Ends, TargetResult
 from unjit.converter.targets.running.arrays import save_arrays
 from unjit.converter.targets.running.child import typical_seconds
-from unjit.converter.values import Call, error_line
+from unjit.converter.values import Call, error_line, typed_arguments
 from unjit.converter.verify.observing import Recording
 from unjit.converter.wording import listed
 from unjit.passes.small.graph import Refusal
@@ -37,29 +37,53 @@ def export(
     order: Order,
     targets: Mapping[str, Target],
     *,
+    into: Path | None = None,
     verify: bool = True,
     progress: Progress = silent,
 ) -> list[TargetResult]:
-    """Write each target into `folder`, which holds the verified model.
+    """Write each target beside the verified model in `folder`, or `into` another.
 
     A target that fails leaves no file and raises nothing: its result says why.
     """
+    into = into or folder
     job = functools.cache(lambda: Job(folder, recording, replace(order, progress=progress)))
     if order.ends != Ends():
         with suppress(UnsupportedError):
             job()  # a wrong name is bad usage, and no fault of a target
     return [
         _export(
-            TargetResult(name, "not verified", order.precision, ends=order.ends), target, job, verify, folder, progress
+            TargetResult(name, "not verified", order.precision, ends=order.ends), target, job, verify, into, progress
         )
         for name, target in targets.items()
     ]
 
 
+def export_and_time(
+    folder: Path,
+    recording: Recording,
+    order: Order,
+    names: Sequence[str],
+    *,
+    into: Path,
+    verify: bool,
+    progress: Progress,
+) -> list[TargetResult]:
+    """Each verified target gets the source's time beside its own."""
+    targets = {name: named(name) for name in names}
+    results = export(folder, recording, order, targets, into=into, verify=verify, progress=progress)
+    if timed := [result for result in results if result.status == "verified"]:
+        progress("Timing the source")
+        milliseconds = source_milliseconds(order.source, recording[0][0])
+        for result in timed:
+            result.source_milliseconds = milliseconds
+    return results
+
+
 def source_milliseconds(source: Source, call: Call) -> float:
     """How long the source takes for the call, under the executor that its users have by default."""
     subject = source.load("optimising" if "optimising" in source.executors else source.executors[0])
-    method, args = getattr(subject.model, call.method), copy.deepcopy(call.args)
+    method = getattr(subject.model, call.method)
+    args = typed_arguments(method, copy.deepcopy(call.args))
     with torch.no_grad(), subject.context():
         for _ in range(2):  # TorchScript profiles its first call, and optimises at the second
             method(*args)

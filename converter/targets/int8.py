@@ -73,7 +73,7 @@ class Integers(NamedTuple):
 def in_integers(job: Job, graph: Graph, samples: Sequence[Sample], style: Style | None) -> Integers:
     """Without a style, the runtime has no integer kernels that unjit writes."""
     if graph.weights8:
-        steps = 255 if job.program.source_format == "ONNX" else 127
+        steps = 255 if job.order.source.kind == "ONNX" else 127
         noise = rounding_noise(graph, [sample.inputs for sample in samples[:4]], _distance, steps)
         return Integers(graph, min(max(_NOISES * noise, _LEAST_TOLERANCE), _MOST_TOLERANCE))
     if job.precision != "int8":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -20,7 +20,7 @@ from unjit.converter.values import Call, map_tensors, outline, refreshed, tensor
 from unjit.converter.verify.observing import Recording, Subject
 from unjit.converter.verify.sizes import stretched_to, with_fitting_lengths
 from unjit.passes.ir import Program
-from unjit.passes.lower import lower
+from unjit.passes.lower import lower, lower_python
 from unjit.passes.lower.ending import Ended, mark_end
 from unjit.passes.lower.walk import Walk
 from unjit.passes.pipeline import prepare_for_lowering
@@ -95,8 +95,10 @@ class Job(Calls):
         return list(filter(None, (self.inputs_of(call.args) for call in alike)))
 
     def declared_axes(self) -> Axes | None:
-        """Those that an ONNX source leaves free."""
-        if (declared := self.order.source.free_axes) is None or not self.has_own_names:
+        """Those that the source declares free."""
+        if (declared := self.order.source.free_axes) is None or (
+            self.order.source.port_names and not self.has_own_names
+        ):
             return None
         own = [(self.kept_inputs.index(number), axis) for number, axis in declared if number in self.kept_inputs]
         ranks = [x.dim() for x in self.samples[0].inputs]
@@ -113,9 +115,13 @@ class Job(Calls):
         key = free, tuple(dict.fromkeys(shapes_of(each.inputs) for each in samples)), with_blocks
         if key not in self._lowerings:
             names = {axis: self.name_of(axis) for axis in free}
-            self._lowerings[key] = lower(
-                self.program, self._run, [examples[shapes] for shapes in key[1]], names, with_blocks=with_blocks
-            )
+            inputs = [examples[shapes] for shapes in key[1]]
+            if self.order.from_python:
+                with self.keeping_the_state():
+                    graph = lower_python(self.model, partial(self.computed, fixes_noise=False), inputs, names)
+            else:
+                graph = lower(self.program, self._run, inputs, names, with_blocks=with_blocks)
+            self._lowerings[key] = graph
             self._lowerings[key].guards.mark()
             self._require_whole_state(self._lowerings[key])
         self._lowerings[key].guards.rewind()

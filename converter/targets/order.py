@@ -23,4 +23,5 @@ class Order:
     examples: Sequence[Call] = ()  # those of the calls whose values are the user's own
     command: Sequence[str] = ()  # that asks for all this, less its --to and --until. Empty if it has no such form.
     progress: Progress = silent
+    from_python: bool = False  # model.py itself is the source, and has no IR
     as_pnnx: bool = False  # which names the ports in0, out0 and so on, and frees only sizes that the calls differ in

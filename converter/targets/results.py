@@ -113,6 +113,8 @@ class TargetResult:
     conditions: list[str] = field(default_factory=list)  # on the free sizes, in Python's syntax
     formulas: dict[str, str] = field(default_factory=dict)  # for the names in those and in shapes that no input has
 
+    edition: str = ""  # tells the edited model.py and weights that it was exported from; empty for the converted ones
+
     @classmethod
     def from_json(cls, row: dict[str, Any]) -> TargetResult:
         parts: dict[str, Any] = {side: [Port(**port) for port in row[side]] for side in ("inputs", "outputs")}

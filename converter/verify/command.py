@@ -1,7 +1,7 @@
 """Check that model.py, beside this file, is the model that it was converted from.
 
     python check.py           against the results recorded in reference.pt, within a tolerance
-    python check.py SOURCE    against the TorchScript or ONNX file itself, on fresh inputs
+    python check.py SOURCE    against the model file itself, on fresh inputs
 
 Both sides make the same calls in a row, in eval mode, from equal state and seeds. They must agree in
 what they return or raise, in what they write to their inputs, and in the state that they keep.
@@ -18,6 +18,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
+from unjit.converter.sources.exported.file import ProgramFile, is_exported_program
+from unjit.converter.sources.exported.running import load_program
 from unjit.converter.sources.loaded import Loaded, load_library
 from unjit.converter.sources.onnx.rewriting import STAGES
 from unjit.converter.sources.onnx.running import OnnxModel
@@ -48,6 +50,8 @@ def _check(folder: Path, source: Path | None, tolerance: Tolerance) -> tuple[Com
     if is_onnx:
         loaders[""] = lambda: OnnxModel(source).loaded()
         loaders |= {f", with its own values at the {each}": partial(_shown, source, each) for each in STAGES}
+    elif is_exported_program(source):
+        loaders[""] = lambda: load_program(program := ProgramFile.open(source), program.tensors())
     else:
         loaders = script_loaders(source)
     recording: Recording = []
@@ -68,7 +72,7 @@ def _shown(source: Path, stage: str) -> Loaded:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("source", nargs="?", type=Path, help="the TorchScript or ONNX file")
+    parser.add_argument("source", nargs="?", type=Path, help="the file that it was converted from")
     parser.add_argument("--rtol", type=float, help="relative tolerance (default: by dtype)")
     parser.add_argument("--atol", type=float, help="absolute tolerance (default: by the magnitude of each channel)")
     args = parser.parse_args(argv)

@@ -82,7 +82,7 @@ def _rejection(source: Source, example: Example, error: Exception) -> InputError
     if isinstance(error, MemoryError) or "can't allocate memory" in cause:
         return InputError(f"the source runs out of memory on {example.origin}", cause, "Give a smaller input.")
     advice = ["Check the shapes and dtypes" + (", or pass real values with --example call.pt" if example.tame else ".")]
-    if source.kind == "ONNX":
+    if source.free_axes is not None or source.kind == "ONNX":
         advice.append(f"This shows what it declares: unjit inspect {source.path}")
     elif recorded := source.recorded_inputs.get(example.call.method):
         advice.append(f"It was traced with: {', '.join(map(str, recorded))}")

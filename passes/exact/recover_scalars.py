@@ -74,6 +74,8 @@ def _name_of(op: Op) -> str:
 
 
 def recover_scalars(method: Method, context: Context) -> int:
+    if not context.program.hides_numbers:
+        return 0
     """Sizes cross the calls of a trace, so all is done when the root's first method comes by."""
     program = context.program
     if method is not next(iter(program.root.methods.values()), None):

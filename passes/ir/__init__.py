@@ -443,6 +443,7 @@ class Program:
     classes: list[Class] = field(default_factory=list)
     source_format: str = "TorchScript"
     traced: bool = True  # no method was scripted
+    hides_numbers: bool = True  # a 0-d tensor may have been a Python number, before a trace or an exporter
     checks_inputs: bool = False  # the source refuses other dtypes than the example's, and other ranks than declared
 
     def methods(self) -> list[Method]:

@@ -12,11 +12,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from unjit.passes.analysis.effects import Effects
 from unjit.passes.ir import Program
 from unjit.passes.lower.control import Control
+from unjit.passes.lower.python import PythonRecorder
 from unjit.passes.lower.recorder import Recorder
 from unjit.passes.lower.tape import Tape
 from unjit.passes.lower.walk import Walk
@@ -46,8 +47,21 @@ def lower(
     with torch.inference_mode(), torch.random.fork_rng(devices=[]):
         inputs = tape.inputs(examples, free)
         results = run(Walk(Effects(program), tape, Recorder(tape), Control(tape) if with_blocks else None), inputs)
-        graph = settled(without_complex(tape.graph(list(map(tape.node_of, results)))))
-        return tidied(aligned(folded_into_layers(graph)))
+        return _finished(tape, results)
+
+
+def lower_python(
+    model: nn.Module, run: Callable[[Sequence[Tensor]], Any], examples: Sequence[Sequence[Tensor]], free: AxisNames
+) -> Graph:
+    """The same for a module that has no IR, and which `run` calls. A branch or a loop on values is refused."""
+    tape = Tape(len(examples))
+    with torch.inference_mode(), torch.random.fork_rng(devices=[]):
+        return _finished(tape, PythonRecorder(tape, model).results_of(run, tape.inputs(examples, free)))
+
+
+def _finished(tape: Tape, results: Sequence[Any]) -> Graph:
+    graph = settled(without_complex(tape.graph(list(map(tape.node_of, results)))))
+    return tidied(aligned(folded_into_layers(graph)))
 
 
 def lower_whole(

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from unjit.passes.analysis.effects import SMALL, SMALL_LIMIT, Effects
+from unjit.passes.analysis.effects import GUARD, SMALL, SMALL_LIMIT, Effects
 from unjit.passes.analysis.interpreter import CannotRunError, Interpreter
 from unjit.passes.ir import Arg, Attribute, Block, Method, Module, Op, Value, builtins, traits
 from unjit.passes.ir.guards import pinned, require
@@ -184,6 +184,11 @@ class Walk(Interpreter):
             require("le", subject, SMALL_LIMIT)
             require("ge", subject, -SMALL_LIMIT)
             return subject
+        if op.kind == GUARD:
+            for size, wanted in zip(self._scribe.shape_of(subject), args["shape"], strict=True):
+                if wanted is not None:
+                    require("eq", size, wanted)
+            return None
         if op.kind in _ONLY_MOVE or builtins.only_moves_items(op.kind):
             if op.kind in ("aten::__getitem__.t", "prim::TupleIndex") and getattr(others[0], "from_data", False):
                 return self._scribe.tensor_op(op, args, functools.partial(super().compute, op))

@@ -14,6 +14,9 @@ from unjit.passes.layout.form import Layout, Permutation
 from unjit.passes.layout.stages import Stage, amounts_of, in_stages
 from unjit.passes.layout.steps import Crop, Pad
 
+# The helper for a check, by the first of these arguments that it has.
+_CHECKS = {"size": "within_float32", "tensors": "require_tensors", "dtype": "require_tensor", "shape": "require_shape"}
+
 
 def spell_layouts(method: Method, context: Context) -> int:
     ops = list(method.walk(LAYOUT, GUARD, SMALL))
@@ -21,10 +24,7 @@ def spell_layouts(method: Method, context: Context) -> int:
         if op.kind == LAYOUT:
             op.replace_with(_Spelling(op, context).result())
         else:
-            name = (
-                "within_float32" if op.kind == SMALL else "require_tensor" if "tensor" in op.args else "require_tensors"
-            )
-            op.callee = context.helper(name)
+            op.callee = context.helper(next(helper for key, helper in _CHECKS.items() if key in op.args))
             op.become("prim::CallPython", op.args)
     return len(ops)
 

@@ -10,8 +10,9 @@ from typing import Any, TypeAlias
 import torch
 from onnx import TensorProto
 
+from unjit.converter.sources.flat.paths import Path
 from unjit.converter.sources.onnx.symbols import name_of
-from unjit.converter.sources.onnx.terms import DTYPES, Dim, Node, Path, RefusalError, Term, ir_type, shortest
+from unjit.converter.sources.onnx.terms import DTYPES, Dim, Node, RefusalError, Term, ir_type, shortest
 from unjit.passes.analysis.effects import declare_pure
 from unjit.passes.ir import Arg, Attribute, Block, Module, Op, Value, map_leaves
 from unjit.passes.ir.schemas import make_op

@@ -22,6 +22,7 @@ from onnx import (
 
 from unjit.converter import limits
 from unjit.converter.errors import InputError, UnsupportedError
+from unjit.converter.sources.flat.paths import Path
 from unjit.converter.sources.onnx import contrib
 from unjit.converter.sources.onnx.builder import Builder, require
 from unjit.converter.sources.onnx.contrib.standard import OPSET, Definition, Standard
@@ -35,7 +36,7 @@ from unjit.converter.sources.onnx.scopes import Scopes
 from unjit.converter.sources.onnx.sizes import compute_with_numbers
 from unjit.converter.sources.onnx.structure import all_nodes
 from unjit.converter.sources.onnx.symbols import Symbols
-from unjit.converter.sources.onnx.terms import SMALL, Dim, Node, Path, RefusalError, Term, reshaped, shape_of
+from unjit.converter.sources.onnx.terms import SMALL, Dim, Node, RefusalError, Term, reshaped, shape_of
 from unjit.passes.analysis.interpreter import Interpreter
 from unjit.passes.ir import Arg, Attribute, Block, Value
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 
 import torch
 
-from unjit.converter.sources.onnx.terms import Path
+from unjit.converter.sources.flat.paths import Path
 from unjit.passes.ir import Arg, Attribute, Block, Op, Value
 from unjit.passes.ir.types import TENSOR
 

@@ -9,9 +9,9 @@ from itertools import groupby
 
 from onnx import NodeProto
 
+from unjit.converter.sources.flat.paths import Path
 from unjit.converter.sources.onnx.file import names_read
 from unjit.converter.sources.onnx.scopes import calls_in_name
-from unjit.converter.sources.onnx.terms import Path
 
 
 def by_module(nodes: Sequence[NodeProto]) -> list[NodeProto]:

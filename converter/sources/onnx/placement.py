@@ -9,51 +9,11 @@ from functools import partial
 import torch
 from torch import nn
 
-from unjit.converter.sources.onnx.scopes import Scopes, common_prefix, to_path
-from unjit.converter.sources.onnx.terms import Path
+from unjit.converter.sources.flat.layers import ROLES, layer_for, weights_of
+from unjit.converter.sources.flat.paths import Path, common_prefix, module_at
+from unjit.converter.sources.onnx.scopes import Scopes, to_path
 from unjit.passes.analysis.standard_layers import describe
 from unjit.passes.ir import Arg, Attribute, Module, Op, identity, is_literal, leaves
-from unjit.passes.ops.resizing import UPSAMPLE_MODES
-
-_RANKS = (1, 2, 3)
-_ACTIVATIONS = "ReLU ELU CELU SELU GELU SiLU Mish Hardswish Hardsigmoid Softplus Sigmoid Tanh"
-# By op: the layer, and what to call one that has no name. `{}` is the rank of its input, less two.
-_WITH_WEIGHTS = {
-    **{f"conv{n}d": (f"Conv{n}d", "conv") for n in _RANKS},
-    **{f"conv_transpose{n}d{'.input' * (n > 1)}": (f"ConvTranspose{n}d", "deconv") for n in _RANKS},
-    "linear": ("Linear", "linear"),
-    "embedding": ("Embedding", "embedding"),
-    "batch_norm": ("BatchNorm{}d", "bn"),
-    "instance_norm": ("InstanceNorm{}d", "norm"),
-    "layer_norm": ("LayerNorm", "norm"),
-    "rms_norm": ("RMSNorm", "norm"),
-    "group_norm": ("GroupNorm", "norm"),
-    "prelu": ("PReLU", "prelu"),
-    "lstm.input": ("LSTM", "lstm"),
-    "gru.input": ("GRU", "gru"),
-}
-# These are layers only where they were a module of their own.
-_WITHOUT_WEIGHTS = {
-    **{f"max_pool{n}d": f"MaxPool{n}d" for n in _RANKS},
-    **{f"avg_pool{n}d": f"AvgPool{n}d" for n in _RANKS},
-    **{f"adaptive_avg_pool{n}d": f"AdaptiveAvgPool{n}d" for n in _RANKS},
-    **dict.fromkeys(UPSAMPLE_MODES, "Upsample"),
-    **{name.lower(): name for name in _ACTIVATIONS.split()},
-    "hardtanh": "ReLU6",
-    "leaky_relu": "LeakyReLU",
-    "layer_norm": "LayerNorm",
-    "softmax.int": "Softmax",
-    "log_softmax.int": "LogSoftmax",
-    "flatten.using_ints": "Flatten",
-    "pixel_shuffle": "PixelShuffle",
-}
-_ROLES = {"weight": "parameter", "bias": "parameter", "running_mean": "buffer", "running_var": "buffer"}
-
-
-def module_at(root: Module, path: Path) -> Module:
-    for name in path:
-        root = root.children.setdefault(name, Module(name, "", root))
-    return root
 
 
 class Placement:
@@ -82,8 +42,8 @@ class Placement:
             op.map_args(partial(self._at_home, op, path))
 
     def _make_layer(self, op: Op) -> None:
-        name, stem = _layer_for(op)
-        weights = _weights_of(op)
+        name, stem = layer_for(op)
+        weights = weights_of(op)
         if not hasattr(nn, name) or not all(isinstance(weight, Attribute) for weight in weights.values()):
             return
         path = self._path_for(op, name, stem, weights)
@@ -109,7 +69,7 @@ class Placement:
     def _path_for(self, op: Op, name: str, stem: str, weights: dict[str, Attribute]) -> Path | None:
         scope, key = self.paths[op], _key(op, op.args)
         names = [to_path(weight.name) for weight in weights.values() if weight.name]
-        named = next((path[:-1] for path in names if path[-1] in _ROLES), None)
+        named = next((path[:-1] for path in names if path[-1] in ROLES), None)
         if known := self._unnamed.get((scope, key)):
             return known
         if scope in self._members and self._fills_its_scope(op, named):
@@ -137,8 +97,8 @@ class Placement:
         others = [other for other in self._members[scope] if _key(other, other.args) != _key(op, op.args)]
         has_more_weights = any(a.role == "parameter" for o in others for a in o.operands if isinstance(a, Attribute))
         is_layer = named == scope or "params" in op.args or self.scopes.classes.get(scope, "").startswith("torch.nn.")
-        is_alone = not any(_weights_of(other) for other in others)
-        return not others or bool(_weights_of(op) and is_layer and is_alone and not has_more_weights)
+        is_alone = not any(weights_of(other) for other in others)
+        return not others or bool(weights_of(op) and is_layer and is_alone and not has_more_weights)
 
     def _is_free(self, path: Path, key: Hashable, but: Path | None = None) -> bool:
         if path in self._layers:
@@ -173,22 +133,6 @@ class Placement:
         return True
 
 
-def _layer_for(op: Op) -> tuple[str, str]:
-    kind = op.kind.removeprefix("aten::")
-    if kind in _WITH_WEIGHTS and _weights_of(op):
-        name, stem = _WITH_WEIGHTS[kind]
-        return name.format(max(1, op.results[0].rank - 2) if op.results[0].rank else ""), stem
-    return _WITHOUT_WEIGHTS.get(kind, ""), ""
-
-
-def _weights_of(op: Op) -> dict[str, Attribute]:
-    if "params" in op.args:
-        kinds = ["weight_ih", "weight_hh", *["bias_ih", "bias_hh"] * op.args["has_biases"]]
-        names = [f"{kind}_l0{direction}" for direction in ("", "_reverse") for kind in kinds]
-        return dict(zip(names, op.args["params"], strict=False))
-    return {name: arg for name, arg in op.args.items() if name in _ROLES and arg is not None and not op.callee}
-
-
 def _key(op: Op, args: Arg) -> Hashable:
     """Equal for the calls of one layer."""
     weights = (id(leaf.value) for leaf in leaves(tuple(args.values())) if isinstance(leaf, Attribute))
@@ -200,7 +144,7 @@ def _new_layer(parent: Module, name: str, class_name: str, weights: dict[str, At
     for key, weight in weights.items():
         # Exporters store equal tensors once. Among small ones, such as untrained norms, that is no tie.
         tensor = weight.value.clone() if weight.value.dim() == 1 else weight.value
-        layer.attributes[key] = Attribute(layer, key, tensor, _ROLES.get(key, "parameter"))  # type: ignore[arg-type]
+        layer.attributes[key] = Attribute(layer, key, tensor, ROLES.get(key, "parameter"))  # type: ignore[arg-type]
     if "running_mean" in weights:
         layer.attributes["num_batches_tracked"] = Attribute(layer, "num_batches_tracked", torch.tensor(0), "buffer")
     return layer

@@ -8,16 +8,17 @@ import re
 from onnx import GraphProto, ModelProto, ValueInfoProto, defs
 
 from unjit.converter.errors import UnsupportedError
+from unjit.converter.sources.flat.classes import name_classes
+from unjit.converter.sources.flat.outline import Outliner
+from unjit.converter.sources.flat.paths import Path, common_prefix
 from unjit.converter.sources.onnx.builder import Builder
-from unjit.converter.sources.onnx.classes import name_classes
 from unjit.converter.sources.onnx.graphs import UNKNOWN, Translator
 from unjit.converter.sources.onnx.locality import name_masks, name_projections, repeat_shared_ops
-from unjit.converter.sources.onnx.outline import Outliner
 from unjit.converter.sources.onnx.placement import Placement
 from unjit.converter.sources.onnx.repeats import split_into_blocks
-from unjit.converter.sources.onnx.scopes import Scopes, common_prefix
+from unjit.converter.sources.onnx.scopes import Scopes
 from unjit.converter.sources.onnx.symbols import Symbols
-from unjit.converter.sources.onnx.terms import DTYPES, Path, Term, innermost, ir_type, is_made_up, reshaped, shape_of
+from unjit.converter.sources.onnx.terms import DTYPES, Term, innermost, ir_type, is_made_up, reshaped, shape_of
 from unjit.passes.ir import Block, Method, Module, Op, Program
 from unjit.passes.ir.types import Type
 

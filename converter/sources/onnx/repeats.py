@@ -13,12 +13,12 @@ from dataclasses import dataclass
 
 import torch
 
+from unjit.converter.sources.flat.outline import values_read
+from unjit.converter.sources.flat.paths import Path, common_prefix
 from unjit.converter.sources.onnx.builder import Builder
 from unjit.converter.sources.onnx.locality import weightless_ops
 from unjit.converter.sources.onnx.ordering import sorted_by_calls
-from unjit.converter.sources.onnx.outline import values_read
-from unjit.converter.sources.onnx.scopes import Scopes, common_prefix, to_path
-from unjit.converter.sources.onnx.terms import Path
+from unjit.converter.sources.onnx.scopes import Scopes, to_path
 from unjit.passes.ir import Attribute, Block, Op, Value, leaves
 from unjit.passes.ir.types import TENSOR
 

@@ -12,8 +12,8 @@ from contextlib import suppress
 from onnx import GraphProto, NodeProto
 from torch import nn
 
+from unjit.converter.sources.flat.paths import Path
 from unjit.converter.sources.onnx.structure import all_nodes
-from unjit.converter.sources.onnx.terms import Path
 
 _DEEPEST = 32
 _TAKEN = frozenset(dir(nn.Module()))
@@ -27,11 +27,6 @@ def to_path(dotted: str) -> Path:
 def _member_name(text: str) -> str:
     name = re.sub(r"\W+|^__+", "_", text, flags=re.ASCII)
     return name + "_" * (name in _TAKEN or keyword.iskeyword(name))
-
-
-def common_prefix(first: Path, second: Path) -> Path:
-    shared = next((i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), len(second))
-    return first[:shared]
 
 
 class Scopes:

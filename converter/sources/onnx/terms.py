@@ -14,11 +14,11 @@ from onnx import TensorProto, TypeProto, helper, numpy_helper
 from torch import Tensor
 
 from unjit.converter.errors import InputError
+from unjit.converter.sources.flat.paths import Path
 from unjit.passes.ir import Arg
 from unjit.passes.ir.types import TENSOR, Type, list_of
 
 Dim: TypeAlias = int | str | None  # a size, a symbol for a dynamic one, or neither
-Path: TypeAlias = tuple[str, ...]  # of a module
 
 SMALL = 64  # elements of a tensor that may be computed now, or held as Python numbers
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from unjit.converter.sources.torchscript.canonical import canonical, rank_required
+from unjit.converter.sources.canonical import canonical, rank_required
 from unjit.converter.sources.torchscript.reading.graph import Graph, Node, Symbol
 from unjit.converter.sources.torchscript.reading.objects import Saved
 from unjit.converter.sources.torchscript.reading.unit import is_library, unmangled

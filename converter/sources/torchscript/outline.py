@@ -13,9 +13,9 @@ from typing import Any
 
 from unjit.converter.errors import InputError, UnjitError
 from unjit.converter.results import Inspection, ModuleSummary
+from unjit.converter.sources.files import touches_files
 from unjit.converter.sources.interface import Parameter, Signature
 from unjit.converter.sources.torchscript.archive import Archive, op_named
-from unjit.converter.sources.torchscript.files import touches_files
 from unjit.converter.sources.torchscript.reading.pickles import Made, parts_of
 from unjit.converter.sources.torchscript.reading.syntax import dotted, scalar
 from unjit.converter.sources.torchscript.reading.unit import Declaration, Unit

@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 
 from unjit.converter.errors import InputError, UnsupportedError
+from unjit.converter.sources.files import file_ops_in
 from unjit.converter.sources.libraries import load_libraries
 from unjit.converter.sources.loaded import Loaded
 from unjit.converter.sources.torchscript.archive import Archive
-from unjit.converter.sources.torchscript.files import file_ops_in
 from unjit.converter.sources.torchscript.outline import signatures
 from unjit.converter.sources.torchscript.program import read_program
 from unjit.converter.sources.torchscript.reading.objects import Store

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import torch
 
+from unjit.converter.sources.files import file_ops_in
 from unjit.converter.sources.loaded import Loaded
-from unjit.converter.sources.torchscript.files import file_ops_in
 from unjit.converter.sources.torchscript.running.as_python import ScriptText
 from unjit.converter.sources.torchscript.running.jit import Script
 

@@ -59,6 +59,12 @@ class Script:
         return Loaded(self.module, partial(self.running, executor), _script_attributes)
 
 
+def saved_if_scripted(model: object, path: Path) -> bool:
+    if is_scripted := isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+        path.write_bytes(model.save_to_buffer())  # type: ignore[attr-defined]
+    return is_scripted
+
+
 def _script_attributes(module: Any) -> Attributes:
     return ((name, partial(module._c.getattr, name)) for name in module._concrete_type.get_attributes())
 

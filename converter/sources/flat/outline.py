@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 
-from unjit.converter.sources.onnx.placement import module_at
-from unjit.converter.sources.onnx.terms import Dim, Path
+from unjit.converter.sources.flat.paths import Path, module_at
 from unjit.passes.ir import Block, Method, Module, Op, Value, leaves
 from unjit.passes.ir.schemas import make_op
 from unjit.passes.ir.types import INT, TENSOR
@@ -17,15 +16,17 @@ from unjit.passes.ir.types import INT, TENSOR
 class Outliner:
     paths: dict[Op, Path]
     called: Container[Path]
-    shapes: dict[Value, tuple[Dim, ...]]  # of tensors
+    shapes: dict[Value, tuple[int | str | None, ...]]  # of tensors
     symbols: dict[Value, str]  # of the ints that are sizes
+    turns: dict[Op, dict[Path, str]] = field(default_factory=dict)  # tells two calls in a row of one module apart
 
     def outline(self, block: Block, module: Module, path: Path) -> None:
         """Replace each run of ops from one submodule by a call. The block belongs to `module`, which is at `path`."""
         for inner, run in self._runs(block, path):
             self._read_sizes_from(_inputs(run) if inner else block.params, run, inner or path)
-        for op in block.walk("aten::size.int"):
-            if not op.result.users:
+        for op in reversed(list(block.walk())):
+            is_size = op.kind == "aten::size.int" or (len(op.results) == 1 and op.result in self.symbols)
+            if is_size and not op.blocks and not op.result.users:
                 op.erase()
         for inner, run in self._runs(block, path):
             if inner is None:
@@ -36,11 +37,13 @@ class Outliner:
                 self.outline(self._extract(run, child).body, child, inner)
 
     def _runs(self, block: Block, path: Path) -> list[tuple[Path | None, list[Op]]]:
-        def callee(op: Op) -> Path | None:
-            own = self.paths[op]
-            return next((own[:end] for end in range(len(path) + 1, len(own) + 1) if own[:end] in self.called), None)
+        def call(op: Op) -> tuple[Path | None, str | None]:
+            own, turns = self.paths[op], self.turns.get(op)
+            called = self.called if turns is None else turns
+            inner = next((own[:end] for end in range(len(path) + 1, len(own) + 1) if own[:end] in called), None)
+            return inner, turns[inner] if inner and turns else None
 
-        return [(inner, list(run)) for inner, run in groupby(block.ops, callee)]
+        return [(inner, list(run)) for (inner, _), run in groupby(block.ops, call)]
 
     def _read_sizes_from(self, tensors: list[Value], run: list[Op], path: Path) -> None:
         """An exporter reads a size once for the whole model. Let a module read it from its own arguments."""
@@ -52,6 +55,8 @@ class Outliner:
                     sizes = [size for size in sizes if size not in equal]
                     read = make_op("aten::size.int", tensor, axis, types=[INT]).insert_before(run[0])
                     self.paths[read], self.symbols[read.result] = path, self.symbols[equal[0]]
+                    if run[0] in self.turns:
+                        self.turns[read] = self.turns[run[0]]
                     for size in equal:
                         size.replace_with(read.result, members.__contains__)
 

@@ -1,4 +1,4 @@
-"""Find the ops that read or write files in the text of a TorchScript archive."""
+"""Find the ops that read or write files."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def touches_files(op: str) -> bool:
 
 
 def file_ops_in(text: str) -> list[tuple[str, str]]:
-    """Each with the class or function in which it stands."""
+    """In the text of a TorchScript archive. Each comes with the class or function in which it stands."""
     found, place = [], ""
     for defined, space, name in _STRING_OR_NAME.findall(text) if re.search("save|file|load|info", text) else ():
         place = defined or place

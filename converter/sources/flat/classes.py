@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 
-from unjit.converter.sources.onnx.terms import Path
+from unjit.converter.sources.flat.paths import Path
 from unjit.passes.ir import Module
 
 _CONTAINERS = "torch.nn.modules.container."

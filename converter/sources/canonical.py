@@ -1,4 +1,4 @@
-"""One form per op: the spellings that TorchScript has for one operation, as the one that passes know."""
+"""One form per op: the spellings that torch has for one operation, as the one that passes know."""
 
 from __future__ import annotations
 

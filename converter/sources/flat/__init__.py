@@ -1,0 +1,1 @@
+"""For sources that hold one flat graph: give it its modules back."""

@@ -1,0 +1,1 @@
+"""The targets that go through `torch.export`: the exported program itself, and ExecuTorch."""
