@@ -85,15 +85,24 @@ def users_of(pattern):
 
 def test_only_its_own_source_touches_torchscript():
     assert users_of(r"^torch\.jit\b")
-    assert not outside(users_of(r"^torch\.jit\b"), "converter/sources/torchscript/")
+    assert not outside(users_of(r"^torch\.jit\b"), "converter/sources/torchscript/running/")
     # The table of overloads is also that of `torch.ops`.
-    assert outside(users_of(r"^torch\._C\._jit_"), "converter/sources/torchscript/") == {"passes/ir/schemas.py"}
+    assert outside(users_of(r"^torch\._C\._jit_"), "converter/sources/torchscript/running/") == {"passes/ir/schemas.py"}
+
+
+def test_what_runs_a_torchscript_file_shares_no_code_with_what_reads_it():
+    readers = r"unjit\.(passes|converter\.(emitter|runtime|sources\.torchscript\.(?!running)))"
+    assert not importers(readers, "converter/sources/torchscript/running/")
 
 
 def test_nothing_patches_code_or_looks_into_frames():
     assert not users_of(r"^unittest|\.(_getframe|currentframe|walk_stack|tb_frame|f_locals|f_back|settrace)$")
     # These read the lines of an error that has been raised, to say where it was.
-    assert users_of(r"^(traceback\.extract_|inspect\.stack)") == {"converter/errors.py", "converter/verify/locate.py"}
+    assert users_of(r"^(traceback\.extract_|inspect\.stack)") == {
+        "converter/errors.py",
+        "converter/verify/locate.py",
+        "converter/sources/exported/live.py",
+    }
 
 
 def test_the_helpers_of_model_py_stand_alone():
@@ -108,5 +117,7 @@ def test_the_helpers_of_model_py_stand_alone():
 
 
 def test_the_writers_read_the_lowering_and_export_nothing_through_torch():
-    assert not users_of(r"^(torch\.(export|onnx|fx)|onnxscript|onnx_ir|sympy)\b")
+    assert not users_of(r"^(torch\.onnx|onnxscript|onnx_ir|sympy)\b")
+    exporters = "converter/targets/exported/", "converter/sources/exported/live.py", "converter/api/opening.py"
+    assert not outside(users_of(r"^torch\.(export|fx)\b"), *exporters)
     assert not importers(r"unjit\.passes\.(ops|analysis|lower)\b", "converter/targets/(onnx|ncnn|mnn|litert|paddle)")

@@ -72,7 +72,7 @@ def export(
             for result in results:
                 result.edition = edition
             kept = _put_in_place(source, [result for result in results if result], staged, force=force)
-    notes = source.notes_on_stale(kept)
+    notes = source.notes_on_stale([target for target in kept if target.name not in wish.names])
     done = Export(folder, results, kept, notes, any(call.is_given for call in calls), time.monotonic() - started)
     if not all(results):
         raise TargetError(done)

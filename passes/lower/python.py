@@ -29,8 +29,6 @@ class PythonRecorder(Recorder):
                 return self.tensor_op(Op("prim::Apply", {}), {"inputs": list(inputs)}, lambda a: function(a["inputs"]))
         except Limit as limit:
             origin = self._tape.origin._replace(module=self._modules[-1])
-            if origin.op in ("aten::is_nonzero", "aten::item", "aten::_local_scalar_dense"):
-                origin = origin._replace(op="a branch")
             raise Refusal(Obstacle.of(origin, limit, READS_VALUES)) from None
 
     @contextmanager
@@ -43,5 +41,6 @@ class PythonRecorder(Recorder):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not self._ops:
-            self._tape.begin(op._schema.name, self._modules[-1], on_tensors=True)
+            is_a_test = op._schema.name == "aten::is_nonzero"
+            self._tape.begin("a branch" if is_a_test else op._schema.name, self._modules[-1], on_tensors=not is_a_test)
         return super().__torch_dispatch__(op, types, args, kwargs)

@@ -67,7 +67,9 @@ def _kronecker(first: Tensor, second: Tensor) -> Tensor:
     return (first * second).reshape([outer * inner for outer, inner in pairs])
 
 
-def _linear_settings(a: Args) -> Settings:
+def _linear_settings(a: Args) -> Settings | None:
+    if len(weight_shape(a["weight"])) != 2:  # `F.linear` also takes a vector
+        return None
     outputs, inputs = weight_shape(a["weight"])
     return {"in_features": inputs, "out_features": outputs, "bias": a["bias"] is not None}
 

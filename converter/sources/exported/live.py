@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import inspect
@@ -11,7 +12,6 @@ import re
 import traceback
 import typing
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,7 @@ from unjit.passes.ir import Program
 from unjit.passes.ir.limit import READS_VALUES
 
 _MOST_UNNAMED = 32  # arguments of a `forward(*args)`
+_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]), contextlib.__file__, "<")
 
 
 class ExportError(Exception):
@@ -41,7 +42,7 @@ class ExportError(Exception):
         self.module, self.step = module, "a branch" if reads_values else "code"
         self.cause = READS_VALUES if reads_values else f"torch.export cannot follow it ({error_line(error)[:200]})"
         frames = traceback.extract_tb(error.__traceback__)
-        own = [frame for frame in frames if not re.search(r"\b(torch|unjit|converter)\b|contextlib|<", frame.filename)]
+        own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
         self.line = f"line {own[-1].lineno} of {Path(own[-1].filename).name}" if own else ""
 
 
@@ -69,13 +70,13 @@ def _nest(spec: Any) -> Nest:
     return Nest.of("leaf" if spec.is_leaf() else spec.type.__name__, spec.context, parts)
 
 
-@contextmanager
+@contextlib.contextmanager
 def quietly() -> Iterator[None]:
     """torch.export prints and logs the graph that it has so far when it fails."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
-        with redirect_stderr(io.StringIO()):
+        with contextlib.redirect_stderr(io.StringIO()):
             yield
     finally:
         logging.disable(before)

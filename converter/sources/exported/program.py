@@ -27,7 +27,7 @@ def read_program(
     forward = root.methods["forward"] = Method("forward", root)
     b = Builder(forward.body)
     given = add_parameters(b, forward, file, nesting)
-    add_checks(b, file, given, conditions, of_dtypes=is_live)
+    functions = add_checks(b, file, given, conditions, of_dtypes=is_live)
     values = {x.name: value for x, value in zip(file.inputs, given, strict=True) if isinstance(x, Named)}
     inputs = tree.attributes | values
     translator = Translator(b, tree.calls_of)
@@ -52,7 +52,7 @@ def read_program(
     name_classes(root, {(): tree.class_name})
     classes = list(nesting.classes.values())
     return Program(
-        root, [], classes, "an exported program", traced=is_straight, hides_numbers=False, checks_inputs=is_live
+        root, functions, classes, "an exported program", traced=is_straight, hides_numbers=False, checks_inputs=is_live
     )
 
 

@@ -5,16 +5,18 @@ from __future__ import annotations
 import functools
 import keyword
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from unjit.converter.sources.exported.builder import Builder, type_of
 from unjit.converter.sources.exported.file import Named, ProgramFile
+from unjit.converter.sources.exported.sizes import TakenSizes
 from unjit.converter.sources.exported.trees import Nest
 from unjit.passes.analysis.effects import GUARD
 from unjit.passes.ir import Arg, Method, Value
 from unjit.passes.ir.types import ANY, BOOL, DTYPE, INT, NONE, TENSOR, Class, Type
 
+_LONGEST_IN_FORWARD = 120  # characters of conditions
 _ANNOTATIONS = {"tuple": "Tuple", "list": "List", "dict": "Dict"}
 
 
@@ -104,8 +106,11 @@ def add_parameters(b: Builder, forward: Method, file: ProgramFile, nesting: Nest
 
 def add_checks(
     b: Builder, file: ProgramFile, inputs: Sequence[Value], conditions: Sequence[str], *, of_dtypes: bool
-) -> None:
-    """The graph holds only for the inputs that it was exported for, and so rejects the others."""
+) -> list[Method]:
+    """The graph holds only for the inputs that it was exported for, and so rejects the others.
+
+    Returns the function that long conditions go into.
+    """
 
     @functools.cache
     def size(name: str) -> Arg:
@@ -126,8 +131,23 @@ def add_checks(
                 dtype = b.op("prim::dtype", value, type=DTYPE)
                 message = f"this model was exported only for {name} in {file.dtypes[at]}"
                 b.require(b.op("aten::eq.int", dtype, file.dtypes[at], type=BOOL), message, "TypeError")
+    if sum(map(len, conditions)) <= _LONGEST_IN_FORWARD:
+        _require_all(b, conditions, size, sizes)
+        return []
+    function = Method("require_sizes", None)
+    names = identifiers([re.sub(r"\.size\((\d+)\)", r"_\1", sizes.worded(name)) for name in sizes.example], "size")
+    params = {name: function.add_param(INT, own) for name, own in zip(sizes.example, names, strict=True)}
+    _require_all(Builder(function.body), conditions, params.__getitem__, sizes)
+    function.body.results, function.result_types = [None], [NONE]
+    b.add("prim::Call", dict(zip(names, map(size, params), strict=True)), [NONE], callee=function)
+    return [function]
+
+
+def _require_all(b: Builder, conditions: Sequence[str], size: Callable[[str], Arg], sizes: TakenSizes) -> None:
     for condition in conditions:
-        b.require(b.formula(condition, size), f"this model was exported only for sizes where {sizes.worded(condition)}")
+        text = sizes.worded(condition)
+        message = f"exported only for sizes where {text}" if len(text) < 48 else "not exported for these sizes"
+        b.require(b.formula(condition, size), f"this model was {message}")
 
 
 def _is_equal(b: Builder, value: Value, constant: Any) -> Arg:

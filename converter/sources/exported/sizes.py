@@ -108,7 +108,7 @@ class TakenSizes:
     def add_ranges(self, ranges: Mapping[str, Mapping[str, int | None]]) -> None:
         """torch writes 2 where it has assumed that a size is neither 0 nor 1, and then takes those all the same."""
         for size, bounds in ranges.items():
-            if set(_SYMBOL.findall(size)) <= self._symbols.keys():
+            if set(re.findall(r"\b[a-z]+\d+\b", size)) <= self._symbols.keys():  # or it depends on values
                 low, high, name = bounds["min_val"] or 0, bounds["max_val"], self._in_names(from_sympy(size))
                 self.conditions += [f"{name} >= {int(low)}"] * (low > 2)
                 self.conditions += [f"{name} <= {int(high)}"] if high is not None and high < 2**62 else []

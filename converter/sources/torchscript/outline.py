@@ -128,7 +128,7 @@ def _add_module(unit: Unit, record: Made, path: str, modules: list[ModuleSummary
     for method in declaration.methods.values():
         with unit.reading(method.package, method.tree):
             for node in (node for statement in method.tree.body for node in ast.walk(statement)):
-                if isinstance(node, ast.Call) and (op := _op(node)):
+                if isinstance(node, ast.Call) and (op := _op(node)) and not op.startswith("aten::forward"):
                     ops[op] += 1
                 elif isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "CONSTANTS":
                     weights.update(_tensors(unit.literal(node)))

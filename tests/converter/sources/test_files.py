@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import unjit
+from tests.converter.sources.archives import in_code, rezip
 from unjit.converter import limits
 from unjit.converter.sources.identify import identify
 from unjit.converter.sources.interface import open_source
@@ -35,18 +36,6 @@ def model(saved):
     return saved(Ramp(), torch.rand(2, 4))
 
 
-def rezip(path, change=lambda name, data: data, added=()):
-    with zipfile.ZipFile(path) as archive:
-        records = {name: change(name, archive.read(name)) for name in archive.namelist()}
-    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, data in (*records.items(), *((f"{path.stem}/{name}", data) for name, data in added)):
-            archive.writestr(name, data)
-
-
-def in_code(old, new):
-    return lambda name, data: data.replace(old, new) if name.endswith(".py") else data
-
-
 def zip_of(path, *names):
     with zipfile.ZipFile(path, "w") as archive:
         for name in names:
@@ -64,7 +53,6 @@ def zip_of(path, *names):
         (lambda path: torch.save({}, path, _use_new_zipfile_serialization=False), "legacy format"),
         (lambda path: path.write_bytes(pickle.dumps([1])), "Python pickle"),
         (lambda path: safetensors.torch.save_file(Ramp().state_dict(), path), "safetensors"),
-        (lambda path: zip_of(path, "m/archive_format", "m/models/model.json"), "torch.export"),
         (lambda path: zip_of(path, "v1/README", "v1/net.pt"), "other files: v1/net.pt"),
         (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"), "Git LFS"),
         (lambda path: path.write_text("\n<!DOCTYPE html><html>"), "web page"),

@@ -93,6 +93,9 @@ def _annotated(annotation: str, value: Any) -> Any:
 class _AsPython(ast.NodeTransformer):
     """Makes calls of all that has a dot in it, and text of the types."""
 
+    def __init__(self) -> None:
+        self._assigned: set[str] = set()  # a variable may be called `torch`
+
     def generic_visit(self, node: ast.AST) -> ast.AST:
         if not isinstance(node, _SAVED_SYNTAX):
             raise SyntaxError(f"TorchScript saves no {type(node).__name__}")
@@ -116,7 +119,9 @@ class _AsPython(ast.NodeTransformer):
             return ast.Expr(
                 _call_of("%store", self.visit(target.value), _attribute_name(target), self.visit(node.value))
             )
-        return self.generic_visit(node)
+        self.generic_visit(node)
+        self._assigned.update(each.id for each in ast.walk(node.targets[0]) if isinstance(each, ast.Name))
+        return node
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         if re.fullmatch(r"(__torch__|CONSTANTS)(\.\w+)+", name := ast.unparse(node) if _is_dotted(node) else ""):
@@ -125,6 +130,7 @@ class _AsPython(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         name = ast.unparse(node.func) if _is_dotted(node.func) else ""
+        name = "" if name.partition(".")[0] in self._assigned else name
         if name in _TYPE_ARGUMENTS:
             node.args[_TYPE_ARGUMENTS[name]] = ast.Constant(ast.unparse(node.args[_TYPE_ARGUMENTS[name]]))
         elif name == "torch.device" and isinstance(node.args[0], ast.Constant):
