@@ -9,9 +9,11 @@ Usage: python benchmarks/conversion.py [--match REGEX] [--rounds N] [--chart FIL
 from __future__ import annotations
 
 import argparse
+import compileall
 import json
 import os
 import re
+import shutil
 import statistics
 import subprocess
 import sys
@@ -57,6 +59,7 @@ class Row:
     pnnx: Cost | None
     first_output: float  # of the generated module, as a share of the source's
     working: float  # unjit's seconds beyond start-up, by its own clock
+    inspection: float  # the seconds of `unjit inspect`
 
 
 def run(command: Sequence[str | Path], folder: Path, limit: float = 3600, may_fail: bool = False) -> Cost:
@@ -86,8 +89,13 @@ def measure(name: str, rounds: int, with_pnnx: bool) -> Row:
             [*python, "-c", FLOOR],
             [Path(sys.executable).with_name("unjit"), "convert", "model.pt", "-o", "out", "--json"],
             [*python, "-B", "-c", GENERATED],
+            [Path(sys.executable).with_name("unjit"), "inspect", "model.pt"],
         )
-        floors, ours, loads = zip(*([run(command, folder) for command in commands] for _ in range(rounds)), strict=True)
+        turns = []
+        for _ in range(rounds):
+            shutil.rmtree(folder / "out", ignore_errors=True)
+            turns.append([run(command, folder) for command in commands])
+        floors, ours, loads, looks = zip(*turns, strict=True)
         first_output = statistics.median(
             float(a.printed) / float(b.printed) for a, b in zip(loads, floors, strict=True)
         )
@@ -97,7 +105,7 @@ def measure(name: str, rounds: int, with_pnnx: bool) -> Row:
             shapes = f"inputshape={(folder / 'inputshape.txt').read_text()}"
             pnnx = run([binary, "model.pt", shapes], folder, PATIENCE * median(ours).seconds, may_fail=True)
         working = statistics.median(json.loads(cost.printed)["seconds"] for cost in ours)
-        return Row(median(floors), median(ours), pnnx, first_output, working)
+        return Row(median(floors), median(ours), pnnx, first_output, working, median(looks).seconds)
 
 
 def line(name: str, row: Row) -> str:
@@ -110,6 +118,7 @@ def line(name: str, row: Row) -> str:
         f"{ours.megabytes / floor.megabytes:.2f}x",
         rival,
         f"{row.first_output:.2f}x",
+        f"{row.inspection / floor.seconds:.2f}x",
     ]
     return f"| {' | '.join(cells)} |"
 
@@ -146,9 +155,11 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chart", type=Path)
     options = parser.parse_args()
+    for package in ("unjit", "converter", "passes"):  # as pip does, unless it installs a folder that is being edited
+        compileall.compile_dir(Path(__file__).parents[1] / package, quiet=1)
     rivalled = (*NETWORKS, *(large for _, large in GROWTH))
-    print("| model | floor | unjit's time | unjit's peak memory | pnnx's time over unjit's | first output |")
-    print("|---|---|---|---|---|---|")
+    print("| model | floor | unjit's time | unjit's peak memory | pnnx's time over unjit's | first output | inspect |")
+    print("|---|---|---|---|---|---|---|")
     rows: dict[str, Row] = {}
     for name in (*NETWORKS, SMALLEST, *(name for pair in GROWTH for name in pair), LARGEST):
         if re.search(options.match, name):

@@ -45,6 +45,8 @@ from unjit.converter.verify.reference import Reference
 from unjit.converter.verify.script import check_script
 from unjit.converter.verify.verifier import Verifier
 
+_HEAVY = 50_000_000  # bytes of weights that are worth the time of a collection
+
 
 def convert(
     model: Model,
@@ -152,7 +154,8 @@ def _verify(
 ) -> tuple[Build, Verdict, Recording]:
     progress("Running the source")
     recording = record_source(source, examples, second_size=not made.options.static)
-    gc.collect()  # the IR is full of cycles, and holds the source's weights
+    if (made.folder / "weights.safetensors").stat().st_size > _HEAVY:
+        gc.collect()  # the IR is full of cycles, and holds the source's weights
     progress("Verifying")
     verifier = Verifier(source, recording, None if _is_exact(source, made.options) else Tolerance())
     verdict = verifier.verify(made.folder)

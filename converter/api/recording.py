@@ -51,7 +51,9 @@ def record(
                 (staged / "check.py").write_bytes(check_script().encode())
                 for name in names:
                     (staged / name).replace(folder / name)
-                sizes = {"sizes_given": len({describe(each.call.args) for each in calls})} if calls else {}
+                sizes: dict[str, Any] = (
+                    {"sizes_given": len({describe(each.call.args) for each in calls})} if calls else {}
+                )
                 amend_report(folder, written=names, **sizes)
             verdict.warnings += source.notes_on_stale(source.report.targets)
     return verdict

@@ -121,8 +121,9 @@ class Tree:
 
         for op in list(body.walk()):
             change = partial(near, module_at(self.root, max(origins[op], key=len, default=())))
-            for reader in (op, *op.blocks):
-                reader.map_args(change)
+            op.map_args(change)
+            for block in op.blocks:
+                block.map_args(change)
         body.map_args(partial(near, self.root))
         origins |= {op: {} for op in reads.values()}
         return list(reads.values())

@@ -133,7 +133,7 @@ class TakenSizes:
 
     def require(self, inputs: Sequence[Any], conditions: Sequence[str]) -> None:
         """Raise a ValueError unless the flat inputs have the shapes, and meet the conditions."""
-        sizes = {}
+        sizes: dict[str, Any] = {}
         for at, (value, shape) in enumerate(zip(inputs, self.shapes, strict=True)):
             found = {"": value} if isinstance(value, int) else dict(enumerate(getattr(value, "shape", [None] * 99)))
             if shape is not None and found.keys() != shape.keys():

@@ -54,5 +54,5 @@ class Nest(NamedTuple):
             return next(leaves)
         items = {key: part.filled(leaves) for key, part in self.parts.items()}
         if self.kind == "namedtuple":
-            return collections.namedtuple("Named", items, rename=True)(*items.values())  # type: ignore[call-arg]
+            return collections.namedtuple("Named", items, rename=True)(*items.values())
         return items if self.kind == "dict" else (list if self.kind == "list" else tuple)(items.values())

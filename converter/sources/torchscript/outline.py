@@ -38,6 +38,8 @@ _NOT_TRACED = re.compile(
 )
 _PADS = re.compile(r"aten::(constant_pad_nd|(reflection|replication)_pad\dd)")
 
+Contents = tuple[list[str], list[Made]]  # the ops and the tensors in the methods of a class
+
 
 def signatures(unit: Unit) -> dict[str, Signature]:
     """Of the public methods, the main one first."""
@@ -80,7 +82,7 @@ def outline(archive: Archive) -> tuple[Inspection, bool]:
     methods = list(map(str, signatures(unit).values()))
     found = Inspection(archive.path, kind, archive.path.stat().st_size, methods, recorded or {}, archive.extra_files)
     ops = Counter[str]()
-    _add_module(unit, archive.root, "", found.modules, ops)
+    _add_module(unit, archive.root, "", found.modules, ops, {})
     found.ops = dict(ops.most_common())
     is_frozen = not isinstance(archive.root.state, dict) or "training" not in archive.root.state
     is_plain = recorded is not None and not is_frozen and not any(map(_NOT_TRACED.search, archive.code.values()))
@@ -111,7 +113,14 @@ def _known_ops() -> set[str]:
     return _TRACED_BUILTINS | {f"aten::{name}" for name in names}
 
 
-def _add_module(unit: Unit, record: Made, path: str, modules: list[ModuleSummary], ops: Counter[str]) -> set[Made]:
+def _add_module(
+    unit: Unit,
+    record: Made,
+    path: str,
+    modules: list[ModuleSummary],
+    ops: Counter[str],
+    known: dict[Declaration, Contents],
+) -> set[Made]:
     """Returns its weights, and those of its children."""
     declaration = _module_class(unit, record)
     assert declaration
@@ -122,18 +131,28 @@ def _add_module(unit: Unit, record: Made, path: str, modules: list[ModuleSummary
     weights: set[Made] = set()
     for name, value in fields.items():
         if _module_class(unit, value):
-            weights |= _add_module(unit, value, f"{path}.{name}" if path else str(name), modules, ops)
+            weights |= _add_module(unit, value, f"{path}.{name}" if path else str(name), modules, ops, known)
         elif name in names or not is_named:
             weights.update(_tensors(value))
+    if declaration not in known:
+        known[declaration] = _contents(unit, declaration)
+    ops.update(known[declaration][0])
+    weights.update(known[declaration][1])
+    summary.parameters = sum(math.prod(weight.args[2]) for weight in weights)
+    return weights
+
+
+def _contents(unit: Unit, declaration: Declaration) -> Contents:
+    ops: list[str] = []
+    constants: list[Made] = []
     for method in declaration.methods.values():
         with unit.reading(method.package, method.tree):
             for node in (node for statement in method.tree.body for node in ast.walk(statement)):
                 if isinstance(node, ast.Call) and (op := _op(node)) and not op.startswith("aten::forward"):
-                    ops[op] += 1
+                    ops.append(op)
                 elif isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "CONSTANTS":
-                    weights.update(_tensors(unit.literal(node)))
-    summary.parameters = sum(math.prod(weight.args[2]) for weight in weights)
-    return weights
+                    constants += _tensors(unit.literal(node))
+    return ops, constants
 
 
 def _tensors(value: Any) -> Iterator[Made]:

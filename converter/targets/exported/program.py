@@ -89,7 +89,7 @@ def _described(job: Job, source: ExportedSource) -> Written:
         for axis, size in (sizes or {}).items():
             is_plain = isinstance(size, int) or size.isidentifier()
             shape.append(size if isinstance(size, int) else named(size) if is_plain else job.name_of((at, axis)))
-            written.conditions += [] if is_plain else [f"{shape[-1]} == {named(size)}"]
+            written.conditions += [] if is_plain else [f"{shape[-1]} == {named(str(size))}"]
         written.inputs.append(_port(name, shape, x))
     for name, x, result in zip(job.output_names, first.outputs, file.results, strict=True):
         own = map(size_in_file, file.graph.values[result.name]["sizes"])

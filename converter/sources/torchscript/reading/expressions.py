@@ -122,7 +122,7 @@ class Expressions(Builder):
 
     def _item(self, whole: Symbol, index: ast.expr, hint: ScriptType | None) -> Symbol:
         if whole.type.name == "Tuple" and isinstance(index, ast.Slice):
-            bounds = slice(*(bound and scalar(bound) for bound in (index.lower, index.upper)))
+            bounds = slice(*(scalar(bound) if bound else None for bound in (index.lower, index.upper)))
             if all(type(bound) is int for bound in (bounds.start, bounds.stop)):
                 return self.packed(self.unpacked(whole, len(whole.type.items))[bounds])
         key = self.expression(index)

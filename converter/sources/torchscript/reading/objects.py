@@ -22,7 +22,7 @@ from unjit.converter.sources.torchscript.reading.unit import CUSTOM, Declaration
 from unjit.converter.values import error_line
 from unjit.passes.ir.types import Member
 
-_BLANKS = {
+_BLANKS: dict[str, Any] = {
     "Tensor": lambda: torch.empty(0),
     "int": int,
     "float": float,

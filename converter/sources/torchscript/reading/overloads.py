@@ -59,7 +59,7 @@ class Overload(NamedTuple):
 
 
 def _type(argument: torch.Argument) -> ScriptType:
-    return _parsed(argument.type.annotation_str)  # type: ignore[attr-defined]
+    return _parsed(argument.type.annotation_str)
 
 
 @cache

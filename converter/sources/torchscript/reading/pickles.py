@@ -47,7 +47,7 @@ def unpickled(data: bytes) -> Any:
 def _run(data: bytes) -> Any:
     stack: list[Any] = []
     outer: list[list[Any]] = []  # the stacks below each mark
-    memo = {}
+    memo: dict[Any, Any] = {}
     for opcode, argument, _ in pickletools.genops(data):
         name = opcode.name
         if name in ("BINGET", "LONG_BINGET"):

@@ -32,10 +32,11 @@ def tensor_of(record: Made, data_of: Callable[[str], Tensor], revive: Callable[[
     """`data_of` gives the bytes of a storage by its key."""
     maker, args = record.maker.removeprefix("torch._utils._rebuild_"), record.args
     if maker == "sparse_tensor":
-        layout, shape, learns, *parts = decode_enum("Layout", args[0]), *args[1:3], *map(revive, args[3:-1])
+        layout, (shape, learns) = decode_enum("Layout", args[0]), args[1:3]
+        parts: Any = list(map(revive, args[3:-1]))
         if layout == torch.sparse_coo:
             return torch.sparse_coo_tensor(*parts, shape, requires_grad=learns, check_invariants=True)  # type: ignore[call-arg]
-        return torch.sparse_compressed_tensor(*parts, shape, layout=layout, check_invariants=True)  # type: ignore[misc]
+        return torch.sparse_compressed_tensor(*parts, shape, layout=layout, check_invariants=True)  # type: ignore[call-arg]
     storage, offset, shape, strides, *rest = args
     dtype, data = dtype_of(storage), data_of(storage.args[2])
     if maker == "qtensor":

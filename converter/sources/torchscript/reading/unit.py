@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from unjit.converter.sources.torchscript.reading.graph import Graph
 
 CUSTOM = "__torch__.torch.classes."  # classes that are written in C++
+_NUMBERED = re.compile(r"\b__torch__(?:\.\w+)*?\.___torch_mangle_\d+")
 _FORMS = {"": "Class", "Module": "Module", "Enum": "Enum", "NamedTuple": "Tuple"}
 # Before torch 1.7, these were declared as tensors.
 _PACKED = {
@@ -102,6 +103,8 @@ class Unit:
         self.archive = archive
         self.makes_pairs = archive.is_before_2_1  # its spectra may be pairs of floats
         self._definitions: dict[str, Declaration | Function] = {}
+        self._firsts: dict[str, str] = {}
+        self._texts: dict[tuple[str, str], str] = {}
         self._parsed: set[str] = set()
         self._types: dict[str, ScriptType] = {}
         self._fields: dict[Declaration, dict[str, ScriptType]] = {}
@@ -118,14 +121,25 @@ class Unit:
             where = f"code/{package.replace('.', '/')}.py" + (f", line {line}" if line else "")
             raise InputError(f"{self.archive.path} has code that cannot be read", f"in {where}: {cause}") from error
 
+    def _first_like(self, package: str) -> str:
+        """A trace has a file for each instance of a class. Those that differ only in their numbers are read once."""
+        if package not in self._firsts:
+            self._firsts[package] = package
+            if _NUMBERED.fullmatch(package) and package in self.archive.code:
+                text = self.archive.code[package]
+                same = _NUMBERED.sub(lambda found: "" if found[0] == package else self._first_like(found[0]), text)
+                self._firsts[package] = self._texts.setdefault((package.rpartition(".")[0], same), package)
+        return self._firsts[package]
+
     def find(self, qualified_name: str) -> Declaration | Function | None:
-        package = qualified_name.rpartition(".")[0]
+        package, _, name = qualified_name.rpartition(".")
+        package = self._first_like(package)
         if package not in self._parsed and package in self.archive.code:
             self._parsed.add(package)
             with self.reading(package):
                 for statement in parse(self.archive.code[package]):
                     self._define(package, statement)
-        return self._definitions.get(qualified_name)
+        return self._definitions.get(f"{package}.{name}")
 
     def declaration(self, qualified_name: str) -> Declaration:
         if not isinstance(found := self.find(qualified_name), Declaration):
@@ -169,9 +183,11 @@ class Unit:
 
     def named_type(self, name: str) -> ScriptType:
         if name not in self._types:
-            form = "Custom" if name.startswith(CUSTOM) else self.declaration(name).form
-            items = tuple(self.fields(self.declaration(name)).values()) if form == "Tuple" else ()
-            self._types[name] = ScriptType(form, items, name)
+            if name.startswith(CUSTOM):
+                return ScriptType("Custom", (), name)
+            found = self.declaration(name)
+            items = tuple(self.fields(found).values()) if found.form == "Tuple" else ()
+            self._types[name] = ScriptType(found.form, items, found.name)
         return self._types[name]
 
     def fields(self, declaration: Declaration) -> dict[str, ScriptType]:
@@ -185,7 +201,7 @@ class Unit:
         return self._fields[declaration]
 
     def enum(self, name: str) -> Class:
-        if name not in self._enums:
+        if (name := self.declaration(name).name) not in self._enums:
             members = {member: scalar(value) for member, value in self.declaration(name).constants.items()}
             if not members or not all(type(value) in (int, float, str) for value in members.values()):
                 raise CodeError(f"the enum {unmangled(name)} has no plain values")

@@ -230,11 +230,11 @@ class ScriptText:
                 annotations[ast.literal_eval(_AsPython().visit(line.targets[0].slice))] = ast.unparse(line.value)
             elif isinstance(line, ast.Assign) and base == "Enum":
                 values[ast.unparse(line.targets[0])] = ast.literal_eval(_AsPython().visit(line.value))
-        made: Any
+        make: Any = enum.Enum if base == "Enum" else collections.namedtuple
         if base == "Enum":
-            made = enum.Enum(node.name, values)  # type: ignore[misc]
+            made = make(node.name, values)
         elif base == "NamedTuple":
-            made = collections.namedtuple(node.name, annotations, rename=True)  # type: ignore[misc]
+            made = make(node.name, annotations, rename=True)
             made.annotations_ = annotations
         else:
             made = type(node.name, (_ScriptObject,), {"annotations": annotations, "is_module": base == "Module"})

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -59,9 +59,9 @@ class Script:
         return Loaded(self.module, partial(self.running, executor), _script_attributes)
 
 
-def saved_if_scripted(model: object, path: Path) -> bool:
+def saved_if_scripted(model: Any, path: Path) -> bool:
     if is_scripted := isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction):
-        path.write_bytes(model.save_to_buffer())  # type: ignore[attr-defined]
+        path.write_bytes(cast("Any", model).save_to_buffer())
     return is_scripted
 
 

@@ -41,7 +41,7 @@ def has_type(value: Any, annotation: str) -> bool:
         return (value is None and name == "Optional") or any(has_type(value, item) for item in items)
     if name.startswith("__torch__."):
         is_custom = isinstance(value, torch.ScriptObject)
-        return name == (value._type().qualified_name() if is_custom else getattr(type(value), "__qualname__", ""))  # type: ignore[attr-defined]
+        return name == (value._type().qualified_name() if is_custom else getattr(type(value), "__qualname__", ""))
     if not isinstance(value, _PYTHON_TYPES.get(name, ())) or (isinstance(value, bool) and name in ("int", "number")):
         return False
     if name == "Tuple":
