@@ -108,7 +108,7 @@ ncnn-library: .venv-ncnn/.installed
 .venv-floors/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-floors
 	.venv-floors/bin/python -m pip install -q -e '.[dev]' \
-		$$(sed -n '/^dependencies/,/^dev/p' pyproject.toml | grep -oE '[A-Za-z_-]+>=[0-9.]+' | sed 's/>=/==/')
+		$$(sed -n '/^dependencies/,/^dev/p' pyproject.toml | grep -oE '[A-Za-z0-9_-]+>=[0-9.]+' | sed 's/>=/==/')
 	@touch $@
 
 .venv-gpu/.installed:

@@ -105,6 +105,7 @@ class ModuleSummary:
     parameters: int  # its own and its children's, tied ones once
     output: str | None = None  # shapes and FLOPs are known only if the model was run
     flops: int | None = None
+    milliseconds: float | None = None  # of its own ops in torch, without its children's, if it was timed
 
 
 @dataclass
@@ -120,6 +121,7 @@ class Inspection:
     obstacles: list[str] = field(default_factory=list)  # what would block a conversion
     blockers: dict[str, list[str]] = field(default_factory=dict)  # what would block each target that was asked about
     notes: list[str] = field(default_factory=list)
+    passes: dict[str, int] | None = None  # the rewrites that a conversion would make, if a page was asked for
 
 
 def as_json(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -60,15 +61,15 @@ _CLEAN: tuple[Pass, ...] = (
     fold_constants,  # first, so that amounts and bounds are literals
     drop_copies,
     merge_duplicates,
-    simplify_sizes,  # after merging, so that it knows two reads of one size as one
-    drop_dead_ops,  # a dead reader would end a chain
+    simplify_sizes,  # after merging, so that two reads of the same size are one value
+    drop_dead_ops,  # an unused reader would stop the next passes from matching a chain of ops
     fold_tensors,
     merge_reshapes,
 )
 _LAYOUT: tuple[Pass, ...] = (
     recognize_symmetric_pads,
     cancel_transposes,
-    compose_layout,  # late: the others match plain pads and transposes
+    compose_layout,  # late, because the other passes match only plain pads and transposes
     drop_dead_ops,
 )
 _FUSE: tuple[Pass, ...] = (
@@ -86,9 +87,10 @@ LEVELS: dict[Level, tuple[Pass, ...]] = {
     "exact": (*_CLEAN, *_LAYOUT),
     "fast": (drop_dropouts, *_CLEAN, *_FUSE, *_LAYOUT, use_channels_last, transpose_weights, drop_idle_layers),
 }
-# A source that runs other kernels than torch's has no bits to keep, so what was spelled out can be one op again.
+# For ONNX at the level `exact`. Its kernels are not torch's, so the results cannot be bit-identical anyway, and
+# spelled-out ops may be fused.
 _READABLE: tuple[Pass, ...] = (*_CLEAN, fuse_attention, fuse_norms, fuse_activations, drop_dead_ops, *_LAYOUT)
-# The other fusions serve torch's own kernels, and would only be taken apart again.
+# The fusions that are left out only help torch's own kernels, and the lowering would take them apart again.
 _FOR_LOWERING: tuple[Pass, ...] = (
     recover_scalars,
     drop_dropouts,
@@ -100,9 +102,9 @@ _FOR_LOWERING: tuple[Pass, ...] = (
     drop_dead_ops,
     *_LAYOUT,
 )
-# At every level. These make Python compute what TorchScript does.
+# These passes run at every level. They make the emitted Python compute what TorchScript does.
 _PYTHONS_MEANING: tuple[Pass, ...] = (
-    restore_counted_loops,  # first, so that no counter counts as an integer that may overflow
+    restore_counted_loops,  # first, so that loop counters are not taken for integers that may overflow
     wrap_integers,
     find_float_arguments,
     keep_tensor_indices,
@@ -111,7 +113,7 @@ _PYTHONS_MEANING: tuple[Pass, ...] = (
     free_devices,
     refuse_nan,
 )
-# These make it read like Python, with ops that the analyses do not know.
+# These passes make the code read like Python. They add ops that the analyses do not know.
 _PYTHONS_LOOK: tuple[Pass, ...] = (
     copy_changed_arguments,
     restore_layers,
@@ -127,7 +129,7 @@ _PYTHONS_LOOK: tuple[Pass, ...] = (
     tidy_signatures,
     tidy_constants,
     merge_equal_methods,
-    roll_loops,  # last: the turns of a loop must have become alike
+    roll_loops,  # last, because the other passes make the repeated steps identical
 )
 
 
@@ -150,7 +152,7 @@ def optimize(
 ) -> Outcome:
     """Rewrite the program in place. `examples` are calls of `forward`, and `skip` names passes to leave out.
 
-    With `fixed_forms` the result holds only at the ranks and dtypes of the examples, and the caller sees to that.
+    With `fixed_forms` the result is valid only for the ranks and dtypes of the examples. The caller must enforce that.
     """
     before = count_ops(program)
     context = Context(
@@ -196,6 +198,12 @@ def run_pass(rewrite: Pass, context: Context) -> int:
     if count:
         context.refresh()
     return count
+
+
+def purpose_of(name: str) -> str:
+    """The first line of a pass's docstring."""
+    known = {each.__name__: each for each in (inline_calls, recover_scalars, fix_sizes, *LEVELS["fast"])}
+    return (inspect.getdoc(inspect.getmodule(known[name])) or "").partition("\n")[0] if name in known else ""
 
 
 def count_ops(program: Program) -> int:

@@ -15,6 +15,7 @@ from typing import Any
 
 from unjit.converter.api.advice import after_a_difference, program_of
 from unjit.converter.api.earlier import keep_targets
+from unjit.converter.api.modules import summarised
 from unjit.converter.api.opening import Model, is_file, name_of, opened
 from unjit.converter.api.wishes import Wish, require_choice
 from unjit.converter.build import Build, build
@@ -102,6 +103,7 @@ def convert(
         wish.require_examples(calls)
         given = {"-o": [output] * (output is not None), "--input": inputs, "--input2": inputs2, "--example": examples}
         given |= {} if is_file(model) else {"MODEL": [model]}  # which no command can name
+        modules, _ = summarised(program, calls[0].call if calls else None, timed=bool(to) and verify)
         with destination.staging() as scratch:
             made = build(program, options, calls, scratch, progress)  # before the source runs, which may change it
             del program
@@ -138,6 +140,7 @@ def convert(
                 conversion,
                 source_hash=source_hash.result(),
                 methods=list(source.methods),
+                modules=modules,
                 sizes_given=sizes,
             )
             destination.receive(made.folder)

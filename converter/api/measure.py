@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+import time
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -25,6 +26,7 @@ Shape = tuple[int, ...]
 class Measurement:
     outputs: dict[Module, str] = field(default_factory=dict)
     flops: Counter[Module] = field(default_factory=Counter)  # its own and its children's
+    seconds: defaultdict[Module, float] = field(default_factory=lambda: defaultdict(float))  # its own ops' alone
 
     def add(self, module: Module | None, multiplications: int) -> None:
         while module:
@@ -44,6 +46,13 @@ def measure(program: Program, call: Call) -> Measurement:
         return [shape_of(item) for item in arg] if isinstance(arg, tuple) else arg
 
     def watch(value: Value, result: Any) -> None:
+        nonlocal clock
+        if value.op and value.op.kind != "prim::Call":
+            found.seconds[value.op.layer or owners.get(value.op, program.root)] += time.perf_counter() - clock
+        note(value, result)
+        clock = time.perf_counter()
+
+    def note(value: Value, result: Any) -> None:
         shapes[value], op = _shape(result), value.op
         if op is None or value is not op.results[0]:
             return
@@ -57,7 +66,9 @@ def measure(program: Program, call: Call) -> Measurement:
         elif count := _multiplications(op):
             found.add(op.layer or owners.get(op, program.root), count(args, shapes[value]))
 
-    results = interpreter.run(program.root.methods[call.method], call.args, Effects(program), watch)
+    effects = Effects(program)
+    clock = time.perf_counter()
+    results = interpreter.run(program.root.methods[call.method], call.args, effects, watch)
     found.outputs[program.root] = ", ".join(map(describe, results))
     return found
 

@@ -272,6 +272,9 @@ def inspect(
         list[str] | None,
         typer.Option(metavar="TARGET", help="Also list what would block this target. May be repeated."),
     ] = None,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write it as a page for a browser.", readable=False)
+    ] = None,
     libraries: Libraries = None,
     json: Json = False,
 ) -> None:
@@ -281,7 +284,7 @@ def inspect(
         from unjit.converter.api import inspection
 
         result = inspection.inspect(
-            model, inputs=inputs or (), to=to or (), libraries=libraries or (), progress=progress
+            model, inputs=inputs or (), to=to or (), html=html, libraries=libraries or (), progress=progress
         )
     if json:
         show_json(result)

@@ -39,6 +39,7 @@ def of_conversion(result: Conversion) -> Iterator[Text]:
         f"model.py ({counted(result.classes, 'class')}, {counted(result.lines, 'line')})",
         f"weights.safetensors ({in_units(result.files['weights.safetensors'])})",
     ]
+    wrote.append("report.html")
     if extra := sum(name.startswith("extra/") for name in result.files):
         wrote.append(f"extra/ ({counted(extra, 'file')})")
     yield row("wrote", ", ".join(wrote))

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from unjit.converter.errors import InputError
-from unjit.converter.results import Conversion, Options, as_json
+from unjit.converter.output import page
+from unjit.converter.results import Conversion, ModuleSummary, Options, as_json
 from unjit.converter.targets import TARGETS
 from unjit.converter.targets.results import TargetResult
 from unjit.converter.wording import listed
@@ -28,11 +29,16 @@ def sha256(path: Path) -> str:
 
 
 def write_report(
-    folder: Path, conversion: Conversion, *, source_hash: str, methods: list[str], sizes_given: int
+    folder: Path,
+    conversion: Conversion,
+    *,
+    source_hash: str,
+    methods: list[str],
+    modules: list[ModuleSummary],
+    sizes_given: int,
 ) -> None:
-    """Write it last, since it lists the other files. Their sizes are also filled into `conversion`."""
+    """Write it and its page last, since they list the other files. Their sizes are also filled into `conversion`."""
     files = {name: fingerprint(path) for name, path in entries(folder).items() if path.is_file()}
-    conversion.files = {name: found["bytes"] for name, found in files.items()}
     report = {
         "format": FORMAT,
         "versions": {"unjit": version("unjit"), "torch": version("torch"), "python": platform.python_version()},
@@ -45,18 +51,29 @@ def write_report(
         "notes": conversion.notes,
         "assumed": conversion.assumed,
         "sizes_given": sizes_given,
+        "modules": modules,
         "files": files,
     }
-    (folder / NAME).write_text(json.dumps(as_json(report), indent=2) + "\n")
+    _write(folder, as_json(report), with_page=True)
+    conversion.files = {name: found["bytes"] for name, found in Report(folder).files.items()}
+
+
+def _write(folder: Path, report: dict[str, Any], *, with_page: bool) -> None:
+    if with_page:
+        (folder / page.NAME).write_bytes(page.page_of_report(report))
+        report["files"][page.NAME] = fingerprint(folder / page.NAME)
+    report["files"] = dict(sorted(report["files"].items()))
+    (new := folder / f"{NAME}.new").write_text(json.dumps(report, indent=2) + "\n")
+    new.replace(folder / NAME)
 
 
 def amend_report(folder: Path, *, written: Iterable[str], removed: Collection[str] = (), **fields: Any) -> None:
     """Note the files that unjit has just written. Those that the user has changed still show as changed."""
     report = json.loads((folder / NAME).read_bytes()) | as_json(fields)
     files = report["files"] | {name: fingerprint(folder / name) for name in written}
-    report["files"] = {name: found for name, found in sorted(files.items()) if name not in removed}
-    (new := folder / f"{NAME}.new").write_text(json.dumps(report, indent=2) + "\n")
-    new.replace(folder / NAME)
+    report["files"] = {name: found for name, found in files.items() if name not in removed}
+    is_intact = (folder / page.NAME).is_file() and fingerprint(folder / page.NAME) == files.get(page.NAME)
+    _write(folder, report, with_page=is_intact)
 
 
 class Report:
