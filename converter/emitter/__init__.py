@@ -35,7 +35,11 @@ class Emitted:
 
 
 def emit(program: Program, libraries: Sequence[str] = ()) -> Emitted:
-    """Uses the program up. `libraries` are the modules and shared libraries that define its custom ops."""
+    """Write the program as Python.
+
+    This changes `program`, so it cannot be used again. `libraries` are the modules and shared libraries that define its
+    custom ops.
+    """
     effectful = make_pythonic(program, runtime)
     for method in program.methods():
         drop_unspelled_results(method)

@@ -20,7 +20,7 @@ _STANDARD_LIBRARY = (
 
 _READ_WEIGHTS = '''
 def read_weights(path: Path) -> dict[str, Tensor]:
-    """Read each tensor into memory of its own. `load_file` would leave them in the file, to be lost with it."""
+    """Copy each tensor into memory. `load_file` would map the file, so that changing it would corrupt the weights."""
     with safe_open(path, "pt") as index, path.open("rb") as file:
         weights = {name: torch.empty_like(index.get_tensor(name)) for name in index.offset_keys()}
         file.seek(8 + int.from_bytes(file.read(8), "little"))  # past the header

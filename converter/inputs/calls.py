@@ -31,11 +31,11 @@ _SUGGESTIONS = {"Tensor": "SHAPE", "List[Tensor]": "SHAPE", "int": "NUMBER", "fl
 class Example:
     call: Call
     origin: str  # for messages: `the input made from --input 1x3`
-    # Where values were made up: the call with tamer ones, for a model that rejects those or makes NaNs of them.
+    # For made-up values: the same call with floats between 0 and 1, for a model that rejects the first or gives NaN.
     tame: Call | None = None
     is_given: bool = False  # it has tensors with the user's own values
-    is_made_up: bool = False  # and, or instead, tensors with random ones
-    assumed: str = ""  # the options that describe it, if nobody gave it and the file does not say all of it
+    is_made_up: bool = False  # it has tensors with random values; both flags may be true
+    assumed: str = ""  # the `--input` options for this call, if unjit guessed any part of it
 
 
 def given_examples(
@@ -70,7 +70,9 @@ def with_second_size(source: Source, examples: list[Example], inputs: Sequence[A
         return examples
     main = [each for each in examples if each.call.method == _method(source).name]
     if not main:
-        raise InputError("--input2 gives a second size, and there is no first", "Give that with --input.")
+        raise InputError(
+            "--input2 gives a second input size, but there is no first one", "Give the first with --input."
+        )
     second = _from_inputs(source, inputs, "--input2", main[0].call.args)
     if outline(second.call.args) != outline(main[0].call.args):
         raise InputError(
@@ -94,7 +96,7 @@ def missing_input(source: Source, command: Sequence[str], evidence: Sequence[str
         flags, advice = ["--example", "call.pt"], "Save a tuple of arguments with torch.save, and pass it"
     lack = "does not record the shapes of its inputs" if source.declared is None else "leaves some sizes free"
     return InputError(
-        f"{source.path} {lack}, and takes none that unjit could think of",
+        f"{source.path} {lack}, and unjit found no input that it accepts",
         f"Its signature is {signature}",
         *evidence,
         f"{advice}: {shlex.join(['unjit', *command, *flags])}",
@@ -152,7 +154,7 @@ def _parsed(given: Any, parameter: Parameter, recorded: Any) -> Any:
 
 
 def _spec_of(tensor: torch.Tensor) -> TensorSpec:
-    """Ids beyond those of the tensor may not be in the model's table."""
+    """Integers keep the tensor's range, since larger ids may be outside the model's embedding table."""
     spec = TensorSpec(tuple(tensor.shape), tensor.dtype)
     has_ids = spec.is_integral and tensor.numel() and not ((tensor == 0) | (tensor == 1)).all()
     return replace(spec, span=(int(tensor.min()), int(tensor.max()) + 1)) if has_ids else spec
@@ -209,7 +211,9 @@ def _from_file(source: Source, signature: Signature, file: str) -> Example:
 
 
 def as_the_model_takes(array: Any, source: Source, recorded: Any) -> Any:
-    """float64 is NumPy's default, and says nothing about the model: its recorded dtype counts, or else its weights'."""
+    """Cast a float64 array to the recorded dtype, or else to that of the weights. float64 is NumPy's default, and says
+    nothing about the model.
+    """
     if isinstance(array, list):
         first = recorded[0] if isinstance(recorded, list | tuple) and recorded else None
         return [as_the_model_takes(item, source, first) for item in array]
@@ -260,7 +264,7 @@ def _fitted(value: Any, parameter: Parameter) -> Any:
 
 
 def _detached(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy, since a slice would take all that it was cut from into reference.pt."""
+    """A copy, since saving a slice would write its whole base tensor into reference.pt."""
     return tensor.detach().cpu().clone()
 
 

@@ -17,7 +17,7 @@ from unjit.converter.sources.interface import Parameter, Signature
 
 Shape: TypeAlias = tuple[int | str | None, ...]  # as a file declares it
 
-_STEPS, _RATE = 16, 16000  # of a sequence behind all its windows, and samples in a second of sound
+_STEPS, _RATE = 16, 16000  # a sequence's length after all strided layers, and audio samples per second
 _USUAL = {  # by the number of axes
     1: (16, 64, 256, 1024, 16000),
     2: (224, 32, 64, 28, 48, 96, 112, 128, 256, 299, 384, 512, 640),
@@ -53,7 +53,8 @@ def for_shapes(
         *dict.fromkeys(size for shape in shapes for size in shape[1:] if isinstance(size, str) and "batch" not in size)
     ]
     is_related = axes > 1 or any("+" in name or "total" in name for name in names)
-    gaps = [0] if is_related or len(names) < 2 else [3 * hints.stride, 0]  # between the axes that have other names
+    # Size differences between differently named axes.
+    gaps = [0] if is_related or len(names) < 2 else [3 * hints.stride, 0]
     for length, way, turn, gap in _in_turn([lengths, ways, range(4), gaps]):
         own = {name: length + gap * at for at, name in enumerate(names)}
         args = []
@@ -85,7 +86,8 @@ def _size(shape: Shape, axis: int, length: int, way: str, layers: Sequence[Layer
         if is_own and (layer.axes or way == "width"):
             return layer.width
     is_inner = 0 < axis < len(shape) - 1 and len(shape) < 4 and shape[0] != 1 and isinstance(shape[0], int)
-    if way == "batch" and not _IS_SEQUENCE(name) and (is_inner or len(shape) == 1):  # a state has its batch inside
+    # A recurrent state has its batch on an inner axis.
+    if way == "batch" and not _IS_SEQUENCE(name) and (is_inner or len(shape) == 1):
         return 1
     return 2 * length if "total" in name else length
 
@@ -123,7 +125,7 @@ def _choices(parameter: Parameter, hints: Hints, *, is_first: bool) -> list[Any]
 def _like_the_first(name: str, hints: Hints) -> Iterator[Any]:
     for axis in (1, -1, 0) if _IS_LENGTH(name) else ():
         yield lambda shape, axis=axis: TensorSpec((1,), torch.int64, (n := shape[axis % len(shape)], n + 1))
-    if "offset" in name:  # of a bag's first id
+    if "offset" in name:  # as EmbeddingBag takes them
         yield TensorSpec((1,), torch.int64, (0, 1))
     if _IS_RATE(name):
         yield TensorSpec((), torch.int64, (_RATE, _RATE + 1))
@@ -165,14 +167,14 @@ def _with_values(spec: TensorSpec, name: str, hints: Hints) -> TensorSpec:
 
 
 def _lengths(hints: Hints, axes: int, first: int | None = None) -> list[int]:
-    """Along each of that many axes. The first is a multiple of the strides, as a U-Net needs."""
+    """Sizes to try for each of `axes` spatial axes. The first is a multiple of the strides, as a U-Net needs."""
     usual, stride = _USUAL[min(axes, 3)], hints.stride
     least = hints.span + (_STEPS - 1) * stride * (axes == 1)
     fitted = -(-max(least, first or usual[0]) // stride) * stride
     compared = [number for number in hints.literals if isinstance(number, int) and number >= 8]
     more = [hints.span, *(fitted * 2**power for power in range(1, 5))]
     lengths = dict.fromkeys([fitted, *hints.lengths[:8], *compared[:8], *usual, *more])
-    return [length for length in lengths if length > 3]  # a model takes 1 wherever that broadcasts, and proves little
+    return [length for length in lengths if length > 3]  # a size of 1 may pass only by broadcasting
 
 
 def _numbers(name: str, hints: Hints, length: int) -> list[int]:
@@ -181,7 +183,7 @@ def _numbers(name: str, hints: Hints, length: int) -> list[int]:
 
 
 def _in_turn(choices: Sequence[Sequence[Any]]) -> Iterator[tuple[Any, ...]]:
-    """All combinations, those of the earlier choices first."""
+    """All combinations, ordered by the sum of their indices, so that early choices come first."""
 
     def with_sum(rest: Sequence[Sequence[Any]], total: int) -> Iterator[tuple[Any, ...]]:
         if not rest:

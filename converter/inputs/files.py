@@ -26,7 +26,7 @@ def read_array(path: Path) -> torch.Tensor:
 
 
 def examples_in(folder: Path) -> list[Path]:
-    """Its files of calls, by name. Hidden ones are an operating system's."""
+    """The folder's example files, sorted by name. Hidden files, which an operating system may add, are skipped."""
     paths = sorted(
         path for path in folder.glob("*") if path.suffix.lower() in _SUFFIXES and not path.name.startswith(".")
     )

@@ -19,7 +19,7 @@ _WIDTHS = ("in_features", "input_size", "embed_dim", "d_model", "in_channels")  
 class Layer(NamedTuple):
     """A layer that an input reaches before any other."""
 
-    axes: int  # that it slides along; 0 if it reads features from the last axis
+    axes: int  # the number of spatial axes; 0 if the layer reads features from the last axis
     width: int  # its channels or features
     states: int = 0  # layers times directions, if the input is a recurrent layer's state
     dtype: torch.dtype = torch.float32
@@ -28,20 +28,20 @@ class Layer(NamedTuple):
 class _Reach(NamedTuple):
     """How a value depends on the inputs. Sizes are along the last axis that windows slide over."""
 
-    inputs: frozenset[str] = frozenset()  # that reach it without passing a layer
-    stride: int = 1  # elements of the input for each of its own
-    span: int = 1  # that its first element needs
-    last: Layer | None = None  # the convolution that it comes from, with that one's outputs as the width
+    inputs: frozenset[str] = frozenset()  # the inputs that reach the value without passing a layer
+    stride: int = 1  # input elements per element of the value
+    span: int = 1  # input elements that the value's first element needs
+    last: Layer | None = None  # the convolution that the value comes from; its `width` is the output channels
 
 
 @dataclass
 class Hints:
-    rows: dict[str, int]  # by parameter: of the smallest table that its values are looked up in
+    rows: dict[str, int]  # by parameter: the row count of the smallest embedding table that it indexes
     layers: dict[str, list[Layer]] = field(default_factory=lambda: defaultdict(list))  # by parameter
     stride: int = 1  # the largest of any value
     span: int = 1
-    lengths: list[int] = field(default_factory=list)  # at which a convolution fits the layer or the table behind it
-    literals: list[Any] = field(default_factory=list)  # that something is compared with
+    lengths: list[int] = field(default_factory=list)  # input sizes at which a convolution fits the next layer or table
+    literals: list[Any] = field(default_factory=list)  # the constants that the model compares values with
 
     @classmethod
     def of(cls, method: Method) -> Hints:
@@ -123,7 +123,7 @@ def _merged(reaches: Sequence[_Reach]) -> _Reach:
 
 
 def _literals(arg: Arg) -> Iterator[Any]:
-    """Also those that a branch chooses among, and those that a module stores."""
+    """The int and str constants in an argument, including those that a branch selects or a module stores."""
     for leaf in leaves(arg):
         if isinstance(leaf, Attribute):
             value = (
@@ -137,7 +137,7 @@ def _literals(arg: Arg) -> Iterator[Any]:
 
 
 def _layer(op: Op, args: Mapping[str, Any]) -> tuple[Layer, Layer | None, int] | None:
-    """What it takes, what it takes as a state, and its outputs."""
+    """For a layer's op: the form of its input, the form of its recurrent state, and its output channels."""
     name = op.callee.__name__ if op.kind == "prim::CallPython" else traits.base_of(op.kind).partition("::")[2]
     if op.kind == "prim::CallLayer" and op.layer and op.layer.recipe:
         kind, settings = op.layer.recipe
@@ -169,7 +169,7 @@ def _layer(op: Op, args: Mapping[str, Any]) -> tuple[Layer, Layer | None, int] |
 
 
 def _window(op: Op, args: Mapping[str, Any]) -> tuple[int, int] | None:
-    """How many elements it covers beyond its padding, and its step."""
+    """For a sliding-window op: the window's extent minus its padding, and its stride."""
 
     def number(*names: str, otherwise: int) -> int:
         values = [leaf for name in names for leaf in leaves(args.get(name))[-1:]]

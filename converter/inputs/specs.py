@@ -149,7 +149,7 @@ def _span(text: str, dtype: torch.dtype, word: str) -> tuple[float, float]:
         least, most = torch.finfo(dtype).min, torch.finfo(dtype).max
     if not least <= low < high <= most:
         raise InputError(
-            f"--input {word} has no range of {SHORT_NAMES[dtype]} values",
+            f"--input {word} does not give a valid range of {SHORT_NAMES[dtype]} values",
             "Write LOW..HIGH, where LOW is included and HIGH is not, such as 0..30522.",
         )
     return low, high

@@ -38,7 +38,7 @@ def _values(spec: TensorSpec, generator: torch.Generator, mask: bool) -> Tensor:
 
 
 def _padding_mask(shape: tuple[int, ...]) -> Tensor:
-    """Rows of ones that end in zeros, more of them in some rows than in others. No row is all one or the other."""
+    """Rows of ones that end in a varying number of zeros. A row of two or more elements has both values."""
     length = next((size for size in reversed(shape) if size != 1), 1)
     if length < 2:
         return torch.ones(shape)

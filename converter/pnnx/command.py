@@ -97,7 +97,7 @@ def _filled_memory(wanted: bool) -> Iterator[None]:
 
 
 def _python(request: Request, calls: GivenCalls, folder: Path, reference: Reference) -> dict[Path, Path]:
-    """Write `model_pnnx.py` and its weights, and see that it too is the source."""
+    """Write `model_pnnx.py` and its weights, and check that it also agrees with the source."""
     place, weights = request.paths["pnnxpy"], request.paths[WEIGHTS]
     python = folder / "pnnx" / place.name
     python.parent.mkdir()
@@ -116,7 +116,7 @@ def _python(request: Request, calls: GivenCalls, folder: Path, reference: Refere
 
 
 def _withhold(result: TargetResult, request: Request) -> list[str]:
-    """Clear a failed format's places, so that no script picks up an earlier run's files. Returns the warnings."""
+    """Rename a failed format's old files, so that no script picks up an earlier run's. Returns the warnings."""
     paths = [request.paths[key] for key in FILES[result.name] if key in request.paths]
     moved = [f"{path} was from an earlier run, and is now {set_aside(path)}" for path in paths if path.exists()]
     return [f"did not write {', '.join(map(str, paths))}: {'; '.join(result.problems)}", *moved]

@@ -1,4 +1,4 @@
-"""The pnnx graph, the ncnn files and the ONNX file. One that cannot be made stops nothing else."""
+"""The pnnx graph, the ncnn files and the ONNX file. If one format fails, the others are still written."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Formats:
         for name, make in (("pnnx", self._pnnx), ("ncnn", self._ncnn), ("onnx", self._onnx)):
             if places := {file: paths[key] for key, file in FILES[name].items() if key in paths}:
                 result = make()
-                # An ONNX file above 2 GB has its weights in another, whose name it holds.
+                # An ONNX file above 2 GB keeps its weights in a second file, and refers to that file by name.
                 places |= {file: paths["pnnxonnx"].with_name(file) for file in result.files if file.endswith(".data")}
                 yield result, {place: self._folder / file for file, place in places.items() if file in result.files}
 
@@ -75,6 +75,9 @@ class Formats:
             missing, result = result.problems, attempt(verify=False)
             result.notes += [f"not verified, since {'. '.join(missing)}"] * bool(result)
         if STATE_FILE in result.files:
-            problems = ["the model keeps state between calls", f"unjit convert --to {name} hands that to the caller"]
+            problems = [
+                "the model keeps state between calls",
+                f"Use unjit convert --to {name}, which makes the state extra inputs and outputs.",
+            ]
             return TargetResult(name, "unsupported", precision, problems)
         return result

@@ -29,7 +29,10 @@ _USE_CONVERT = "For arguments other than tensors, use unjit convert with --input
 
 
 class GivenCalls:
-    """`specs` is the first call with a `TensorSpec` for each tensor. `examples` are arguments that it accepts."""
+    """`specs` is the first call with a `TensorSpec` for each tensor.
+
+    `examples` are arguments that the source accepts.
+    """
 
     def __init__(self, source: Source, request: Request) -> None:
         if "forward" not in source.methods:
@@ -119,10 +122,12 @@ def _take(type: ast.expr, left: list[Any], spare: int) -> Any:
     if name == "Tuple":
         return tuple(_take(item, left, spare) for item in items)
     if ast.unparse(type) not in ("Tensor", "Optional[Tensor]", "List[Tensor]"):
-        raise InputError(f"pnnx's keys describe tensors, and the model takes {ast.unparse(type)}", _USE_CONVERT)
+        raise InputError(
+            f"inputshape= and input= can give only tensors, but the model takes {ast.unparse(type)}", _USE_CONVERT
+        )
     count = 1 + spare * (name == "List")
     if len(left) < count:
-        raise InputError("nothing says how long each of the model's lists of tensors is", _USE_CONVERT)
+        raise InputError("cannot tell how to divide the given tensors among the model's list arguments", _USE_CONVERT)
     taken = [left.pop(0) for _ in range(count)]
     return taken if name == "List" else taken[0]
 

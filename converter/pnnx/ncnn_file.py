@@ -32,7 +32,7 @@ def check(status: int, step: str) -> None:
 
 
 def feed(extractor: ncnn.Extractor, name: str, tensor: torch.Tensor) -> None:
-    array = tensor.contiguous().numpy()  # a Mat only borrows its array, so this one needs a name
+    array = tensor.contiguous().numpy()  # a Mat only borrows its array, so keep the array alive
     check(extractor.input(name, ncnn.Mat(array).clone()), f"take {{name}}")
 
 
@@ -62,7 +62,7 @@ def ncnn_script(place: Path, param: Path, weights: Path, specs: Sequence[TensorS
     """The script for `place`, which finds the two files from there."""
     steps = [*map(_feeding, result.inputs), *map(_fetching, result.outputs)]
     if alarm := result.alarm:
-        message = f"ncnn cannot compute these inputs, since one of these holds: {'; '.join(alarm.alarms or [])}"
+        message = f"ncnn cannot compute these inputs, for one of these reasons: {'; '.join(alarm.alarms or [])}"
         steps += [f"if fetch(extractor, {alarm.name!r}).any():", f"    raise ValueError({message!r})"]
     if counts := result.counts:
         steps.append(f"counts = fetch(extractor, {counts.name!r}).flatten().long().tolist()")

@@ -1,4 +1,4 @@
-"""Copied into a model.py that does not hold for all inputs, to reject the others."""
+"""Input checks, copied into a model.py that is valid only for some inputs."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def require_shape(tensor: Tensor, shape: tuple[int | None, ...], name: str) -> N
 
 
 def require_tensors(tensors: Any, expected: tuple[tuple[Any, Any], ...], name: str) -> None:
-    """The same for a container. Each key comes with a shape and a dtype, or with the keys of a container inside."""
+    """Check a container of tensors. Each key is paired with a shape and dtype, or with a nested container's keys."""
     items = dict(tensors.items() if isinstance(tensors, dict) else enumerate(tensors))
     if items.keys() != dict(expected).keys():
         raise ValueError(f"{name} must have the items {list(dict(expected))}, not {list(items)}")

@@ -22,7 +22,7 @@ def pad_chain(x: Tensor, steps: tuple[tuple[tuple[int, ...], str | float], ...])
 def pad_and_fill(
     x: Tensor, amounts: tuple[int, ...], how: str | float, later: tuple[tuple[tuple[int, ...], str | float], ...]
 ) -> Tensor | None:
-    """Make one step as wide as the later ones too, and write their fill values over its rim. None if that cannot be."""
+    """Pad once by the sum of all steps, then write the later fill values over the border. None if not possible."""
     totals, fills = list(amounts), []
     for more, value in reversed(later):
         if isinstance(value, str) or len(more) > len(totals):
@@ -69,7 +69,7 @@ def pad_and_crop(
 
 
 def pads_faster_at_once(x: Tensor) -> bool:
-    """Plain steps serve compilers, tracers, autograd and small tensors better, but refuse an empty one."""
+    """Whether to use `pad_at_once`. F.pad suits compilers, tracers, autograd and small tensors, but not empty ones."""
     if torch.compiler.is_compiling() or not isinstance(size := x.numel(), int):
         return False
     return not 0 < size < 150_000 and not x.requires_grad and not x.is_quantized

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def padding_bias(mask: Tensor, key: Tensor, fill: float) -> Tensor:
-    """What is added to the scores. A vector has each row's length, and then perhaps each row's first place."""
+    """The bias to add to the scores. A 1-d mask holds each row's length, optionally followed by each row's start."""
     if mask.dim() == 1:
         places, bounds = torch.arange(key.size(2), device=key.device), mask.view(-1, key.size(0), 1)
         mask = (places < bounds[0]) & (places >= (bounds[1] if len(bounds) == 2 else 0))
@@ -33,12 +33,12 @@ def rotate(x: Tensor, places: Tensor, cos: Tensor, sin: Tensor, interleaved: boo
 
 
 def new_places(last: Tensor, count: int) -> Tensor:
-    """Where each row's new tokens stand, given the place of its last. A first call may be padded at its end."""
+    """The positions of each row's new tokens, given that of its last token. A first call may be padded at its end."""
     return (last.long().view(-1, 1) + 1 - count).clamp(min=0) + torch.arange(count, device=last.device)
 
 
 def extend_cache(past: Tensor | None, new: Tensor, places: Tensor, total: int) -> Tensor:
-    """Each row has its past, then its new entries at these places, then zeros."""
+    """The new cache: each row holds its past entries, then the new ones at `places`, then zeros."""
     past = new[:, :, :0] if past is None else past
     cache = F.pad(past, (0, 0, 0, max(total - past.size(2), 0)))
     is_past = torch.arange(cache.size(2), device=new.device) < places[:, :1]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def steps_between(start: float, end: float, step: float, dtype: torch.dtype) -> Tensor:
-    """Like `torch.arange`, but empty if the end lies behind the start."""
+    """Like `torch.arange`, but empty if the step leads away from the end."""
     count = math.ceil((end - start) / step) if dtype.is_floating_point else -((start - end) // step)
     return (torch.arange(max(count, 0), dtype=torch.float64 if dtype.is_floating_point else None) * step + start).to(
         dtype
@@ -17,7 +17,7 @@ def steps_between(start: float, end: float, step: float, dtype: torch.dtype) -> 
 
 
 def one_hot(index: Tensor, depth: float, values: Tensor, axis: int) -> Tensor:
-    """`values` are those for off and on. An index out of range gives only the first."""
+    """`values` holds the off value and the on value. An index out of range gives only off values."""
     index = index.long()
     index = torch.where(index < 0, index + int(depth), index)
     is_on = index[..., None] == torch.arange(int(depth), device=index.device)
@@ -53,7 +53,7 @@ def scatter_nd(x: Tensor, index: Tensor, updates: Tensor, reduce: str | None = N
 
 
 def top_k(x: Tensor, k: int, axis: int, largest: bool = True) -> tuple[Tensor, Tensor]:
-    """Like `torch.topk`, but of equal values the first comes first."""
+    """Like `torch.topk`, but equal values keep their order."""
     values, indices = x.sort(dim=axis, descending=largest, stable=True)
     return values.narrow(axis, 0, k), indices.narrow(axis, 0, k)
 
@@ -74,7 +74,7 @@ def unique(x: Tensor, axis: int | None, by_value: bool) -> tuple[Tensor, Tensor,
 def non_max_suppression(
     boxes: Tensor, scores: Tensor, limit: int, most_overlap: float, least_score: float | None, centered: bool
 ) -> Tensor:
-    """The batch, class and box of the best boxes that overlap no better one of their class too much."""
+    """The (batch, class, box) indices of the boxes that do not overlap a better box of their class too much."""
     first, second = boxes.split(2, -1)
     low, high = (first - second / 2, first + second / 2) if centered else (first.minimum(second), first.maximum(second))
     areas = (high - low).prod(-1)

@@ -12,7 +12,7 @@ def reshape_keeping(x: Tensor, shape: list[int]) -> Tensor:
 
 
 def unsqueeze_all(x: Tensor, axes: list[int]) -> Tensor:
-    """The axes are counted in the result."""
+    """Insert axes of size 1. `axes` are positions in the result."""
     for axis in sorted([axis % (x.dim() + len(axes)) for axis in axes]):
         x = x.unsqueeze(axis)
     return x
@@ -59,12 +59,12 @@ def pad_axes(x: Tensor, pads: list[int], mode: str, value: float, axes: list[int
 
 
 def stack_steps(steps: list[Tensor], shape_if_none: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """What the trips of a loop gave, of which there may have been none."""
+    """Stack the results of a loop's iterations, or return an empty tensor if there were none."""
     return torch.stack(steps) if steps else torch.empty(shape_if_none, dtype=dtype)
 
 
 def flatten_at(x: Tensor, axis: int) -> Tensor:
-    """A matrix: the axes before this one are its rows."""
+    """Flatten to a matrix. The axes before `axis` become its rows."""
     return x.reshape(x.shape[:axis].numel(), x.shape[axis:].numel())
 
 

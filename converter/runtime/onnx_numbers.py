@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def as_int64(x: Tensor) -> Tensor:
-    """Torch does not compute with uint64."""
+    """Convert uint64, which torch cannot compute with, to int64."""
     signed = x.long()
     if (signed < 0).any():
         raise OverflowError("a uint64 value does not fit into int64")
@@ -15,7 +15,7 @@ def as_int64(x: Tensor) -> Tensor:
 
 
 def shift(x: Tensor, by: Tensor, *, left: bool) -> Tensor:
-    """Shift the bits of any integer type. A shift by its width or more, or by less than none, leaves only the sign."""
+    """Shift the bits of any integer type. A negative shift, or one of the full width, leaves only the sign."""
     bits, wide, by = 8 * x.element_size(), x.long(), by.long()
     by = torch.where((by < 0) | (by >= bits), 64, by)
     if left:
@@ -39,7 +39,7 @@ def to_float4(x: Tensor) -> Tensor:
 
 
 def to_float8(x: Tensor, dtype: torch.dtype, *, saturate: bool) -> Tensor:
-    """A value beyond the range becomes the largest one, or else infinite, or NaN in a type without infinities."""
+    """Cast to float8. Overflow gives the largest value if `saturate`, else infinity, or NaN if the type has none."""
     x, info = x.float(), torch.finfo(dtype)
     if saturate:
         return x.clamp(info.min, info.max).to(dtype)
@@ -84,7 +84,7 @@ def dequantize(x: Tensor, scale: Tensor, zero: Tensor | None, axis: int | None =
 
 
 def quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """As uint8, with the scale and the zero point that cover its range and zero."""
+    """Quantize to uint8, with a scale and a zero point that cover the range of `x` and zero."""
     low, high = x.min().clamp(max=0), x.max().clamp(min=0)
     scale = torch.where(high == low, 1.0, (high - low) / 255)
     zero = (-low / scale).round().clamp(0, 255)
@@ -92,7 +92,7 @@ def quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:
-    """In float64, which holds every such sum exactly. A vector of zero points is by row of `a`, or by column of `b`."""
+    """Multiply in float64, where the sums are exact. 1-d zero points are per row of `a`, or per column of `b`."""
     rows = a.double() if a_zero is None else a.double() - (a_zero[:, None] if a_zero.dim() == 1 else a_zero)
     return (rows @ (b.double() if b_zero is None else b.double() - b_zero)).int()
 

@@ -25,7 +25,7 @@ def scale_blocks(steps: Tensor, scales: Tensor, zeros: Tensor | int, block: int)
 def unpack_weight(
     packed: Tensor, scales: Tensor, zeros: Tensor | None, shape: tuple[int, int], bits: int, block: int
 ) -> Tensor:
-    """A linear layer's weight. Zero points that are bytes are packed too, and by default they are in the middle."""
+    """Dequantize a linear layer's weight. uint8 zero points are packed too; the default is the middle of the range."""
     rows, width = shape
     if zeros is not None:
         zeros = unpack_bits(zeros.view(rows, -1), bits) if zeros.dtype == torch.uint8 else zeros.view(rows, -1)
@@ -53,7 +53,7 @@ def dynamic_lstm(
     cell: Tensor | None,
     is_reversed: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each of the two matrices comes with its scales and zero points. The state is quantized anew at each step."""
+    """A quantized LSTM. Each weight is (integers, scales, zero points). The state is quantized anew at each step."""
     steps = torch.arange(len(x), device=x.device)[:, None].expand(x.shape[:2])
     lengths = torch.full_like(steps[0], len(x)) if lengths is None else lengths
     backwards, sides = torch.where(steps < lengths, lengths - 1 - steps, steps)[..., None], []

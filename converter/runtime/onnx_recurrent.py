@@ -39,7 +39,7 @@ def recur(
 def recur_once(
     kind: str, x: Tensor, state: Tensor, cell: Tensor, weight: Tensor, bias: Tensor, peepholes: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """One step. `x` has been through its weights already."""
+    """One time step. `x` has already been multiplied by the input weights."""
     own = F.linear(state, weight, bias)
     if kind.startswith("RNN"):
         return (x + own).relu() if kind == "RNN, relu" else (x + own).tanh(), cell

@@ -42,7 +42,7 @@ def resize(
         if scale == 1 and not region:
             continue
         crop = (region[number], region[number + len(axes)]) if region else (0.0, 1.0)
-        # Which pixel is the nearest can hang on the last bit, and runtimes work that out in float32.
+        # The nearest pixel can depend on the last bit, and runtimes compute the coordinates in float32.
         index = torch.arange(new, dtype=torch.float32 if mode == "nearest" else torch.float64)
         points = source_points(index, coordinates, size, scale, crop).to(x.device)
         along = (-1, *[1] * (x.dim() - 1 - axis % x.dim()))
@@ -70,7 +70,7 @@ def resize(
 
 
 def resize_nearest(x: Tensor, sizes: tuple[int, ...]) -> Tensor:
-    """As `F.interpolate`, which rounds some coordinates the other way unless it doubles."""
+    """Nearest resize as in ONNX. `F.interpolate` rounds some coordinates differently, except when it doubles."""
     pairs = list(zip(x.shape[2:], sizes, strict=True))
     if all(type(old) is type(new) is int and new == 2 * old for old, new in pairs):
         return F.interpolate(x, sizes)
@@ -105,7 +105,7 @@ def source_points(index: Tensor, coordinates: str, size: int, scale: float, crop
 def roi_align(
     x: Tensor, boxes: Tensor, images: Tensor, size: tuple[int, int], scale: float, samples: int, aligned: bool
 ) -> Tensor:
-    """The mean of `samples` by `samples` points in each cell of each box. With 0, of about one point per pixel."""
+    """Average `samples` by `samples` points in each cell of each box. `samples=0` takes about one point per pixel."""
     result = x.new_zeros(len(boxes), x.size(1), *size)
     for number, (box, image) in enumerate(zip(boxes * scale - 0.5 * aligned, images, strict=True)):
         patch, counts = x[image], []

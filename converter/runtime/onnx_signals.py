@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def as_complex(x: Tensor) -> Tensor:
-    """The last axis holds the real part, or both."""
+    """The last axis of `x` holds the real part, or the real and the imaginary part."""
     x = x if x.element_size() >= 4 else x.float()
     return x[..., 0] if x.size(-1) == 1 else torch.complex(x[..., 0], x[..., 1])
 
@@ -28,6 +28,6 @@ def stft(x: Tensor, length: int, step: int, window: Tensor | None, onesided: boo
 
 
 def local_response_norm(x: Tensor, size: int, alpha: float, beta: float, bias: float) -> Tensor:
-    """Unlike torch's, a window of even size reaches further up than down."""
+    """Unlike in torch, a window of even size covers one more channel after its centre than before it."""
     squares = F.pad(x.square().movedim(1, -1), ((size - 1) // 2, size // 2))
     return x / (bias + alpha * squares.unfold(-1, size, 1).mean(-1).movedim(-1, 1)) ** beta

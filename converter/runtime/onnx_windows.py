@@ -13,7 +13,7 @@ from torch import Tensor
 
 
 def same_pads(sizes: tuple[int, ...], spans: tuple[int, ...], strides: tuple[int, ...], more_before: bool) -> list[int]:
-    """All beginnings and then all ends, such that an axis has one window for each stride that it has begun."""
+    """SAME padding: all beginnings and then all ends, such that each axis has ceil(size / stride) windows."""
     totals = [max(span - (size - 1) % stride - 1, 0) for size, span, stride in zip(sizes, spans, strides, strict=True)]
     starts = [(total + more_before) // 2 for total in totals]
     return [*starts, *(total - start for total, start in zip(totals, starts, strict=True))]
@@ -29,7 +29,7 @@ def pool_windows(
     fill: float,
     beyond: float,
 ) -> Tensor:
-    """Each window's elements, in a last axis. The pads hold `fill`, and what a last window overhangs holds `beyond`."""
+    """Each window's elements, in a new last axis. Padding holds `fill`, and a last window's overhang holds `beyond`."""
     rank, sizes = len(kernel), x.shape[2:]
     x = F.pad(x, [pads[axis + side] for axis in reversed(range(rank)) for side in (0, rank)], value=fill)
     for axis, (length, stride, dilation) in enumerate(zip(kernel, strides, dilations, strict=True)):

@@ -20,7 +20,7 @@ _AGAIN = "Download or copy it again."
 _UNPACK = "Unpack it, and convert the model inside."
 _FORMATS = "unjit reads TorchScript, exported programs (.pt2) and ONNX."
 _ONNX = rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]"  # the IR version, and the next field's number
-_PICKLE_BYTES = 4_000_000  # what a pickle holds shows long before this
+_PICKLE_BYTES = 4_000_000  # enough of a pickle to tell what it holds
 
 # What the first bytes match, what such a file is, and what to do with it.
 _SIGNATURES: tuple[tuple[bytes, str, str], ...] = (

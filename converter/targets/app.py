@@ -16,7 +16,7 @@ from unjit.converter.targets.running.shapes import free_sizes
 _TYPES = {"float32": "float", "float64": "double", "float16": "uint16_t", "bool": "uint8_t"}
 _TEXT = """\
 // Loads the model, calls it on the example, and prints how far each output is from what the source gave.
-// Run it in this folder. {script} lists what the inputs must keep to.
+// Run it in this folder. {script} lists the conditions that the inputs must meet.
 #include <cmath>
 #include <cstdint>
 #include <cstdio>
@@ -50,11 +50,11 @@ int main() {{
 class Raw(NamedTuple):
     """A tensor as the runtime has it, and the file with its elements."""
 
-    name: str  # as a literal of C++
+    name: str  # as a C++ string literal
     shape: list[int]
     dtype: str
     file: str
-    length: int  # of the elements in the file
+    length: int  # the number of elements in the file
     is_image: bool
 
     @property

@@ -47,7 +47,7 @@ class Calls:
     """Inputs are the tensors among the arguments, then the state that the model keeps between calls.
 
     Outputs are the tensors and numbers in the result, then the arguments that were written to, then the next state.
-    The `ends` take some inputs away, turn others into bytes, and put a module's output in the result's place.
+    In `ends`, `fix` removes inputs, `image` turns inputs into bytes, and `until` makes a module's output the result.
     """
 
     def __init__(self, folder: Path, recording: Recording, ends: Ends) -> None:
@@ -55,7 +55,7 @@ class Calls:
         forwards = itertools.takewhile(lambda row: row[0].method == "forward", recording)
         calls = [(call, seen) for call, seen in forwards if seen.raised is None]
         if not calls:
-            raise UnsupportedError("a target holds only forward, and there is no example for it")
+            raise UnsupportedError("only the forward method can be exported, and it has no example input")
         call, seen = calls[0]
         self.arguments, self.draws = call.args, any(seen.noise for _, seen in calls)
         model = load_model(folder).requires_grad_(False)
@@ -77,7 +77,7 @@ class Calls:
             raise UnsupportedError("a target takes and returns plain tensors, not quantized, sparse or nested ones")
         self.samples = self.samples if state else _without_spoiled(self.samples)
         if odd := {x.dtype for x in itertools.chain(*self.samples[0]) if x.is_floating_point()} - _NUMPY_FLOATS:
-            raise UnsupportedError(f"a target takes and returns what numpy can hold, which {odd.pop()} is not")
+            raise UnsupportedError(f"a target cannot take or return {odd.pop()}, since numpy lacks that dtype")
         if not self.samples[0].outputs:
             raise UnsupportedError("the model returns no tensor")
 
@@ -86,7 +86,8 @@ class Calls:
             if ends.until
             else seen.result
         )
-        self.kept_inputs = [at for at in range(len(given)) if at not in self._held]  # of the model's own
+        # Positions among the model's inputs.
+        self.kept_inputs = [at for at in range(len(given)) if at not in self._held]
         self.image_inputs = [self.kept_inputs.index(at) for at in self._images]
         names = _unique(
             [given[at][1] for at in self.kept_inputs],
@@ -107,7 +108,7 @@ class Calls:
         ]
 
     def filled(self, inputs: Iterable[Tensor], apply: Callable[..., Tensor] = operator.call) -> tuple[Any, ...]:
-        """The arguments of a call that has these inputs. `apply` calls a function of one."""
+        """The model's arguments for these target inputs. `apply(function, x)` runs the conversion of an image input."""
         given, places = iter(inputs), itertools.count()
 
         def argument(_: Tensor) -> Tensor:
@@ -118,7 +119,7 @@ class Calls:
         return map_tensors(argument, self.arguments)
 
     def inputs_of(self, args: tuple[Any, ...]) -> list[Tensor] | None:
-        """None if the call has another value than the one that is held."""
+        """The target's inputs for these arguments. None if a `--fix` argument has a different value in this call."""
         given = list(tensors(args))
         if not all(identical(given[at], x) for at, x in self._held.items()):
             return None
@@ -190,7 +191,10 @@ class Calls:
 
     @torch.no_grad()
     def changes_behind_the_end(self, at: int) -> bool:
-        """Whether the whole model leaves another state there than the target does. `at` counts from the last."""
+        """Whether the whole model leaves state `at` with another value than the target that ends at `--until` does.
+
+        `at` is a negative index into the state.
+        """
         for inputs, outputs in self.samples if self.ends.until else ():
             self._result(self.filled(x.clone() for x in inputs), inputs[-self.state_count :], lambda *_: None)
             holder, name = _place(self.model, self.state[at])
@@ -200,7 +204,7 @@ class Calls:
 
     @torch.no_grad()
     def finished_modules(self) -> list[str]:
-        """Those that give tensors on the first call, in the order in which they end."""
+        """The modules that return tensors or numbers in the first call, in the order in which they finish."""
         finished: list[str] = []
         args = map_tensors(torch.clone, self.arguments)
         self._result(
@@ -214,15 +218,15 @@ class Calls:
         return [path for path, count in Counter(finished).items() if count == 1]
 
 
-Given = Sequence[tuple[str, str, Tensor]]  # each tensor among the arguments: its argument's name, its own, and itself
+Given = Sequence[tuple[str, str, Tensor]]  # for each input tensor: its argument's name, its own name, and the tensor
 
 
 def _held(given: Given, names: Sequence[str], arguments: Collection[str]) -> dict[int, Tensor]:
     if unknown := [name for name in names if name not in arguments and all(name != own for _, own, _ in given)]:
-        raise InputError(f"--fix {unknown[0]} is no argument of forward", f"It has: {', '.join(arguments)}")
+        raise InputError(f"--fix {unknown[0]} is not an argument of forward", f"It has: {', '.join(arguments)}")
     held = {at: x for at, (*own, x) in enumerate(given) if not set(own).isdisjoint(names)}
     if held and len(held) == len(given):
-        raise InputError("--fix holds every tensor, so the target would have no input")
+        raise InputError("--fix names every tensor argument, so the target would have no input")
     return held
 
 
@@ -241,7 +245,7 @@ def _images(given: Given, ends: Ends) -> list[int]:
 
 
 def _settings(value: Any, name: str) -> list[str]:
-    """All in an argument that is no tensor."""
+    """The parts of an argument that are not tensors, each as `name=value`."""
     if not any(True for _ in tensors(value)):
         return [f"{name}={value!r}"]
     items = value.items() if isinstance(value, dict) else () if isinstance(value, Tensor) else enumerate(value)
@@ -249,7 +253,10 @@ def _settings(value: Any, name: str) -> list[str]:
 
 
 def _without_spoiled(samples: list[Sample]) -> list[Sample]:
-    """Made-up values may be such that the model makes NaN of them, and a target is free to reject those."""
+    """Drop the samples whose outputs have NaN although their inputs do not.
+
+    Made-up values can cause this, and a target may reject them.
+    """
     sound = [each for each in samples if _has_nan(each.inputs) or not _has_nan(each.outputs)]
     return sound if sound and describe(sound[0].inputs) == describe(samples[0].inputs) else samples
 
@@ -259,7 +266,9 @@ def _has_nan(values: list[Tensor]) -> bool:
 
 
 def _initial_state(model: nn.Module, calls: Recording) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The tensors that calls change, and all else that the first call sets, which is also set on the model.
+    """Return the tensors that calls change, and the other attributes that the first call sets.
+
+    The latter are also set on the model.
 
     A model that makes its state on the first call starts from zeros instead. Verification shows whether that is right.
     """

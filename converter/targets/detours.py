@@ -1,4 +1,4 @@
-"""Try a target again with other ends: for a way around a refusal, and for the place where it goes wrong."""
+"""Retry a target with other `--until` or `--fix` options, to get around a refusal or to locate a mismatch."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _MOST_TRIES = 3  # of each kind
 
 
 def _with_ends(job: Job, **ends: Any) -> Job:
-    """In float32, since a trial need not wait for a calibration."""
+    """A copy of the job with these ends. int8 becomes float32, so that a trial needs no calibration."""
     order = replace(job.order, ends=replace(job.order.ends, **ends), precision=job.precision.replace("int8", "fp32"))  # type: ignore[arg-type]
     return Job(job.folder, job.recording, order)
 
@@ -71,7 +71,7 @@ def ways_around(job: Job, name: str, target: Target, obstacles: Sequence[Obstacl
     if all(obstacle.free for obstacle in obstacles) and varying(job.given_samples) and not job.order.options.static:
         fixed = Job(job.folder, job.recording, replace(job.order, options=replace(job.order.options, static=True)))
         if _works(target, fixed):
-            yield command("To fix the sizes at the first call's", "--static")
+            yield command("To export for the sizes of the first input only", "--static")
             return
     numbers = [
         own
@@ -89,11 +89,11 @@ def ways_around(job: Job, name: str, target: Target, obstacles: Sequence[Obstacl
             yield command(f"To end at the output of {until}, and do the rest in the app", until=until)
             break
     if name != "onnx" and _works(named("onnx"), job):
-        yield command("ONNX takes all of it", to="onnx")
+        yield command("ONNX supports the whole model", to="onnx")
 
 
 def first_module_apart(job: Job, name: str, target: Target) -> str | None:
-    """By bisection over the modules, each time with a target that ends at one."""
+    """The first module whose output differs in the target, found by bisection with `--until`."""
 
     def differs(until: str) -> bool:
         job.order.progress(f"{name} differs: trying it up to {until}")

@@ -21,7 +21,10 @@ _LIST = rf"[(\[]?\s*({_NUMBER}(?:\s*,\s*{_NUMBER})*)\s*[)\]]?"
 
 
 def parsed_image(text: str) -> Image:
-    """`MEAN/STD`, or `mean=MEAN,std=STD`. They are for pixels from 0 to 1, or for bytes if any of them is above 1."""
+    """Parse `MEAN/STD` or `mean=MEAN,std=STD`.
+
+    The numbers are for pixels from 0 to 1, or from 0 to 255 if any number is above 1.
+    """
     spec = text.strip().lower()
     if spec == "bytes":
         return Image([0.0], [1.0])
@@ -35,7 +38,7 @@ def parsed_image(text: str) -> Image:
         raise InputError(
             f"--image {text} is not a mean and a deviation other than zero",
             "Write 0.5/0.5, or one number for each channel: 0.485,0.456,0.406/0.229,0.224,0.225.",
-            f"These have names: {', '.join(_KNOWN_IMAGES)}, and bytes for a model that takes 0 to 255.",
+            f"Or name a preset: {', '.join(_KNOWN_IMAGES)}, or bytes for a model that takes 0 to 255.",
         )
     unit, count = 1 if max(map(abs, mean + deviation)) > 1 else 255, max(len(mean), len(deviation))
     return Image(*([number * unit for number in each] * (count // len(each)) for each in (mean, deviation)))
@@ -87,5 +90,7 @@ def require_one_call(until: str, finished: Sequence[str]) -> None:
         near = [path for path in near if path != parent and path.count(".") <= parent.count(".") + bool(parent)] or near
         raise InputError(
             f"the model calls no module {until}",
-            f"It calls: {listed(near, 12)}" if near else "It calls none, as with --flat or a frozen file.",
+            f"It calls: {listed(near, 12)}"
+            if near
+            else "It calls no submodules at all, as happens with --flat or a frozen file.",
         )

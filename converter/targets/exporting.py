@@ -115,7 +115,7 @@ def _export(
             result.status, result.problems = "failed", [str(error)]
         except (OSError, MemoryError):
             raise
-        except Exception as error:  # which must not cost the user the Python result
+        except Exception as error:  # a bug in a target must not cost the user the Python result
             result.status, result.problems = "a bug in unjit", [error_line(error)[:300], place_of_bug(error)]
         if result:
             result.files = [path.replace(folder / path.name).name for path in sorted(scratch.iterdir())]
@@ -136,13 +136,14 @@ def _write(result: TargetResult, target: Target, job: Job, folder: Path, verify:
         judge(target, job, folder, result, written.further)
     if result.calibration and not result:
         result.problems.append(
-            "Give more examples, or use --precision fp16. If it sorts its results, end it before that with --until."
+            "Give more examples, or use --precision fp16. "
+            "If the model sorts its results, end the export before the sort with --until."
         )
 
 
 def explained(refused: Refusal, job: Job, name: str, target: Target) -> UnsupportedError:
     error = refusal(job, name, refused.obstacles)
-    job.order.progress(f"Looking for a way to {name}")
+    job.order.progress(f"Looking for a way to export to {name}")
     ways = list(ways_around(job, name, target, refused.obstacles))
     return UnsupportedError(
         error.message, *error.details, *ways or ["Change those ops in the model, or try another target."]
@@ -152,16 +153,16 @@ def explained(refused: Refusal, job: Job, name: str, target: Target) -> Unsuppor
 def _locate(result: TargetResult, target: Target, job: Job) -> None:
     if job.order.options.optimize == "fast":
         if job.ends.until:
-            result.problems.append("--optimize fast folds layers together, which can move that end. Leave it out.")
+            result.problems.append(
+                "--optimize fast merges layers, which can change the output of the --until module. Try without it."
+            )
         return
     result.parts_at = first_module_apart(job, result.name, target)
     if result.parts_at:
-        result.problems.append(f"The first module whose output parts from model.py is {result.parts_at}.")
+        result.problems.append(f"The first module whose output differs from model.py is {result.parts_at}.")
         result.problems += ending_before(job, result.name, target, result.parts_at)
     if not job.order.examples:
-        result.problems.append(
-            "The inputs were made up, and may be none that it is meant for. Give one with --example."
-        )
+        result.problems.append("The inputs were made up, and may not suit the model. Give a real one with --example.")
 
 
 def _compare_with_float32(result: TargetResult, facts: Calibration, target: Target, job: Job, folder: Path) -> None:
@@ -191,7 +192,7 @@ def _duties_of_ports(result: TargetResult) -> Iterator[str]:
         yield f"cut {listed(cuts, 4)}, since the rest is filler"
     if alarm := result.alarm:
         causes = listed(alarm.alarms or [], 2)
-        yield f"discard the results unless the output {alarm.name} is all zeros. It is not when {causes}"
+        yield f"discard the results unless the output {alarm.name} is all zeros. It is nonzero when {causes}"
 
 
 def _add_calling_notes(job: Job, result: TargetResult, folder: Path) -> None:
@@ -200,10 +201,10 @@ def _add_calling_notes(job: Job, result: TargetResult, folder: Path) -> None:
     if images := [result.inputs[at].name for at in job.image_inputs]:
         result.notes.append(f"it takes {listed(images)} as bytes, by height, width and channel, and scales them itself")
     if job.fixed:
-        result.notes.append(f"it holds only for {', '.join(job.fixed)}")
+        result.notes.append(f"it is valid only for {', '.join(job.fixed)}")
     if count := job.state_count:
         ports = result.inputs[-count:]
         save_arrays(folder / STATE_FILE, {name: x.numpy() for name, x in job.initial_state.items()})
         pairs = zip(result.outputs[-count:], ports, strict=True)
         loop = ", ".join(f"{new.name} as {old.name}" for new, old in pairs)
-        result.notes.append(f"the state is the caller's: start from {STATE_FILE}, then pass {loop}")
+        result.notes.append(f"the app keeps the state: start from {STATE_FILE}, then after each call pass {loop}")

@@ -1,4 +1,4 @@
-"""Find a further size at which to verify a file that has free sizes: one that it takes, and was not written from."""
+"""Find an extra input size for verifying a file with free sizes: one that the file accepts and no example has."""
 
 from __future__ import annotations
 
@@ -16,15 +16,15 @@ _STEPS = (1, 2, 3, *(2**power for power in range(2, 9)))
 
 
 def free_leaves(graph: Graph) -> list[Term]:
-    """The sizes of the inputs that follow from no others."""
+    """The free input sizes that are not derived from other sizes."""
     return [leaf for leaf in graph.readings if not leaf.from_data and leaf not in graph.guards.replaced]
 
 
 def further_sizes(graph: Graph, doubtful: Collection[Term] = ()) -> dict[Term, int]:
     """A value for each free size. As many as possible differ from all the examples.
 
-    A size is `doubtful` if nobody said that it is free. It has to bear one of the usual guesses, so that a classifier
-    whose last layer happens to take 193 to 224 pixels keeps its fixed size.
+    A size is `doubtful` if nobody declared it free. Such a size changes only if one of the usual guesses meets the
+    guards, so that a classifier whose last layer happens to take 193 to 224 pixels keeps its fixed size.
     """
     leaves, conditions = free_leaves(graph), [each.condition for each in summarised(graph.guards.listed())]
 

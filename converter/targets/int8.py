@@ -23,8 +23,8 @@ from unjit.passes.small.graph import Graph, Node
 TOLERANCE = 0.1  # for `--precision int8`, on examples that it was not calibrated on
 _LEAST_TOLERANCE, _MOST_TOLERANCE = 0.02, 0.5  # for a quantized source
 _NOISES = 2  # Two runs that round independently are 1.4 times as far apart as either is from one that does not round.
-_TELLING = 0.3  # a tolerance from which a verdict says little
-_EVERY = 4  # so many examples have one that is kept out
+_TELLING = 0.3  # above this tolerance, a verdict says little
+_EVERY = 4  # one example in this many is held out of calibration
 
 
 def _sizes(expected: Tensor) -> Tensor:
@@ -32,9 +32,10 @@ def _sizes(expected: Tensor) -> Tensor:
 
 
 def distance_of(got: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """One output's error over several calls, as a root mean square, and as a share of that of its values.
+    """One output's root-mean-square error over several calls, relative to the root mean square of its values.
 
-    Each element counts against the magnitude of its channel. For places and truths, it is the share that differ.
+    Each element is scaled by the magnitude of its channel. For indices and booleans, the result is the fraction of
+    elements that differ.
     """
     if any(
         ours.shape != theirs.shape or ours.dtype != theirs.dtype for ours, theirs in zip(got, expected, strict=True)
@@ -65,13 +66,13 @@ class Integers(NamedTuple):
     def describe(self, written: Written) -> None:
         if self.tolerance:
             written.rtol, written.measure, written.calibration = self.tolerance, "rms", self.calibration
-            written.further = None if self.calibration else written.further  # whose values are made up
+            written.further = None if self.calibration else written.further  # its values are made up
         if self.tolerance and self.tolerance > _TELLING:
-            written.notes.append("the source's own rounding changes its results so much that this proves little")
+            written.notes.append("the source's own rounding changes its results so much that this check proves little")
 
 
 def in_integers(job: Job, graph: Graph, samples: Sequence[Sample], style: Style | None) -> Integers:
-    """Without a style, the runtime has no integer kernels that unjit writes."""
+    """Find the graph's integer layers and tolerance. `style` is None if unjit writes no int8 for the runtime."""
     if graph.weights8:
         steps = 255 if job.order.source.kind == "ONNX" else 127
         noise = rounding_noise(graph, [sample.inputs for sample in samples[:4]], _distance, steps)
@@ -84,7 +85,7 @@ def in_integers(job: Job, graph: Graph, samples: Sequence[Sample], style: Style 
         )
     own = [sample for sample in job.real_samples if any(sample is other for other in samples)]
     if len(own) < 2:
-        raise InputError("int8 needs two examples that differ in nothing but their tensors")
+        raise InputError("int8 needs at least two examples that differ only in their tensors")
     job.require_examples_of_images()
     held_out = own[_EVERY - 1 :: _EVERY] or own[-1:]
     calls = [sample.inputs for sample in own if not any(sample is other for other in held_out)]
@@ -111,7 +112,7 @@ def in_integers(job: Job, graph: Graph, samples: Sequence[Sample], style: Style 
 
 
 def _name(node: Node) -> str:
-    """A layer goes by its module, and another op by what it is there."""
+    """A layer is named by its module's path, and any other op as `op in module`."""
     module, op = (node.origin.module, node.origin.op) if node.origin else ("", node.op)
     return (
         module

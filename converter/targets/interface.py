@@ -25,7 +25,7 @@ class Written:
     inputs: list[Port]
     outputs: list[Port]
     notes: list[str] = field(default_factory=list)
-    counts: Port | None = None  # these five as a `TargetResult` has them
+    counts: Port | None = None  # this field and the next six are as in `TargetResult`
     alarm: Port | None = None
     rtol: float | None = None
     measure: Literal["largest", "rms"] = "largest"
@@ -34,9 +34,9 @@ class Written:
     defaults: Defaults | None = None
     duties: list[str] = field(default_factory=list)  # beyond what the ports say
     settings: dict[str, bool] = field(default_factory=dict)  # for the script's `start`
-    conditions: list[str] = field(default_factory=list)  # these two as a `TargetResult` has them
+    conditions: list[str] = field(default_factory=list)  # this field and the next are as in `TargetResult`
     formulas: dict[str, str] = field(default_factory=dict)
-    further: Sample | None = None  # at sizes that it was not written from
+    further: Sample | None = None  # a sample at sizes that no example has
 
     @property
     def all_outputs(self) -> list[Port]:
@@ -49,7 +49,7 @@ class Written:
 
 class Ran(NamedTuple):
     outputs: list[list[Tensor]]  # of each call
-    seconds: float  # that the first call takes, once it is warm
+    seconds: float  # the time of the first call, after warming up
 
 
 class RuntimeFailure(Exception):
@@ -71,11 +71,11 @@ class Runtime(Protocol):
 class Target:
     write: Callable[[Job, Path], Written]  # into an empty folder; raises a `Refusal` for what it lacks
     runtime: Runtime
-    lines: Lines | None = None  # of C++
+    lines: Lines | None = None  # the C++ example that calls the model
     walk: Callable[[Job], object] | None = None  # raises what `write` would refuse, and is faster
     # If the script sets options: the runtime without them, and what an app must do where that gives other results.
     with_defaults: tuple[Runtime, str] | None = None
-    # If it can draw random numbers: copies its files into an empty folder, with those of `FixedNoise` in their place.
+    # For a format with random ops: copies the files into an empty folder, with `FixedNoise`'s numbers for the draws.
     with_fixed_noise: Callable[[Path, Path], None] | None = None
     showing: Callable[[Path], Loaded] | None = None  # opens the folder's files so that a call shows its inner values
 

@@ -32,7 +32,7 @@ Shapes: TypeAlias = tuple[tuple[int, ...], ...]  # of the inputs
 
 class Lowering(NamedTuple):
     graph: Graph
-    samples: list[Sample]  # those at the sizes that it was made from
+    samples: list[Sample]  # the samples at the sizes that the graph was made from
 
 
 class Job(Calls):
@@ -63,7 +63,7 @@ class Job(Calls):
 
     @cached_property
     def given_samples(self) -> list[Sample]:
-        """Those at the user's own sizes."""
+        """The samples at the sizes that the user gave."""
         count = len(self.input_names) - self.state_count
         given = set(map(shapes_of, self._inputs_in(self.order.calls)))
         given = set() if self.order.options.static else given
@@ -72,7 +72,7 @@ class Job(Calls):
 
     @cached_property
     def real_samples(self) -> list[Sample]:
-        """Those whose values are the user's own, each once."""
+        """The samples whose values the user gave, without duplicates."""
         count = len(self.input_names) - self.state_count
         wanted = set(map(_fingerprint, self._inputs_in(self.order.examples)))
         found = {_fingerprint(sample.inputs[:count]): sample for sample in reversed(self.samples)}
@@ -80,14 +80,14 @@ class Job(Calls):
         return [sample for sample in self.samples if id(sample) in own]
 
     def require_examples_of_images(self) -> None:
-        """Examples that are scaled otherwise than --image says would calibrate for pictures of one colour."""
+        """Reject examples that are not scaled as `--image` says. They would calibrate for almost flat pictures."""
         for at in self.image_inputs:
             counts = sum(each.inputs[at].flatten().bincount(minlength=256) for each in self.real_samples)
             assert isinstance(counts, Tensor)
             if counts[[0, 255]].sum() > 0.98 * counts.sum() or counts.count_nonzero() < 4:
                 raise InputError(
-                    f"as bytes, the examples of {self.argument_names[at]} are nearly all of one or two values",
-                    "Give them as the model takes them, with the mean and the deviation of --image applied.",
+                    f"converted to bytes, the pixels of {self.argument_names[at]} are nearly all of one or two values",
+                    "Give examples as the model takes them: normalized with the mean and the deviation of --image.",
                 )
 
     def _inputs_in(self, calls: Sequence[Call]) -> list[list[Tensor]]:
@@ -95,7 +95,7 @@ class Job(Calls):
         return list(filter(None, (self.inputs_of(call.args) for call in alike)))
 
     def declared_axes(self) -> Axes | None:
-        """Those that the source declares free."""
+        """The input axes that the source declares free, or None if that is not known."""
         if (declared := self.order.source.free_axes) is None or (
             self.order.source.port_names and not self.has_own_names
         ):
@@ -109,7 +109,7 @@ class Job(Calls):
         )
 
     def lowered(self, samples: Sequence[Sample], free: Axes, *, with_blocks: bool = False) -> Lowering:
-        """From those samples that differ from the first only in the free axes. Raises a `Refusal`."""
+        """Lower the model, using the samples that differ from the first only in the free axes. Raises a `Refusal`."""
         samples = [each for each in samples if varying([samples[0], each]) <= free]
         examples = {shapes_of(each.inputs): each.inputs for each in reversed(samples)}
         key = free, tuple(dict.fromkeys(shapes_of(each.inputs) for each in samples)), with_blocks
@@ -128,12 +128,12 @@ class Job(Calls):
         return Lowering(self._lowerings[key], samples)
 
     def _require_whole_state(self, graph: Graph) -> None:
-        """A target that ends early never gets to the code behind its end, which may be what moves the state on."""
+        """Reject an `--until` that cuts off the code which updates a state that the target uses."""
         for at, path in enumerate(self.state, -self.state_count):
             is_only_passed_on = graph.outputs[at] is graph.inputs[at] and graph.uses()[graph.inputs[at]] == 1
             if not is_only_passed_on and self.changes_behind_the_end(at):
                 raise UnsupportedError(
-                    f"self.{path} is needed before the end of {self.ends.until}, and changes after it",
+                    f"self.{path} is used before {self.ends.until} ends, but is updated only after that",
                     "Give --until a module that ends after that change.",
                 )
 

@@ -1,4 +1,4 @@
-"""Run a target's files in its runtime, and hold what they give against the recorded results."""
+"""Run a target's files in its runtime, and compare the outputs with the recorded results."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from unjit.converter.verify.verifier import is_faint
 from unjit.converter.wording import listed
 from unjit.passes.lower.mode import Mode
 
-_MOST_ROUNDING = 1e-3  # of a channel's magnitude, that the source's own rounding may account for
+_MOST_ROUNDING = 1e-3  # the largest relative error that the source's own rounding may explain
 _MOST_UNSETTLED = 0.5
 DEFAULTS_TOLERANCE = 2e-2  # for a runtime's defaults, which trade digits for speed
 
@@ -45,7 +45,7 @@ def judge(target: Target, job: Calls, folder: Path, result: TargetResult, furthe
         with tempfile.TemporaryDirectory() as place:
             target.with_fixed_noise(folder, Path(place))
             ran = ran._replace(outputs=target.runtime.run(Path(place), calls).outputs)
-        result.notes.append("it draws random numbers, so it was compared with model.py on the same fixed ones")
+        result.notes.append("it draws random numbers, so it and model.py were compared with the same fixed draws")
     tolerance = Tolerance(result.rtol or (RTOL["float16"] if result.precision == "fp16" else None))
     comparison = _compared(job, samples, ran.outputs, tolerance, result)
     is_near = comparison.differences and result.measure == "largest" and 0 < comparison.error < DEFAULTS_TOLERANCE
@@ -53,7 +53,8 @@ def judge(target: Target, job: Calls, folder: Path, result: TargetResult, furthe
         steered = _layer_by_layer(job, samples, target.showing(folder), tolerance)
         if not steered.differences:
             result.notes.append(
-                f"that error is layer by layer: the model amplifies last bits, to {comparison.error:.1e} at its end"
+                "the error was measured layer by layer, since the model amplifies rounding differences: "
+                f"end to end it is {comparison.error:.1e}"
             )
             comparison = steered
     result.status = "failed" if comparison.differences else "verified"
@@ -61,7 +62,7 @@ def judge(target: Target, job: Calls, folder: Path, result: TargetResult, furthe
     result.tolerance = comparison.bound if comparison.error else tolerance.rtol or RTOL["float32"]
     result.checked, result.milliseconds = list(map(_sizes, samples)), ran.seconds * 1e3
     if faint := [name for name, *values in zip(job.output_names, *expected, strict=True) if all(map(is_faint, values))]:
-        result.notes.append(f"nearly zero in every call, which proves little: {listed(faint)}")
+        result.notes.append(f"these outputs are nearly zero in every call, so agreement proves little: {listed(faint)}")
     if result and target.with_defaults:
         runtime, duty = target.with_defaults
         loose = max(DEFAULTS_TOLERANCE, result.rtol or 0)
@@ -83,21 +84,23 @@ def _compared(
         return _on_average(job, got, expected, tolerance.rtol)
     settled = _without_ties(job, samples, got) if comparison.differences else None
     if settled and not (again := compare(job, settled[0], expected, tolerance)).differences:
-        result.notes.append(f"{settled[1]:.1%} of the results hang on the order of near ties, and were not compared")
+        result.notes.append(
+            f"{settled[1]:.1%} of the results depend on how near ties are sorted, and were not compared"
+        )
         return again
     if comparison.differences and 0 < comparison.error < _MOST_ROUNDING:
         wide = _in_float64(job, samples, got)
         if wide is not None and not wide.differences:
             result.notes.append(
-                f"that error is against model.py in float64: the source's own rounding is larger, "
-                f"and puts it {comparison.error:.1e} away"
+                "the error was measured against model.py run in float64: against the source, whose own rounding "
+                f"is larger, it is {comparison.error:.1e}"
             )
             return wide
     return comparison
 
 
 def _layer_by_layer(job: Calls, samples: Sequence[Sample], file: Loaded, tolerance: Tolerance) -> Comparison:
-    """Against model.py, which goes on from the file's own values wherever it has nearly those."""
+    """Compare with model.py, which continues from the file's intermediate values wherever its own are close."""
     got, expected = [], []
     for sample in samples:
         got.append(list(tensors(file.model(*sample.inputs))))
@@ -119,10 +122,13 @@ def _on_average(job: Calls, got: Sequence[Results], expected: Sequence[Results],
 
 
 def _without_ties(job: Calls, samples: Sequence[Sample], got: Sequence[Results]) -> tuple[list[Results], float] | None:
-    """With the expected value wherever the order of nearly equal scores decides, and the share of such places."""
+    """Replace the results that depend on the order of near ties by the expected values.
+
+    Also returns the fraction that was replaced.
+    """
     try:
         masks = [unsettled(job, sample) for sample in samples]
-    except Exception:  # model.py is its owner's to edit
+    except Exception:  # the user may have edited model.py
         return None
     share = sum(int(mask.sum()) for own in masks for mask in own) / max(
         sum(mask.numel() for own in masks for mask in own), 1
@@ -151,8 +157,8 @@ def check_again(
         progress(f"Running {result.name}")
         try:
             job = jobs[repr(result.ends)] = jobs.get(repr(result.ends)) or Calls(folder, recording, result.ends)
-        except Exception as error:  # model.py is its owner's to edit
-            result.problems = [f"its calls cannot be made: {error_line(error)}"]
+        except Exception as error:  # the user may have edited model.py
+            result.problems = [f"cannot prepare the recorded calls with model.py: {error_line(error)}"]
             continue
         try:
             target = named(result.name)
@@ -165,7 +171,7 @@ def check_again(
                 # The folder's script is run as it is, and need not know the option for the runtime's defaults.
                 judge(replace(target, with_defaults=None), job, folder.absolute(), result)
             else:
-                result.problems = ["it takes other sizes or dtypes than the calls have"]
+                result.problems = ["the target takes other sizes or dtypes than the given calls have"]
         except NotInstalledError as error:
             result.status, result.problems = "not installed", [error.message, *error.details]
         except RuntimeFailure as error:
@@ -192,7 +198,7 @@ def compare(job: Calls, got: Sequence[Results], expected: Sequence[Results], tol
 
 
 class _Widening(Mode):
-    """Computes in float64 a model that takes float32, and may insist on it. Views and writes stay as they are."""
+    """Runs a float32 model in float64, even if the model checks its dtypes. Views and writes stay as they are."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not (op.is_view or op._schema.is_mutable):
@@ -203,10 +209,13 @@ class _Widening(Mode):
 
 
 def _in_float64(job: Calls, samples: Sequence[Sample], got: Sequence[Results]) -> Comparison | None:
-    """Where a deep model is sensitive to its input, the recorded results can be further off than a target's."""
+    """Compare with model.py run in float64.
+
+    In a deep, sensitive model, the recorded float32 results can be less accurate than the target's.
+    """
     calls = [[x.clone() for x in sample.inputs] for sample in samples]
     try:
-        with torch.inference_mode(), _Widening():  # in which a convolution arrives before it has checked its dtypes
+        with torch.inference_mode(), _Widening():  # so that a convolution is seen before it checks its dtypes
             wide = list(map(job.computed, calls))
     except RuntimeError:  # an op has no such kernel, or writes into float32
         return None

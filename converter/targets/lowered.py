@@ -1,4 +1,4 @@
-"""A job's model as a graph that is right in one edge runtime, with ports that say which values it takes."""
+"""A job's model as a graph fitted to one edge runtime, with ports that say which input values are valid."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ class Lowered:
         self.input_names, self.output_names = names[: len(graph.inputs)], names[len(graph.inputs) :]
 
     def written(self, inputs: Sequence[Form], outputs: Sequence[Form]) -> Written:
-        """Call it when the files are complete, since a writer may assume more of the sizes."""
+        """Describe the ports. Call this once the files are complete, since a writer may add conditions on the sizes."""
         graph, ports = self.graph, Ports(self.graph)
         given, results = (
             [ports.held_as(ports.of(name, node), node, *form) for name, node, form in zip(*side, strict=True)]
@@ -88,7 +88,10 @@ class Lowered:
     def in_float16(
         self, where: str, is_half: Callable[[Node], bool], instead: Mapping[Node, Node] | None = None, *, sums: bool
     ) -> Defaults:
-        """How far the results are from the recorded ones if these nodes are in float16, and perhaps their sums."""
+        """Simulate float16 for the `is_half` nodes, and compare with the recorded results.
+
+        With `sums`, accumulation is in float16 too.
+        """
         got = [float16.simulated(self.graph, inputs, is_half, instead, sums=sums) for inputs in self.examples]
         expected = [sample.outputs for sample in self._samples]
         comparison = compare(self._job, list(map(self._results_among, got)), expected, Tolerance(DEFAULTS_TOLERANCE))

@@ -15,13 +15,13 @@ from unjit.converter.values import Call
 @dataclass(frozen=True)
 class Order:
     source: Source
-    calls: Sequence[Call]  # those that the user gave, or that the source records
+    calls: Sequence[Call]  # the calls that the user gave, or that the source records
     options: Options
     precision: Precision = "fp32"
     opset: int | None = None
     ends: Ends = field(default_factory=Ends)
     examples: Sequence[Call] = ()  # those of the calls whose values are the user's own
-    command: Sequence[str] = ()  # that asks for all this, less its --to and --until. Empty if it has no such form.
+    command: Sequence[str] = ()  # the command line, without --to and --until; empty if there is none
     progress: Progress = silent
     from_python: bool = False  # model.py itself is the source, and has no IR
-    as_pnnx: bool = False  # which names the ports in0, out0 and so on, and frees only sizes that the calls differ in
+    as_pnnx: bool = False  # name the ports in0, out0 and so on, and free only sizes that differ between calls

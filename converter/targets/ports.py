@@ -1,4 +1,4 @@
-"""Describe a graph's inputs and outputs, and the conditions on its free sizes. Nothing may be assumed afterwards."""
+"""Describe a graph's inputs and outputs, and the conditions on its free sizes. Add no guards after this."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Ports:
     def __init__(self, graph: Graph) -> None:
         self._guards, self.wording = graph.guards, Wording()
         self._leaves = {(node.inputs[0], node["axis"]): leaf for leaf, node in graph.readings.items() if leaf.args[0]}
-        # A guard on the values in a tensor has no words.
+        # A guard on the values in a tensor cannot be written as a condition.
         self.guards = summarised([each for each in graph.guards.listed() if not each.condition.from_data])
         self.guards.sort(key=lambda guard: not guard.is_choice)
         # Each input's size that follows from others: the node that reads it, what it has to be, and that in words.

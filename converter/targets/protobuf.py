@@ -22,7 +22,7 @@ def message(*fields: tuple[int, Any]) -> bytes:
 
 
 def heading(number: int, length: int) -> bytes:
-    """Of a field that has so many bytes, which are to follow."""
+    """The tag and length that precede a field of `length` bytes."""
     return _varint(number << 3 | 2) + _varint(length)
 
 

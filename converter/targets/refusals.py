@@ -42,7 +42,7 @@ def refusal(job: Job, target: str, obstacles: Sequence[Obstacle]) -> Unsupported
         more = len({each.origin.module for each in others} - {first.origin.module})
         axes = job.axes_named([leaf.args[0] for leaf in first.free])
         reasons = [*[case] * bool(case), *[f"{job.words_for(axes)} would have to be fixed"] * bool(axes)]
-        reasons = reasons or ["unjit has no form of it for this target"]
+        reasons = reasons or ["unjit cannot express it in this target"]
         place = op if op.startswith("input ") else f"{op} in {_place(first.origin, steps)}"
         lines.append(place + f" and {more} more" * bool(more) + f": {'; '.join(reasons)}")
     if any(line.endswith("would have to be fixed") for line in lines):
@@ -51,7 +51,10 @@ def refusal(job: Job, target: str, obstacles: Sequence[Obstacle]) -> Unsupported
 
 
 def modules_before(job: Job, obstacles: Sequence[Obstacle]) -> list[str]:
-    """Those with weights that end before the first obstacle, from the last one back."""
+    """Candidates for `--until`: the modules that finish before the first obstacle, latest first.
+
+    The list starts at the last such module that has weights.
+    """
     watcher = _Watcher(job)
     steps, once = watcher.steps(), set(job.modules_called_once())
     places = [_step_of(obstacle.origin, steps) for obstacle in obstacles]
@@ -75,7 +78,7 @@ def _step_of(origin: Origin, steps: Sequence[_Step]) -> _Step | None:
     before = _step_of(origin.after, steps) if origin.after and origin.after.op != "forward" else None
     later = steps[next((at for at, step in enumerate(steps) if step is before), 0) :]
     inside = [step for step in later if step.module == origin.module] or later
-    if origin.op in _STATEMENTS.values():  # whose condition may have had the last op
+    if origin.op in _STATEMENTS.values():  # the last op may belong to the statement's condition
         alike = [steps[at] for at in own if before and steps[at].line == before.line]
         inside = [*alike, *(step for step in inside if step.op == origin.op), *inside]
     elif "::" in origin.op and not origin.op.startswith("prim::"):

@@ -1,4 +1,4 @@
-"""What becomes of a `--to`. `--json` and report.json hold these, field by field."""
+"""The result of a `--to`. `--json` and report.json hold these classes, field by field."""
 
 from __future__ import annotations
 
@@ -18,16 +18,16 @@ class Port:
     dtype: str
     example: list[int] | None = None  # the shape that it was converted at, if a size is free
     batch_axis: int | None = None  # an axis of size 1 that the runtime's tensor lacks
-    runtime_shape: list[int | str] | None = None  # these two are given where the runtime's tensor is of another kind
+    runtime_shape: list[int | str] | None = None  # this and the next are set if the runtime's tensor differs
     runtime_dtype: str | None = None
     runtime_axes: list[int] | None = None  # the order in which that tensor has the axes, if it is another
     # An input's values, where the target does not take all that its dtype holds.
     range: list[int] | None = None  # the least and the greatest integer
     values: str | None = None  # "finite", "finite or -inf" or "free of NaN"
     # Only for an output whose size depends on values. `shape` is then the most that it can have. Each pair is such an
-    # axis, and the place in the output `counts` that says how many along it are results.
+    # axis, and the index in the output `counts` that holds the real length of that axis.
     counted: list[list[int]] | None = None
-    # Only for the output that is no result: what each of its numbers means, if it is not 0.
+    # Only for the alarm output: what each of its elements means when it is not 0.
     alarms: list[str] | None = None
 
 
@@ -37,7 +37,7 @@ class Defaults:
 
     how: str
     agrees: bool
-    error: float  # these two are shares of a channel's magnitude
+    error: float  # this and the next are fractions of a channel's magnitude
     tolerance: float
 
     def __bool__(self) -> bool:
@@ -72,10 +72,10 @@ class Ends:
 
 @dataclass
 class Calibration:
-    """How `--precision int8` came to a target, and what that gained."""
+    """How a `--precision int8` target was calibrated, and what it gained."""
 
-    examples: int  # that it was calibrated on
-    held_out: list[int]  # the others, on which it is judged, by their places among the recorded calls
+    examples: int  # the number of examples used for calibration
+    held_out: list[int]  # the examples used for verification, as indices into the recorded calls
     floats: list[str]  # the layers that stay float, since they would spoil the result
     costs: dict[str, float]  # the int8 layers that cause the most error, with an estimate of what each does alone
     bytes: int | None = None
@@ -95,25 +95,25 @@ class TargetResult:
     inputs: list[Port] = field(default_factory=list)
     outputs: list[Port] = field(default_factory=list)
     checked: list[str] = field(default_factory=list)  # the calls, by their sizes
-    error: float | None = None  # the nearest to its bound, as a share of its channel's magnitude
+    error: float | None = None  # the worst error relative to its bound, as a fraction of its channel's magnitude
     tolerance: float | None = None  # that bound, in the same measure
     milliseconds: float | None = None
     source_milliseconds: float | None = None
     nnapi: Nnapi | None = None
     notes: list[str] = field(default_factory=list)
-    defaults: Defaults | None = None  # where those differ from how it was verified
+    defaults: Defaults | None = None  # the check with the runtime's default options, if they differ
     counts: Port | None = None  # these two are further outputs, behind `outputs`
     alarm: Port | None = None
-    rtol: float | None = None  # that it is held to, where the dtype's own does not apply
-    measure: Literal["largest", "rms"] = "largest"  # of the errors. Integer layers go by their root mean square.
+    rtol: float | None = None  # the tolerance, if it is not the default for the dtype
+    measure: Literal["largest", "rms"] = "largest"  # how errors are measured; "rms" is for integer layers
     calibration: Calibration | None = None
     ends: Ends = field(default_factory=Ends)
     parts_at: str | None = None  # the first module whose output differs from model.py's, if it failed
     duties: list[str] = field(default_factory=list)  # what an app must do, and the script does
     conditions: list[str] = field(default_factory=list)  # on the free sizes, in Python's syntax
-    formulas: dict[str, str] = field(default_factory=dict)  # for the names in those and in shapes that no input has
+    formulas: dict[str, str] = field(default_factory=dict)  # defines the other names in `conditions` and in shapes
 
-    edition: str = ""  # tells the edited model.py and weights that it was exported from; empty for the converted ones
+    edition: str = ""  # identifies the edited model.py and weights that were exported; empty if unedited
 
     @classmethod
     def from_json(cls, row: dict[str, Any]) -> TargetResult:

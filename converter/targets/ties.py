@@ -11,7 +11,7 @@ from torch import Tensor
 from unjit.converter.targets.calls import Calls, Sample
 from unjit.passes.lower.mode import Mode
 
-_NEAR = 1e-5  # of their size, within which two scores may come out in either order
+_NEAR = 1e-5  # scores within this relative distance may be sorted in either order
 _MOST_TURNS = 8
 
 

@@ -24,7 +24,7 @@ _DEEPEST = 40  # expansions within expansions; any more go round in a circle
 
 
 class SizeInFloats(Limit):
-    """It takes float64, and no expansion of the op would need less."""
+    """A size that needs float64 to compute. No expansion of the op would avoid that."""
 
     def __init__(self, size: Symbolic) -> None:
         super().__init__("a size that is computed in floats", size)
@@ -41,7 +41,7 @@ class Writer(Generic[T]):
 
     takes_empty: ClassVar[bool] = False
     takes_float64: ClassVar[bool] = False
-    largest_size: ClassVar[int | None] = None  # that it can compute with, if that is less than a tensor may have
+    largest_size: ClassVar[int | None] = None  # the largest size that the runtime can compute with, if limited
 
     def __init__(self, table: Mapping[str, Callable[[Any, Node], T | Node]], graph: Graph) -> None:
         self._table, self.graph = table, graph
@@ -50,7 +50,7 @@ class Writer(Generic[T]):
         self._depth = 0
         self.weights, self.uses = Weights(), graph.uses()
         self.instead: dict[Node, Node] = {}  # for each node that was written as another
-        self.current: Node | None = None  # of the graph's own nodes
+        self.current: Node | None = None  # the graph's own node that is being written, not an expansion
         self.scope: tuple[int, ...] = ()  # of the node that is being written
 
     def write(self) -> list[T]:
@@ -72,7 +72,7 @@ class Writer(Generic[T]):
         return [self[node] for node in self.graph.outputs]
 
     def each(self, nodes: Sequence[Node], finish: Callable[[Node], U]) -> list[U]:
-        """For what is still to be done to the outputs. Raises a `Refusal`."""
+        """Apply `finish` to each of these outputs. A `Limit` becomes a `Refusal`."""
         results = []
         for node in nodes:
             try:
@@ -119,7 +119,7 @@ class Writer(Generic[T]):
             return self[make.reshape(make.cast(self.number(node["value"]), node.dtype), ())]
         try:
             if node.op not in self._table:
-                raise Limit(f"it has no {node.op}")
+                raise Limit(f"the runtime has no {node.op}")
             result = self._table[node.op](self, node)
         except Limit as limit:
             if node.op not in EXPANSIONS or self._depth > _DEEPEST or isinstance(limit, SizeInFloats):
@@ -153,7 +153,7 @@ class Cut(NamedTuple):
 
 
 def cuts_of(node: Node) -> Iterator[Cut]:
-    """The axes that a slice cuts. Where that makes a bound a constant, it counts from the end, or is `OPEN_END`."""
+    """The axes that a slice cuts. A free bound becomes a constant where possible: negative, or `OPEN_END`."""
     for axis, (span, size) in enumerate(zip(node["spans"], node.inputs[0].shape, strict=True)):
         if span.length != size:
             start, stop = span.start, span.start + span.length * span.step

@@ -20,7 +20,10 @@ from unjit.converter.verify.verifier import Verifier
 def without_faulty_pass(
     verifier: Verifier, failed: Build, examples: Sequence[Example], scratch: Path
 ) -> tuple[Build, Verdict] | None:
-    """A conversion that agrees and gives up as little as it can, or None if the passes are not to blame."""
+    """Find a conversion that agrees with the source and skips as few passes as possible.
+
+    Returns None if the passes are not to blame.
+    """
     asked, suspects = failed.options, tuple(failed.outcome.passes)
     bare = replace(asked, optimize="none", flat=False, static=False, skip=suspects)  # some passes run at every level
     fallback = sound_build(verifier, bare, examples, scratch) if suspects else None
@@ -45,14 +48,14 @@ def sound_build(
 
 
 def explain_failure(verifier: Verifier, verdict: Verdict, folder: Path, twin: Path | None) -> None:
-    """Add to the verdict where the models part. `twin` is a conversion that agrees, if there is one."""
+    """Add to the verdict where the models first differ. `twin` is a conversion that agrees, if there is one."""
     if verdict.differences[0].startswith(LOAD_FAILURE):
         return
     source, recording = verifier.source, verifier.recording()
     if twin:
         verdict.fault = locate_by_twin(folder, twin, recording, verifier.tolerance)
     elif not verifier.source_repeats_itself():
-        verdict.warnings.append("the source differs from itself too: it may return memory that it never wrote")
+        verdict.warnings.append("two runs of the source differ from each other too: it may return uninitialized memory")
     else:
         verdict.fault = locate_by_parts(folder, source.load(source.executors[0]), recording, verifier.tolerance)
     if verifier.tolerance is None and not judge_folder(folder, recording, Tolerance()).differences:

@@ -72,7 +72,7 @@ def _shown(source: Path, stage: str) -> Loaded:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("source", nargs="?", type=Path, help="the file that it was converted from")
+    parser.add_argument("source", nargs="?", type=Path, help="the file that model.py was converted from")
     parser.add_argument("--rtol", type=float, help="relative tolerance (default: by dtype)")
     parser.add_argument("--atol", type=float, help="absolute tolerance (default: by the magnitude of each channel)")
     args = parser.parse_args(argv)

@@ -16,9 +16,9 @@ from unjit.converter.values import (
 )
 
 RTOL = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
-SENTINEL = 1e9  # masks are filled with numbers from here up, which say nothing about an output's scale
+SENTINEL = 1e9  # values this large are mask fills, and say nothing about an output's scale
 CANCELLATION = 1e-6  # the share of a tensor's magnitude that float32 leaves behind where large values cancel
-SATURATION = 3e-7  # by which kernels for sigmoid and its kin are off, however small their result
+SATURATION = 3e-7  # the absolute error of sigmoid and similar kernels, however small their result
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,10 @@ class Comparison:
 
     tolerance: Tolerance | None = None
     differences: list[str] = field(default_factory=list)
-    # Of the element that is nearest to its bound, or furthest beyond it. Both are shares of its channel's magnitude.
+    # Both are for the worst element relative to its bound, as fractions of the magnitude of that element's channel.
     error: float = 0.0
     bound: float = 0.0
-    drift: float = 0.0  # the error of a steered model when it is left to itself
+    drift: float = 0.0  # the end-to-end error of a model that was compared with `Steering`
 
     def compare(self, got: Any, expected: Any, where: str) -> Comparison:
         if kind_of(got) != kind_of(expected):
@@ -120,9 +120,10 @@ class Comparison:
 
 
 def magnitudes(expected: Tensor, rtol: float) -> Tensor:
-    """For each element, the size against which its error counts: that of the smallest channel that it lies in.
+    """For each element, the scale of its error: the magnitude of the smallest channel that contains it.
 
-    Any axis may be the one that parts scores from pixels, so a channel is a slice along any of them.
+    Any axis may separate values of different scales, such as scores and pixels, so a slice along any axis counts as a
+    channel.
     """
     sizes = expected.abs().nan_to_num(0, 0)
     usual = sizes.masked_fill(sizes >= SENTINEL, 0)
@@ -142,7 +143,7 @@ def _noise(whole: float, rtol: float, *, is_signed: bool) -> float:
     """The difference that is allowed in every channel of a tensor of this magnitude."""
     if is_signed:
         return max(whole * CANCELLATION, min(SATURATION, whole / 1000))
-    # It may hold probabilities. Near zero, each is off by the same share as its logit is off in all.
+    # The tensor may hold probabilities. Near zero, a probability's relative error equals its logit's absolute error.
     return max(whole * CANCELLATION, SATURATION, min(rtol / 100, whole / 10))
 
 

@@ -1,4 +1,4 @@
-"""Find an input that a model takes, where nobody gave one. Its layers suggest some, and the source itself is asked."""
+"""Find an input for a model when the user gave none. The layers suggest candidates, which are tried on the source."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ from unjit.converter.verify.observing import Subject
 from unjit.passes.ir import Program
 
 _MOST_TRIES, _MOST_SECONDS, _MOST_ELEMENTS = 600, 30, 2**24
-_MOST_POOR = 4  # calls that give nothing or NaN, after which one of them has to do
+_MOST_POOR = 4  # after this many calls with empty or NaN results, the search settles for one of them
 
 
 def with_assumed(
     source: Source, program: Program, given: list[Example], command: Sequence[str] | None
 ) -> list[Example]:
-    """Add the calls that the file records, or else one for the main method that it is found to take.
+    """Add the calls that the file records, or else a guessed call that the main method accepts.
 
     `command` is for the error that asks for an input. Without it, none is needed, and the source is not run.
     """
@@ -49,7 +49,7 @@ def with_assumed(
 
 
 def likeliest(source: Source, program: Program) -> Sequence[Any]:
-    """Arguments for the main method, which nothing has tried."""
+    """The most likely arguments for the main method. They are not tried on the source."""
     return next(_guesses(source, program, next(iter(source.methods.values()))), ())
 
 
@@ -67,7 +67,10 @@ def _example(signature: Signature, args: Sequence[Any]) -> Example:
 
 
 def _accepted(source: Source, candidates: Iterator[Example]) -> tuple[list[Example], list[str]]:
-    """The first that gives sound results, or else those that give any. Then why others were rejected."""
+    """Return the usable examples, and the reasons why others were rejected.
+
+    The result is the first example whose outputs are neither empty nor NaN, or else all examples that ran.
+    """
     subject, ends = Subject(source.load(source.executors[0])), time.monotonic() + _MOST_SECONDS
     poor: list[Example] = []
     rejections = []

@@ -1,4 +1,4 @@
-"""Hold a model, or the one in a folder, against recorded calls."""
+"""Compare a model, or the one in a folder, with recorded calls."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def judge(subject: Subject, recording: Recording, tolerance: Tolerance | None) -
         if got.raised is None and expected.raised is None:
             comparison.compare(got.result, expected.result, "result")
             if not comparison.differences and expected.views not in (None, got.views):
-                comparison.differences.append("the result shares memory with an input on one side only")
+                comparison.differences.append("the result shares memory with an input in only one of the two models")
         elif not (got.raised and expected.raised and got.raised.endswith(expected.raised.partition(": ")[2])):
             ours, theirs = (f"raises {seen.raised}" if seen.raised else "returns" for seen in (got, expected))
             comparison.differences.append(f"the model {ours}, where the source {theirs}")
@@ -51,7 +51,7 @@ def judge(subject: Subject, recording: Recording, tolerance: Tolerance | None) -
         for path, value in expected.state.items():
             comparison.compare(subject.attribute(path), value, f"after the call, self.{path}")
         for path in sorted(got.state.keys() - expected.state.keys()):
-            # A trace may write to a constant of its graph, which is no attribute there. Later results show that.
+            # A trace may write to a graph constant, which is not an attribute of the source. Later results check it.
             if path in expected.attributes or path not in subject.unsaved:
                 comparison.differences.append(f"the model changes self.{path}, and the source does not")
         if comparison.differences:
@@ -62,9 +62,9 @@ def judge(subject: Subject, recording: Recording, tolerance: Tolerance | None) -
 
 
 def _left_to_itself(subject: Subject, call: Call, expected: Observation, comparison: Comparison) -> None:
-    """Steering could make up for a small op that is missing, so the whole call has to stay near as well."""
+    """Repeat the call without `Steering`, which could hide a small missing op. The result must still be close."""
     free = Comparison(Tolerance(_MOST_DRIFT)).compare(
-        subject.run(call, replace(expected, inner=[])).result, expected.result, "left to itself, result"
+        subject.run(call, replace(expected, inner=[])).result, expected.result, "end to end, result"
     )
     comparison.drift = max(comparison.drift, free.error)
     if not expected.rounds or free.error == math.inf:

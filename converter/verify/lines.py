@@ -1,4 +1,4 @@
-"""Run a model.py whose statements say when they start, to know where it is and where it has been."""
+"""Run model.py with a marker before each statement, to track the current line and the lines that have run."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def _at(place: ast.stmt) -> dict[str, Any]:
 
 
 def running_functions(tree: ast.Module) -> Iterator[tuple[str, ast.FunctionDef]]:
-    """All methods but constructors, and the source's functions that those name, directly or not."""
+    """All methods except constructors, and the source's functions that they refer to, directly or indirectly."""
     free = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
     pending = [
         (f"{owner.name}.{node.name}", node)

@@ -1,4 +1,4 @@
-"""Find the first submodule at which a generated model parts from what it should compute."""
+"""Find the first submodule whose output in a generated model differs from the expected one."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ def locate_by_twin(folder: Path, twin: Path, recording: Recording, tolerance: To
 def locate_by_parts(folder: Path, source: Loaded, recording: Recording, tolerance: Tolerance | None) -> Fault | None:
     """Give each module's input to the source's module of the same path. Each error is that module's own.
 
-    Tracing changes signatures, so only modules from one tensor to one tensor can be asked.
+    Tracing changes signatures, so only modules that take one tensor and return one tensor can be compared.
     """
     parts = dict(source.model.named_modules())
     inputs: dict[str, Any] = {}
@@ -79,7 +79,7 @@ def locate_by_parts(folder: Path, source: Loaded, recording: Recording, toleranc
             with source.context(), torch.random.fork_rng(devices=[]):
                 torch.set_rng_state(seed)
                 answer = part(*args)
-        except Exception:  # it has another signature there
+        except Exception:  # the source's module has a different signature
             return _UNKNOWN
         return answer if isinstance(answer, Tensor) and isinstance(event.value, Tensor) else _UNKNOWN
 
@@ -171,7 +171,7 @@ class _Search:
         self._layers = self._layers[-_LEAD_IN:]
 
     def _own_line(self, module: nn.Module) -> int | None:
-        """Where its forward stands, if that is in model.py: the fault is in there, since its children agreed."""
+        """The line of the module's `forward` in model.py, or None. The fault is there, since its children agreed."""
         code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
         return code.co_firstlineno if code and code.co_filename == self._model.file else None
 
@@ -181,6 +181,6 @@ def _structure(value: Any) -> int | None:
 
 
 def _thinned(layers: list[LayerError]) -> list[LayerError]:
-    """The layers around the fault, then ever fewer, down to the last."""
+    """The layers around the fault, then evenly spaced later ones, ending with the last."""
     head, tail = layers[: _TABLE // 2], layers[_TABLE // 2 :]
     return head + tail[:: -max(1, math.ceil(len(tail) / (_TABLE // 2)))][::-1]

@@ -26,7 +26,7 @@ from unjit.converter.verify.comparison import (
 )
 from unjit.converter.verify.steering import FixedNoise, Steering
 
-COPIED_ELEMENTS = 4096  # state up to this size is watched by value, and beyond it by torch's count of writes
+COPIED_ELEMENTS = 4096  # state up to this size is compared by value, and larger state by `Tensor._version`
 _BOOKKEEPING = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"}  # the last two are an RNN's caches
 
 
@@ -40,10 +40,10 @@ class Observation:
     # For each tensor of the result, whether it is part of an input. None where the model's format has no views.
     views: list[bool] | None = field(default_factory=list)
     state: dict[str, Any] = field(default_factory=dict)  # the attributes that have changed since loading, by path
-    attributes: list[str] = field(default_factory=list)  # the paths of all that the model has
+    attributes: list[str] = field(default_factory=list)  # the paths of all the model's attributes
     noise: str = ""  # "seeded" if it drew from torch's generator, and "fixed" if from the tables of `FixedNoise`
-    inner: list[Tensor] = field(default_factory=list)  # values on its way, by which another model's call is steered
-    rounds: bool = False  # a flipped rounding may then move the unsteered result any distance
+    inner: list[Tensor] = field(default_factory=list)  # intermediate values, for `Steering` another model
+    rounds: bool = False  # the model rounds inside, so one flipped rounding can move the unsteered result any distance
 
 
 Recording = list[tuple[Call, Observation]]
@@ -169,7 +169,7 @@ class Session:
         return any(self.make(call).raised is None for call in candidates)
 
     def finish(self) -> Recording:
-        """The kept calls. If a rejected one left a mark on the state, they are made again without it."""
+        """Return the kept calls. If a rejected call changed the state, they are replayed on a fresh model."""
         del self._subject
         return replay(self._load(), self.recording) if self._spoiled else self.recording
 

@@ -16,9 +16,9 @@ from unjit.converter.verify.sizes import other_sizes
 
 
 def record_source(source: Source, examples: Sequence[Example], *, second_size: bool) -> Recording:
-    """Each method's examples, the last again with other values, and at another size; then the other methods.
+    """Record each method's examples, then its last example again with other values and at another size.
 
-    The methods that need no arguments come last, followed by a first call again, which shows what they did.
+    Methods that need no arguments come last. The first call is repeated after each, to show the method's effect.
     """
     try:
         return _record(source, examples, second_size)
@@ -51,7 +51,7 @@ def _record(source: Source, examples: Sequence[Example], second_size: bool) -> R
 
 
 def accepted_call(source: Source, example: Example) -> Call:
-    """The example's call in a form that the source accepts, or else the reason why there is none."""
+    """The example's call in a form that the source accepts. Raises an `InputError` if there is none."""
     return next(_make(Session(lambda: source.load(source.executors[0])), source, example))
 
 
@@ -83,7 +83,7 @@ def _rejection(source: Source, example: Example, error: Exception) -> InputError
         return InputError(f"the source runs out of memory on {example.origin}", cause, "Give a smaller input.")
     advice = ["Check the shapes and dtypes" + (", or pass real values with --example call.pt" if example.tame else ".")]
     if source.free_axes is not None or source.kind == "ONNX":
-        advice.append(f"This shows what it declares: unjit inspect {source.path}")
+        advice.append(f"To see the inputs that it declares: unjit inspect {source.path}")
     elif recorded := source.recorded_inputs.get(example.call.method):
         advice.append(f"It was traced with: {', '.join(map(str, recorded))}")
     signature = f"Its signature is {source.methods[example.call.method]}"

@@ -26,7 +26,7 @@ class Reference:
     """The contents of reference.pt."""
 
     recording: Recording
-    exact: bool  # whether the model promises the source's every bit
+    exact: bool  # whether the model must match the source bit for bit
     libraries: list[str]  # that the source needs for its custom ops
 
     def save(self, path: Path) -> None:
@@ -38,7 +38,7 @@ class Reference:
     def read(cls, path: Path) -> Reference:
         data = torch.load(path, weights_only=True)
         if data["format"] != FORMAT:
-            raise ValueError(f"it has format {data['format']}, and this check reads format {FORMAT}")
+            raise ValueError(f"reference.pt has format {data['format']}, and this check reads format {FORMAT}")
         recording = [(Call(row.pop("method"), row.pop("args")), Observation(**row)) for row in data["calls"]]
         return cls(recording, data["exact"], data["libraries"])
 

@@ -1,4 +1,4 @@
-"""Guess other sizes at which a model might run. Nothing says which axes are free, so the source is asked."""
+"""Guess other sizes at which a model might run. The free axes are unknown, so each guess is tried on the source."""
 
 from __future__ import annotations
 
@@ -17,7 +17,11 @@ Resize = Callable[[int, int], int]
 
 
 def other_parity(size: int, twin: int) -> int:
-    """Large axes shrink, which keeps the run cheap. Twins part, which exposes a swap of height and width."""
+    """A nearby size. Large axes shrink, which keeps the run cheap.
+
+    `twin` numbers the equally long axes of one input. They get different sizes, which exposes a swap of height and
+    width.
+    """
     step = 1 + 2 * twin
     return size + step if size < 32 else size - size // 8 * 2 + step
 
@@ -46,7 +50,7 @@ def other_sizes(call: Call) -> Iterator[Call]:
     for stays, resize in _GUESSES:
         axes = [(group, stays(tensor, axis)) for tensor in inputs for axis, group in enumerate(_groups(tensor))]
         fixed = {group for group, stay in axes if stay}
-        # An axis of 1 behind the first is a channel, or is there to be broadcast.
+        # An axis of size 1, other than the first, is a channel or is meant to broadcast.
         sizes = {group: resize(*group) for group, _ in axes if group not in fixed and group != (1, 1)}
         if sizes not in tried:
             tried.append(sizes)
@@ -55,7 +59,10 @@ def other_sizes(call: Call) -> Iterator[Call]:
 
 
 def with_fitting_lengths(new: Any, old: Any) -> Any:
-    """A vector of integers whose largest was the length of an axis is taken to count along that axis."""
+    """Clamp length vectors to the new sizes.
+
+    An integer vector counts as lengths if its maximum equals an old axis size.
+    """
     pairs = zip(tensors(old), tensors(new), strict=True)
     sizes = {was: now for a, b in pairs if is_ordinary(a) for was, now in zip(a.shape[1:], b.shape[1:], strict=True)}
 

@@ -1,4 +1,4 @@
-"""Two aids for a model that cannot follow its source through a whole call: fixed noise, and the source's own values."""
+"""Two aids for comparing a model that cannot match its source end to end: fixed random numbers, and steering."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from unjit.converter.values import dtype_name, is_ordinary
 from unjit.converter.verify.comparison import RTOL, Comparison, Tolerance
 
 _DRAWS = {"rand": "uniform", "rand_like": "uniform", "randn": "normal", "randn_like": "normal"}
-_SAMPLED = 32  # elements by which a tensor is told from most others
+_SAMPLED = 32  # elements that are sampled to find the nearest tensor quickly
 
 
 def _noise_like(x: Tensor, kind: str) -> Tensor:
@@ -37,9 +37,9 @@ class FixedNoise(TorchFunctionMode):
 
 
 class Steering(TorchFunctionMode):
-    """Wherever an op gives nearly one of these tensors, the model goes on with that tensor.
+    """When an op's result is close to one of the `inner` tensors, continue with that tensor instead.
 
-    So a last bit is not amplified by the layers behind it. A result that is beyond the tolerance is left as it is.
+    This stops later layers from amplifying rounding differences. A result beyond the tolerance is left as it is.
     """
 
     def __init__(self, inner: Sequence[Tensor]) -> None:
@@ -73,7 +73,7 @@ def _distances(ours: Tensor, theirs: Tensor) -> Tensor:
 
 
 def _is_near(ours: Tensor, theirs: Tensor) -> bool:
-    """Of quantized numbers, one in a hundred may have been rounded the other way."""
+    """Whether two tensors agree. One quantized integer in a hundred may be off by one."""
     distances = _distances(ours, theirs)
     if not ours.is_floating_point():
         return bool(distances.max() <= 1 and distances.sum() <= 1 + ours.numel() / 100)

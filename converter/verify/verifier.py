@@ -1,4 +1,4 @@
-"""Hold output folders against one recording of a source, and give the verdict."""
+"""Compare output folders with one recording of a source, and give the verdict."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from unjit.converter.verify.judging import judge_folder
 from unjit.converter.verify.lines import Lines
 from unjit.converter.verify.observing import Recording, replay
 
-_DIFFERENCES = 10  # that a verdict keeps
+_DIFFERENCES = 10  # the most differences that a verdict keeps
 
 
 class Verifier:
-    """The source and the generated model are never in memory together: the one is recorded, then the other runs."""
+    """The source is recorded first and the generated model runs afterwards, so the two are never in memory together."""
 
     def __init__(self, source: Source, recording: Recording, tolerance: Tolerance | None) -> None:
         self.source = source
@@ -74,7 +74,10 @@ def give_verdict(folder: Path, recording: Recording, tolerance: Tolerance | None
         verdict.methods_not_run = [name for name in unchecked if f"Model.{name}" not in lines.methods_run]
         verdict.warnings = list(_weak_outputs(recording, exact=tolerance is None))
         if comparison.drift:
-            verdict.warnings.append(f"left to itself, it ends {comparison.drift:.1e} of a channel's magnitude away")
+            verdict.warnings.append(
+                "the error was measured layer by layer: "
+                f"end to end it is {comparison.drift:.1e} of a channel's magnitude"
+            )
     return verdict
 
 
@@ -115,5 +118,5 @@ def _weakness(values: list[Tensor], exact: bool) -> str | None:
 
 
 def is_faint(value: Tensor) -> bool:
-    """Whether the noise that is allowed for probabilities is over a hundredth of these values."""
+    """Whether the values are non-negative and so small that the error allowed for probabilities exceeds 1% of them."""
     return value.is_floating_point() and bool(((value.double() >= 0) & (value.double() < 100 * SATURATION)).all())

@@ -20,7 +20,7 @@ class Purity(IntEnum):
 @dataclass
 class Variable:
     type: Type
-    name: str | None = None  # the author's
+    name: str | None = None  # the name in the original source, if known
     noun: str | None = None  # what it might be called otherwise
     is_parameter: bool = False
 

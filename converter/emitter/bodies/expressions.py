@@ -43,7 +43,7 @@ def stored(owner: ast.expr, attribute: Attribute) -> ast.expr:
 
 
 class Expressions:
-    """Those of one method. `optional` are the children that some instances of its class lack."""
+    """The expressions of one method. `optional` are the children that some instances of its class lack."""
 
     def __init__(self, method: Method, namespace: Namespace, optional: Container[Module]) -> None:
         self.method = method

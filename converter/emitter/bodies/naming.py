@@ -184,7 +184,7 @@ class _Namer:
         elif variable.name is None and variable.type == TENSOR:
             yield from ("x", "y", "z")
         if not variable.is_parameter and (bare := stem.rstrip("0123456789")) in authors and len(bare) > 3:
-            yield bare  # saving numbers a name that is assigned again
+            yield bare  # `torch.jit.save` adds a number to a name that is assigned again
         yield stem
         yield from (f"{stem.rstrip('_')}{'_' * stem[-1].isdigit()}{number}" for number in range(2, 10**6))
 

@@ -1,4 +1,4 @@
-"""The last touches to a named function: forms that say the same as others, as a person would write them."""
+"""The last touches to a named function: rewrite statements into the equivalent forms that a person would write."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def polish(body: list[ast.stmt], types: Mapping[str, Type], annotation: Callable
 
 
 class _Finish(ast.NodeTransformer):
-    """Forms that the other rules would no longer recognise."""
+    """The rewrites that run last, because the other rules would not recognise their results."""
 
     def __init__(self, types: Mapping[str, Type], annotation: Callable[[Type], ast.expr]) -> None:
         self.types = types
@@ -61,7 +61,7 @@ def _bare(*nodes: ast.expr) -> ast.expr:
 
 
 class _Expressions(ast.NodeTransformer):
-    """What is left over once values are inlined."""
+    """Simplifies the expressions that inlining leaves behind."""
 
     def visit(self, node: ast.AST) -> Any:
         match self.generic_visit(node):

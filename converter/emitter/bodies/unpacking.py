@@ -13,7 +13,7 @@ from unjit.passes.ir import Attribute, Op, Value
 def find_shape_reads(ops: list[Op]) -> dict[Op, list[Op]]:
     """The groups of sizes that are worth unpacking together, by their first op."""
     reads: defaultdict[tuple[Value | Attribute, bool, int], list[Op]] = defaultdict(list)
-    branches = 0  # one may leave the block, just because an axis is missing
+    branches = 0  # a branch may return early when an axis is missing, so no read moves above one
     for op in ops:
         branches += bool(op.blocks)
         tensor, dim = op.args.get("self"), op.args.get("dim")

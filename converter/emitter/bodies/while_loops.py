@@ -53,7 +53,7 @@ def _own_statements(body: list[ast.stmt]) -> list[tuple[list[ast.stmt], int]]:
 
 
 def _literals_set_by(statements: list[ast.stmt]) -> dict[str, ast.expr]:
-    """The variables that the last plain assignments give a number, or the value of another that stays."""
+    """The variables that the trailing assignments set to a number, or to another variable that is not changed later."""
     known: dict[str, ast.expr] = {}
     changed: set[str] = set()
     for statement in reversed(statements):

@@ -93,7 +93,7 @@ ONCE = Const.of(1)
 NOTHING = Const.of(None)
 
 _PLAINER = {"num_features": "channels", "num_channels": "channels", "normalized_shape": "dim", "embedding_dim": "dim"}
-# Settings that are no sizes, and so are equal to a size only by chance.
+# Settings that are not sizes. If one equals a size, that is chance, so they never share a parameter with a size.
 _FAMILIES = {"padding": "padding", "dilation": "padding"} | {
     name: name
     for name in ("stride", "kernel_size", "output_padding", "eps", "momentum", "p", "bias", "inplace", "depth")
@@ -101,7 +101,7 @@ _FAMILIES = {"padding": "padding", "dilation": "padding"} | {
 
 
 def _can_repeat(node: Node) -> bool:
-    """Whether evaluating it again gives new modules."""
+    """Whether evaluating the node again builds new modules, instead of sharing one that was passed in."""
     match node:
         case Parameter():
             return all(isinstance(item, Const) for item in node.column)
@@ -193,7 +193,7 @@ class Unifier:
 
 
 def _are_alike(containers: Sequence[Container]) -> bool:
-    """Whether no item that is repeated would have to be passed in as a module."""
+    """Whether the containers can share one expression: no repeated item may need a module as a parameter."""
     for run in zip(*(container.runs for container in containers), strict=True):
         items, counts = zip(*run, strict=True)
         if any(count != ONCE for count in counts) and not _can_repeat(Unifier().unify(items, "")):

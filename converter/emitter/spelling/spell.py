@@ -22,7 +22,7 @@ Express = Callable[[Arg], ast.expr]
 
 _NO_DEFAULT = inspect.Parameter.empty
 _SUBMODULES = ("linalg", "fft", "special")
-# What a trace spells out, and every function takes for granted.
+# Argument values that a trace records explicitly, and that every function assumes by default.
 _IMPLIED = {"layout": (torch.strided, None), "pin_memory": (False, None), "memory_format": (None,)}
 
 

@@ -69,7 +69,7 @@ class Weights:
         return is_plain and any(len(module.children) > _MOST_SIBLINGS for module in self.root.walk())
 
     def ties(self) -> list[ast.stmt]:
-        """For the root's `__init__`."""
+        """The statements for the root's `__init__` that tie shared parameters and containers."""
         groups = [[a for a in owners if a.role == "parameter"] for owners in self._owners.values()]
         shared: defaultdict[int, list[Attribute]] = defaultdict(list)
         for attribute in (a for module in self.root.walk() for a in module.attributes.values()):

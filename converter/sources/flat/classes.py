@@ -56,7 +56,7 @@ def _is_list_of_parameters(module: Module) -> bool:
 
 
 def _own_name(qualified: str) -> str:
-    """Without its package, since a module that has code of its own is no standard layer."""
+    """The class name without its package, so that a module with its own code is not taken for a standard layer."""
     return qualified.rpartition(".")[2]
 
 

@@ -15,7 +15,7 @@ def common_prefix(first: Path, second: Path) -> Path:
 
 
 def module_at(root: Module, path: Path) -> Module:
-    """It is made if it is not there yet."""
+    """The module at `path`. Missing modules along the path are created."""
     for name in path:
         root = root.children.setdefault(name, Module(name, "", root))
     return root

@@ -70,7 +70,7 @@ class Builder:
         return self.add(Op("prim::CallPython", named, types, callee=function)).results
 
     def call(self, function: Callable[..., Any], *args: Arg, **keywords: Arg) -> Value:
-        """A support function, whose source then joins model.py."""
+        """Call a helper from `converter/runtime`, whose source is then copied into model.py."""
         return self.calls(function, [TENSOR], *args, **keywords)[0]
 
     def arg(self, arg: Arg) -> Arg:
@@ -100,7 +100,7 @@ class Builder:
         return term
 
     def owned(self, term: Term) -> Arg:
-        """The term as a result, which its receiver may change."""
+        """The term as a result that the caller may modify: a constant is cloned."""
         return self.op("clone", term) if term.const is not None else self.arg(term)
 
     def transposed(self, weight: Term) -> Term:
@@ -162,7 +162,7 @@ class Builder:
             self.float32.update([term.value] * (term.element == TensorProto.FLOAT))
 
     def dims(self, sizes: Sequence[Arg]) -> list[Dim]:
-        """What these sizes, of which a negative one is to be worked out, say of a shape."""
+        """The shape that these sizes describe. A negative size, which is to be inferred, is unknown."""
         return [self.symbols.get(size) if isinstance(size, Value) else size if size >= 0 else None for size in sizes]
 
     def is_non_negative(self, number: Arg) -> bool:

@@ -30,7 +30,7 @@ def read_structure(path: Path) -> tuple[ModelProto, Path]:
     except PermissionError as error:
         raise InputError(
             f"{path} keeps weights in {str(error)!r}, which is outside its folder",
-            "unjit reads no such path. Copy the model and its data into one folder, as files and not as links.",
+            "unjit reads weights only from the model's folder. Copy the data there, as files and not as links.",
         ) from None
     except FileNotFoundError as error:
         raise InputError(

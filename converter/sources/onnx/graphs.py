@@ -42,8 +42,8 @@ from unjit.passes.ir import Arg, Attribute, Block, Value
 
 _OWN_DOMAIN = ("", "ai.onnx")
 _DEEPEST_CALL = 50
-_WINDOWED = ("Conv", "ConvTranspose", "MaxPool", "AveragePool")  # torch raises before their result has an empty side
-UNKNOWN = Term(TypeProto())  # what an obstacle gives
+_WINDOWED = ("Conv", "ConvTranspose", "MaxPool", "AveragePool")  # torch raises if their result would be empty
+UNKNOWN = Term(TypeProto())  # the result of a node that cannot be translated
 
 
 class _BlockedError(Exception):
@@ -126,7 +126,7 @@ class Translator:
 
     def _look_up(self, name: str, frame: _Frame) -> Term | None:
         if name and name not in frame.terms:
-            raise InputError(f"the model is not valid ONNX: {name!r} is read before anything makes it")
+            raise InputError(f"the model is not valid ONNX: {name!r} is read before any node produces it")
         return frame.terms[name] if name else None
 
     def _refuse(self, construct: str) -> Term:

@@ -1,4 +1,4 @@
-"""Undo what an exporter's sharing of results did to the modules, and name what passes between them."""
+"""Give each module its own copy of the ops that an exporter shared, and name the values passed between modules."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _VIEWS = ("aten::reshape", "aten::transpose.int", "aten::permute")
 
 
 def weightless_ops(block: Block) -> set[Op]:
-    """The ops of the block whose results owe nothing but their sizes to a weight: masks, positions and sizes."""
+    """The ops whose results depend on no weight's values: those that compute masks, positions and sizes."""
     found: set[Op] = set()
 
     def is_weightless(operand: Value | Attribute) -> bool:
@@ -69,7 +69,7 @@ def _pattern(path: Path) -> Path:
 
 
 def name_masks(block: Block, paths: dict[Op, Path]) -> None:
-    """What is computed from a mask without any weight is still that mask, to the modules that get it."""
+    """Name a value after a mask if it is computed from that mask without weights, and passed to another module."""
     weightless, masks = weightless_ops(block), {p: p.name for p in block.params if "mask" in (p.name or "")}
     for op in filter(weightless.__contains__, block.ops):
         name = next(

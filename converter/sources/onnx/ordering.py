@@ -15,7 +15,7 @@ from unjit.converter.sources.onnx.scopes import calls_in_name
 
 
 def by_module(nodes: Sequence[NodeProto]) -> list[NodeProto]:
-    """Only names can guide this: they tell the calls of one module apart, which dynamo's metadata does not."""
+    """Sort the nodes by module. Node names tell the calls of one module apart, which dynamo's metadata does not."""
     makers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
     needs = [{makers[name] for name in names_read([node]) if name in makers} for node in nodes]
     calls: list[list[Path]] = []

@@ -1,4 +1,4 @@
-"""Know again the ops that exporters spell out, when their last node comes by.
+"""Recognise the ops that exporters spell out as several nodes. A pattern is matched at its last node.
 
 A pattern is a tuple of an op and its inputs, a name that takes any term, or a number. The nodes
 before the last are translated as usual, and dropped later unless something else reads them.

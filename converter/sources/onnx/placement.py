@@ -1,4 +1,4 @@
-"""Give each stored tensor a module, and make standard layers of the ops that those run."""
+"""Give each stored tensor a module, and turn ops into standard `nn` layers where possible."""
 
 from __future__ import annotations
 
@@ -142,7 +142,7 @@ def _key(op: Op, args: Arg) -> Hashable:
 def _new_layer(parent: Module, name: str, class_name: str, weights: dict[str, Attribute]) -> Module:
     layer = Module(name, f"{getattr(nn, class_name).__module__}.{class_name}", parent)
     for key, weight in weights.items():
-        # Exporters store equal tensors once. Among small ones, such as untrained norms, that is no tie.
+        # Exporters store equal tensors once. Equal vectors, as in untrained norms, are not tied weights.
         tensor = weight.value.clone() if weight.value.dim() == 1 else weight.value
         layer.attributes[key] = Attribute(layer, key, tensor, ROLES.get(key, "parameter"))  # type: ignore[arg-type]
     if "running_mean" in weights:

@@ -90,7 +90,8 @@ def _require_known_opset(model: ModelProto) -> None:
     for opset in model.opset_import:
         if opset.domain in ("", "ai.onnx") and opset.version > defs.onnx_opset_version():
             raise UnsupportedError(
-                f"the model has opset {opset.version}, and this onnx knows those up to {defs.onnx_opset_version()}",
+                f"the model has opset {opset.version}, but the installed onnx package "
+                f"supports only opsets up to {defs.onnx_opset_version()}",
                 "Upgrade it: pip install -U onnx",
             )
 
@@ -111,7 +112,7 @@ def _return(b: Builder, forward: Method, outputs: list[Term], names: list[str]) 
 
 
 def _drop_unread(block: Block) -> None:
-    """No ONNX op has an effect. A loop's `append` has, on the list of its steps."""
+    """Drop the ops whose results are unused. The only side effect is a loop's `append` to its list of results."""
     for op in reversed(block.ops):
         appends = op.kind == "aten::append.t" or any(any(inner.walk("aten::append.t")) for inner in op.blocks)
         if not appends and not any(result.users for result in op.results):

@@ -22,7 +22,7 @@ from unjit.converter.sources.onnx.scopes import Scopes, to_path
 from unjit.passes.ir import Attribute, Block, Op, Value, leaves
 from unjit.passes.ir.types import TENSOR
 
-_LONGEST, _SHORTEST = 200, 3  # ops of a block, and the fewest ops or inner blocks
+_LONGEST, _SHORTEST = 200, 3  # the most ops in a block, and the fewest ops or inner blocks
 _CLASS_LINES = 6
 _MOST_ROUNDS = 12
 _LEARNT = {"aten::mul.Scalar": "scale", "aten::add.Scalar": "offset"}
@@ -105,7 +105,7 @@ def _depth_first(body: Block) -> list[Op]:
 
 def _kinds(ops: Sequence[Op]) -> list[_Kind]:
     places: dict[Op | None, int] = {op: at for at, op in enumerate(ops)}
-    # What the first layers read counts as an activation too, unlike a mask. Those have places before the first op.
+    # The first layers' inputs count as activations too, unlike masks. They get negative positions.
     firsts = (read[0] for op in ops if (read := values_read([op])) and not any(x.op in places for x in read))
     before = {x: -number for number, x in enumerate(firsts, 1)}
     reads = [[before.get(x) or places[x.op] for x in values_read([op]) if x.op in places or x in before] for op in ops]
@@ -147,7 +147,7 @@ def _own_weightless(run: Sequence[Op], weightless: set[Op]) -> tuple[str, ...]:
 
 
 def _chosen(ops: Sequence[Op], kinds: list[_Kind], weightless: set[Op]) -> Iterator[tuple[int, _Kind]]:
-    lines, is_inside = [1] * len(ops), [False] * (len(ops) + 1)  # the second is of the place before each op
+    lines, is_inside = [1] * len(ops), [False] * (len(ops) + 1)  # `is_inside` is for the gap before each op
 
     def usable(kind: _Kind) -> list[int]:
         starts: list[int] = []
@@ -193,7 +193,10 @@ def _chosen(ops: Sequence[Op], kinds: list[_Kind], weightless: set[Op]) -> Itera
 def _name(
     ops: Sequence[Op], runs: list[tuple[int, _Kind]], parent: Path, found: dict[Op, Path], scopes: Scopes
 ) -> None:
-    """`runs` are those within the parent, each before those within itself. Neighbours of one kind form a list."""
+    """Give each run a module path.
+
+    `runs` lie within `parent`, outer runs first. Neighbouring runs of one kind form a list.
+    """
     outer: list[tuple[int, _Kind]] = []
     for start, kind in runs:
         if not outer or start >= outer[-1][0] + outer[-1][1].length:

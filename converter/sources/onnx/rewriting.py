@@ -41,7 +41,7 @@ class _Nodes:
 
 
 def _rewrite(model: Any, change: Callable[[Any, _Nodes], bool]) -> bool:
-    """`change` adds the nodes that go before a node, and says whether that stays."""
+    """`change` adds the nodes that go before a node, and returns whether the node itself stays."""
     is_changed = False
     for body in (*graphs_of(model), *model.functions):
         for at, node in reversed(list(enumerate(body.node))):
@@ -56,7 +56,10 @@ def _rewrite(model: Any, change: Callable[[Any, _Nodes], bool]) -> bool:
 
 
 def fix_noise(model: Any) -> bool:
-    """Let each draw take its numbers from a table, as `FixedNoise` makes torch do. Returns whether there is one."""
+    """Make each random op read from a table, as `FixedNoise` does in torch.
+
+    Returns whether the model has such an op.
+    """
     if not any(node.op_type in RANDOM for node in nodes_of(model)):
         return False
     types: dict[str, int] | None = None
@@ -108,7 +111,8 @@ def _without_draw(types: dict[str, int] | None, node: Any, new: _Nodes) -> bool:
 def make_precise(model: Any) -> bool:
     """Keep onnxruntime from its two shortcuts that change results. Returns whether the model has either.
 
-    It rounds the input of a MatMulNBits if that allows it. Without VNNI, its sums of uint8 times int8 saturate.
+    onnxruntime quantizes the input of a MatMulNBits whose `accuracy_level` allows it. Without VNNI, its sums of uint8
+    times int8 saturate.
     """
     types = {tensor.name: tensor.data_type for graph in graphs_of(model) for tensor in graph.initializer}
     levels = [a for node in nodes_of(model) for a in node.attribute if a.name == "accuracy_level" and a.i]
@@ -135,7 +139,7 @@ STAGES = ("roundings", "layers")  # how many inner values are shown: the second 
 
 
 def show_inner_values(model: Any, stage: str) -> None:
-    """Add as outputs the values at which a last bit can grow."""
+    """Add as outputs the intermediate values at which a rounding difference can be amplified."""
     kinds = {*_ROUNDING.split(), *_AMPLIFYING.split() * (stage == "layers")}
     made = {name for node in model.graph.node if node.op_type != "Constant" for name in node.output}
     shown: list[str] = []

@@ -32,7 +32,7 @@ class OnnxModel(nn.Module):
     """
 
     def __init__(self, path: Path, stage: str = "") -> None:
-        """With one of the `STAGES`, each call also leaves its inner values."""
+        """With one of the `STAGES`, each call also stores intermediate values in `self.inner`."""
         super().__init__()
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # which onnxruntime reads as it starts
         import onnx
@@ -78,7 +78,7 @@ class OnnxModel(nn.Module):
         results = self.session.run(None, {name: self._to_numpy(arg, type, name) for (name, type), arg in named})
         results = list(map(self._from_numpy, results))
         self.inner = [x for x in tensors(results[self.count :]) if x.numel() and x.dtype in _STEERED]
-        if self.has_steps:  # such an LSTM rounds its state at each of them
+        if self.has_steps:  # a dynamically quantized LSTM rounds its state at each step
             self.inner += [state for x in self.inner if x.dim() == 4 and x.size(1) < 3 for state in x.flatten(0, 1)]
         return results[0] if self.count == 1 else tuple(results[: self.count])
 
@@ -108,7 +108,7 @@ class OnnxModel(nn.Module):
 
     @staticmethod
     def _torch_type(dtype: Any) -> torch.dtype:
-        """Numbers of less than a byte take one each."""
+        """The torch dtype for a numpy dtype. A type of less than a byte is held in a one-byte type."""
         return getattr(torch, re.sub(r"int[24]$", "int8", dtype.name).replace("float4_e2m1fn", "float8_e4m3fn"))
 
     def loaded(self) -> Loaded:

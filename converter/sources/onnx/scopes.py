@@ -54,7 +54,11 @@ class Scopes:
         return path
 
     def _find_repeats(self, graph: GraphProto) -> dict[Path, Path]:
-        """The TorchScript exporter calls the second run of `relu` `relu_1`, which an author might do too."""
+        """Map each repeated call of a module to its first.
+
+        The TorchScript exporter names the second call of `relu` `relu_1`. An author might use that name too, so the
+        nodes must also be equal.
+        """
         weights = {tensor.name for tensor in graph.initializer}
         weights |= {name for node in graph.node if node.op_type == "Identity" for name in node.output}
         contents: defaultdict[Path, list[tuple[str, ...]]] = defaultdict(list)

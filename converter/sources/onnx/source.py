@@ -60,7 +60,10 @@ class OnnxSource:
 
     @cached_property
     def executors(self) -> Sequence[str]:
-        """The later ones show their inner values, for a model that amplifies a last bit."""
+        """The ways to run the file.
+
+        All but the first expose intermediate values, for a model that amplifies rounding.
+        """
         first = self._runnable.executor
         return (first, *(f"{first} at the {stage}" for stage in STAGES if first == "onnxruntime"))
 

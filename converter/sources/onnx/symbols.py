@@ -17,7 +17,7 @@ from unjit.converter.sources.onnx.terms import Dim, reshaped, shape_of
 
 
 class Symbols:
-    """The names that a file declares are no symbols: nothing holds a caller to them."""
+    """Makes symbols. The size names in a file are not used as symbols, since nothing makes a caller obey them."""
 
     def __init__(self) -> None:
         self._serials = itertools.count(1)

@@ -129,7 +129,10 @@ def reshaped(type: TypeProto, shape: Sequence[Dim] | None) -> TypeProto:
 
 @dataclass(eq=False)
 class Term:
-    """A value is known in one of four ways. The last three become a tensor or a list only where one is needed."""
+    """An ONNX value, held as `value`, `const`, `items` or `parts`.
+
+    The last three become a tensor or a list only where one is needed.
+    """
 
     type: TypeProto
     value: Arg = None
@@ -234,7 +237,7 @@ class Node:
         if not isinstance(value := self.attributes.get(name), int) or (
             value < 1 and name not in ("axis", "quant_type")
         ):
-            raise InputError(f"the model is not valid ONNX: a {self.op_type} lacks a sound {name}")
+            raise InputError(f"the model is not valid ONNX: a {self.op_type} lacks a valid {name} attribute")
         return value
 
     def optional(self, index: int) -> Term | None:
@@ -247,7 +250,10 @@ class Node:
         return Term.of(torch.tensor(self.attributes[name])) if name in self.attributes else None
 
     def get(self, name: str, default: Any = None) -> Any:
-        """An attribute. A float loses the digits that only its widening gave it, unless they would count."""
+        """An attribute.
+
+        A float is shortened to the fewest digits that give the same float32, unless an input is float64.
+        """
         value = self.attributes.get(name, default)
         is_double = any(term.element == TensorProto.DOUBLE for term in self.operands)
         return shortest(value) if isinstance(value, float) and not is_double else value

@@ -27,7 +27,10 @@ from unjit.passes.small.graph import Obstacle, Origin, Refusal
 
 
 def _as_function(job: Job) -> nn.Module:
-    """It shares the tables of model.py's root, so that the program's weights keep their names."""
+    """A module that takes the target's inputs.
+
+    It shares the submodules, parameters and buffers of model.py's root, so that the weights keep their names.
+    """
     model, function = job.model, nn.Module()
     for table in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
         vars(function)[table] = vars(model)[table]
@@ -44,7 +47,7 @@ def _as_function(job: Job) -> nn.Module:
 
 
 def export_job(job: Job, free: Axes, largest: Callable[[int], int | None]) -> tuple[Any, Written]:
-    """`largest` bounds a free size, from the largest that the user gave. Raises a `Refusal`."""
+    """`largest` maps the largest size that the user gave to a free size's upper bound. Raises a `Refusal`."""
     if job.precision != "fp32":
         raise UnsupportedError(f"unjit writes this target in the model's own precision, and not in {job.precision}")
     inputs = tuple(x.clone() for x in job.samples[0].inputs)
@@ -72,7 +75,7 @@ def _require_the_given_sizes(job: Job, source: ExportedSource) -> None:
         except ValueError as error:
             raise UnsupportedError(
                 f"torch.export cannot leave {job.words_for(varying(job.given_samples))} free",
-                f"The code of model.py goes by that size: {error}",
+                f"The code of model.py depends on that size: {error}",
                 "An axis is fixed if it is the same in all the calls that you give.",
             ) from error
 

@@ -26,7 +26,7 @@ _SCALAR_TYPES = {
 
 
 def _largest(given: int) -> int:
-    """ExecuTorch plans its memory for the largest sizes. A size below 8 is likely a batch, of which each item costs."""
+    """ExecuTorch plans memory for the upper bound. A size below 8 is likely a batch, so its bound stays small."""
     return 2 * given if given < 8 else max(2 * given, 128)
 
 
@@ -40,7 +40,9 @@ def _write(job: Job, folder: Path) -> Written:
         if missing := json.loads(Path(scratch, "missing.json").read_bytes()):
             raise Refusal(*(Obstacle(Origin(op, module), "ExecuTorch has no kernel for it") for op, module in missing))
     if any(port.example for port in written.inputs):
-        written.notes.append("its memory is planned for the largest sizes that it takes, which follow your examples")
+        written.notes.append(
+            "ExecuTorch plans memory ahead, so each free size has an upper bound, set from your examples"
+        )
     return written
 
 

@@ -15,7 +15,7 @@ from unjit.passes.small.grids import Grid
 
 _ACTIVATIONS = {"RELU": 1, "RELU_N1_TO_1": 2, "RELU6": 3}
 _LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
-# The first input of these is data, and has the scale and the zero point of their result.
+# These ops only move their first input, which has the same scale and zero point as their result.
 _MOVES: tuple[str, ...] = (
     "RESHAPE",
     "TRANSPOSE",
@@ -29,14 +29,14 @@ _MOVES: tuple[str, ...] = (
 _MOVES += ("RESIZE_NEAREST_NEIGHBOR",)
 _AVERAGES = ("AVERAGE_POOL_2D", "RESIZE_BILINEAR")
 _RESCALING = ("ADD", "SUB", "MUL", "MEAN", "HARD_SWISH", "LEAKY_RELU", "RELU", "RELU6")
-_SMALL = 2**17  # elements, which take no time as floats
+_SMALL = 2**17  # a tensor with up to this many elements is cheap to process in float
 _FIXED = {"LOGISTIC": Quantizer((1 / 256,), (-128,)), "TANH": Quantizer((1 / 128,), (0,))}
 
 
 def with_fused_activations(operators: Sequence[Operator], outputs: Sequence[Operand]) -> list[Operator]:
     uses = Counter([*outputs, *(x for operator in operators for x in operator.inputs)])
     result: list[Operator] = []
-    # For the result of an operator that can take an activation, also reshaped: that operator's place, and its own.
+    # Maps the (possibly reshaped) result of a fusable operator to two indices: that operator's, and its producer's.
     places: dict[Operand, tuple[int, int]] = {}
     for operator in operators:
         found = places.get(operator.inputs[0]) if uses[operator.inputs[0]] == 1 else None
@@ -53,7 +53,7 @@ def with_fused_activations(operators: Sequence[Operator], outputs: Sequence[Oper
 
 
 class Integers:
-    """Where all that an operator reads comes from a DEQUANTIZE, and a QUANTIZE follows, it runs on the integers.
+    """Runs an operator on integers if all its inputs come from a DEQUANTIZE and a QUANTIZE follows it.
 
     The float operators stay in the list, for whatever else reads them.
     """

@@ -8,11 +8,11 @@ from unjit.passes.fitting.float16 import is_beyond
 from unjit.passes.small import make
 from unjit.passes.small.graph import Node, in_order
 
-_ABSORBING = -1e30  # a fill from here down leaves nothing of the score that it is added to
+_ABSORBING = -1e30  # adding a fill this low erases the score entirely
 
 
 def guarded_product(node: Node) -> Node | None:
-    """The zeros of `(1 - mask) * lowest` would be NaN."""
+    """Keep the zeros of `(1 - mask) * lowest`, which would be NaN where float16 makes `lowest` infinite."""
     for x, factor in (node.inputs, node.inputs[::-1]):
         if factor.data is not None and is_beyond(factor.data) and not node.attrs:
             return make.where(make.binary("eq", x, 0), make.cast(0, x.dtype), replace(node, attrs={"is_guarded": True}))
@@ -25,7 +25,9 @@ def has_large_fill(x: Node) -> bool:
 
 
 def with_uniform_rows(x: Node, axis: int) -> Node | None:
-    """The scores for a softmax, with zeros in a row that is masked whole: in float32 it is uniform, in float16 NaN.
+    """The scores for a softmax, with zeros in each fully masked row.
+
+    Such a row is uniform in float32, but would be NaN in float16.
 
     The work is done on the mask, which is the smaller. None if the scores are not masked in one of the usual ways.
     """

@@ -22,7 +22,7 @@ from unjit.passes.small.grids import Weight8
 
 Order = tuple[int, ...]  # of axes
 
-_SMALL = 64  # elements of a constant that stays float32 at fp16
+_SMALL = 64  # a constant with up to this many elements stays float32 at fp16
 
 
 class Held(NamedTuple):
@@ -40,7 +40,7 @@ class Model(Writer[Held]):
         self.only_returned = set(graph.outputs) - {source for node in graph.nodes() for source in node.inputs}
         # LiteRT can move narrow types about, but computes in 32 bits.
         self._only_moves = all(node.op in (*make.LAYOUT, "input", "constant") for node in graph.nodes())
-        self._unshaped: dict[Operand, Operand] = {}  # what each RESHAPE reads, which a further one can read too
+        self._unshaped: dict[Operand, Operand] = {}  # each RESHAPE's input, so that a second RESHAPE can skip the first
         self._forms: dict[Any, Operand] = {}
 
     def dtype(self, dtype: torch.dtype) -> torch.dtype:
@@ -108,7 +108,7 @@ class Model(Writer[Held]):
             return self.reshaped(operand, shape)
         if node.rank <= 4:
             return self.add("TRANSPOSE", [operand, [own.index(axis) for axis in order]], shape)
-        # The GPU accelerator has four axes, and those that stay together can be one.
+        # The GPU accelerator supports four axes, so axes that stay adjacent are merged.
         held = make.transpose(Node("input", (), operand.shape, node.dtype), [own.index(axis) for axis in order])
         sizes, moved = moves.merged_axes(held)
         return self.reshaped(
@@ -142,7 +142,7 @@ class Model(Writer[Held]):
         return inner.block()
 
     def shared_order(self, node: Node) -> Order:
-        """For an op that works in any order: that of its largest input, so that at most the others move."""
+        """The axis order for an op that works in any order: that of its largest input, to avoid moving it."""
         computed = [x for x in node.inputs if x.data is None]
         return (
             self[max(computed, key=lambda x: example(product_of(x.shape)))].order

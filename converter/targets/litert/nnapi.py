@@ -67,7 +67,7 @@ _SUPPORT = {
     **dict.fromkeys(("TRANSPOSE_CONV", "RESIZE_NEAREST_NEIGHBOR"), Support(3)),
     "BATCH_MATMUL": Support(6, int32=6),
 }
-# Before level 3, quantized arithmetic has no scales by channel, and limits on those that it has.
+# Before level 3, quantized arithmetic has no per-channel scales, and restricts the per-tensor scales.
 _IN_INTEGERS: tuple[str, ...] = (
     "CONV_2D",
     "DEPTHWISE_CONV_2D",
@@ -105,7 +105,10 @@ def check(operators: Sequence[Operator], peak: float) -> Nnapi:
 
 
 def _widens_weights(operator: Operator) -> bool:
-    """The delegate drops such a DEQUANTIZE, so it cannot compute an output of the model, which has a name."""
+    """Whether this is a DEQUANTIZE of float16 weights that the delegate drops.
+
+    One that computes a model output, and so has a name, does not count.
+    """
     return operator.kind == "DEQUANTIZE" and _is_half_constant(operator.inputs[0]) and not operator.output.name
 
 
@@ -114,7 +117,7 @@ def _is_half_constant(operand: Operand) -> bool:
 
 
 def _need(operator: Operator, weights: Collection[Operand]) -> int | str:
-    """The feature level that the operator needs, or what about it no level has."""
+    """The feature level that the operator needs, or a description of what no level supports."""
     kind, support = operator.kind, _SUPPORT.get(operator.kind)
     if support is None:
         return kind

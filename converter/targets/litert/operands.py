@@ -26,7 +26,7 @@ class Operand:
     data: Tensor | None = None
     quantizer: Quantizer | None = None
     name: str = ""
-    weight: Weight8 | None = None  # that it stores
+    weight: Weight8 | None = None  # the quantized weight that this operand stores
 
     @classmethod
     def of(cls, weight: Weight8) -> Operand:

@@ -72,7 +72,7 @@ def _transpose(model: Model, node: Node) -> Held:
 
 
 def _reshape(model: Model, node: Node) -> Held:
-    """If only one axis is split, or a run of axes is joined that lie in a row, the order can stay."""
+    """The axis order can stay if the reshape only splits one axis, or merges axes that are adjacent in memory."""
     (x,), (operand, order) = node.inputs, model[node.inputs[0]]
     if order != tuple(sorted(order)) and node.rank:
         for axis in range(min(x.rank, node.rank)):
@@ -103,7 +103,7 @@ def _arange(model: Model, node: Node) -> Held:
 
 
 def _slice(model: Model, node: Node) -> Held:
-    """To SLICE, a length of -1 is the rest."""
+    """For SLICE, a length of -1 means up to the end of the axis."""
     _require_axes(node, _GPU_AXES)
     cuts = {cut.axis: cut[1:] for cut in cuts_of(node)}
     starts, stops, steps = zip(*(cuts.get(axis, (0, OPEN_END, 1)) for axis in range(node.rank)), strict=True)
@@ -175,7 +175,7 @@ def _where(model: Model, node: Node) -> Held | Node:
 
 
 def _pow(model: Model, node: Node) -> Held | Node:
-    """The GPU accelerator is wrong for a constant base, so that is made to look computed."""
+    """The GPU accelerator is wrong for a constant base, so the base is disguised as a computed tensor."""
     base, exponent = node.inputs
     if base.data is not None:
         return make.binary("pow", make.add(make.mul(exponent, 0), base), exponent)
@@ -251,7 +251,7 @@ def _reduce(kind: str, model: Model, node: Node) -> Held | Node:
 
 
 def _argmax(model: Model, node: Node) -> Held:
-    """Along the width of an image. Along its channels, the GPU accelerator may answer with one that it added."""
+    """Reduce along the width of an image. Along the channels, the GPU accelerator may return a padding channel."""
     rows = moves.around(node.inputs[0], node["axis"])
     image, options = model.ordered(make.reshape(rows, (1, *rows.shape))), ("ArgMax", {"outputType": _INT32})
     return _plain(model, node, model.add("ARG_MAX", [image, [2]], make.with_size(image.shape, 2), torch.int32, options))
@@ -267,9 +267,12 @@ def _top_k(model: Model, node: Node) -> Held | Node:
 
 
 def _survivors(model: Model, node: Node) -> Held | Node:
-    """The kernel also drops a box at just the threshold, and fills its list up with 0, the box that always stays.
+    """Non-maximum suppression.
 
-    It would choose a box without area again and again. Such a one overlaps nothing, and is kept from it.
+    The kernel also drops a box whose overlap equals the threshold, and pads its result with index 0, which is the box
+    that always stays.
+
+    The kernel would select a box without area repeatedly. Such a box overlaps nothing, so it bypasses the kernel.
     """
     (boxes,), (count,) = node.inputs, node.shape
     overlap = torch.tensor(node["overlap"]).float().nextafter(torch.tensor(2.0)).clamp_max(1)
@@ -310,7 +313,7 @@ def _softmax(model: Model, node: Node) -> Held | Node:
 
 
 def _linear(model: Model, node: Node) -> Held | Node:
-    """With integer weights and a float input, the kernel finds a scale for that in each call."""
+    """With integer weights and a float input, the kernel computes the input's scale in each call."""
     found, rows = model.graph.weights8.of(node["weight"]), (product_of(node.shape[:-1]), node.shape[-1])
     if found and not found.is_dynamic and quantized.grid_of(node.inputs[0]):
         return quantized.as_convolution(node)
@@ -375,7 +378,7 @@ def _conv_transpose(model: Model, node: Node) -> Held:
 
 
 def _pool(kind: str, model: Model, node: Node) -> Held:
-    grid = quantized.grid_of(node.inputs[0])  # whose lowest value may be zero, the one fill that stays in integers
+    grid = quantized.grid_of(node.inputs[0])  # if its lowest value is zero, a fill of zero keeps the pool in integers
     x, options = _padded(model, node, node["kernel"], 0 if grid and not grid.steps[0] else KERNELS.lowest_pooled)
     options |= dict(zip(("filterHeight", "filterWidth"), node["kernel"], strict=True))
     return _image(model, node, kind, [x], ("Pool2D", options))
@@ -392,7 +395,7 @@ def _resize(model: Model, node: Node) -> Held:
 
 
 def _pixel_shuffle(model: Model, node: Node) -> Held | Node:
-    """DEPTH_TO_SPACE wants the channels of one block apart, where torch has them together."""
+    """DEPTH_TO_SPACE orders the channels by position in the block first, and torch by output channel first."""
     (x,), factor = node.inputs, node["factor"]
     order = torch.arange(int(x.shape[1])).view(-1, factor**2).T.flatten()
     if x.op == "conv" and x["groups"] == 1 and model.uses[x] == 1:

@@ -24,7 +24,7 @@ from unjit.passes.ir.sizes import example, is_free
 
 _SCHEMA_VERSION = 3
 _ALIGNMENT = 16
-_HEADROOM = 16  # times as large as on the examples, that a float may get. Masks, which are negative, do not count.
+_HEADROOM = 16  # Positive floats may get this many times larger than on the examples. Negative masks do not count.
 
 
 def write(job: Job, folder: Path) -> Written:
@@ -43,14 +43,16 @@ def write(job: Job, folder: Path) -> Written:
         written.notes.append("the GPU accelerator wants fixed sizes, so this file is for the CPU")
     peaks = float16.peaks(lowered.graph, lowered.examples, model.instead)
     written.nnapi = nnapi.check(main.operators, peaks.size)
-    if written.measure != "rms":  # whose own rounding is far coarser
+    if written.measure != "rms":  # an integer model's own rounding is far coarser than float16
         written.defaults = lowered.in_float16("on a GPU", lambda node: True, model.instead, sums=True)
     if (
         model.needs_float32
         or (written.defaults is not None and not written.defaults)
         or peaks.high > float16.LARGEST_HALF / _HEADROOM
     ):
-        written.duties.append("set enforce_f32 if it uses the GPU accelerator, since float16 is not enough")
+        written.duties.append(
+            "set enforce_f32 when using the GPU accelerator, since float16 is not enough for this model"
+        )
         written.settings["enforce_f32"] = True
     return written
 

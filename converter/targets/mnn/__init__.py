@@ -1,4 +1,4 @@
-"""MNN, through its native converter. It is given ONNX that holds only the cases that it gets right."""
+"""MNN, through its native converter. The converter gets an ONNX file with only the cases that MNN gets right."""
 
 import json
 from dataclasses import replace

@@ -56,7 +56,7 @@ class Scales:
         self._entries.append(self._layers[layer] | {"opName": name, "output": [result]})
 
     def add_weights(self, name: str) -> None:
-        """The converter finds their scales again."""
+        """Mark a layer's weights as int8. The converter recomputes their scales."""
         self.has_dynamic = True
         weight = {"name": "", "bits": 8, "asymmetric": False, "blockSize": -1}
         self._entries.append({"opName": name, "weight": [weight]})
@@ -80,7 +80,10 @@ class Scales:
 
 
 def _as_floats(out: Model, x: str | Node) -> str:
-    """MNN would keep the integers through a max pool or a resize, and is wrong in both. This op has only floats."""
+    """Force floats with a Max, which has no integer kernel.
+
+    MNN would otherwise keep integers through a max pool or a resize, and gets both wrong.
+    """
     return out.add("Max", x, torch.tensor(-3e38))
 
 

@@ -41,7 +41,7 @@ def held_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 class Dialect(Model):
-    """A tensor is float32 or int32, and one without axes has one of size 1."""
+    """Every tensor is float32 or int32, and a scalar gets one axis of size 1."""
 
     takes_empty = takes_float64 = False
     largest_size = KERNELS.largest_integer
@@ -51,26 +51,26 @@ class Dialect(Model):
         return Scales(self.graph)
 
     def constant(self, data: Tensor, name: str = "") -> str:
-        """The converter makes the weights float16. It would cut their digits off, for several times the error."""
+        """Round fp16 weights here. The converter would truncate them, with several times the error."""
         is_half = self.half and data.is_floating_point() and data.dim() > 1 and data.numel() > 1
         data = data.half() if is_half and data.half().isfinite().all() else data
         return self.stored(data.float() if data.is_floating_point() else as_int32(data), name)
 
 
 def input_shape(node: Node) -> Shape:
-    """A free length is never the only axis. See `declared`."""
+    """A vector of free length gets a leading axis of size 1. See `declared`."""
     return (1, *node.shape) if node.rank == 1 and is_free(node.shape) else node.shape or (1,)
 
 
 def declared(port: Port) -> Port:
-    """If only the first size of an input is free, the converter takes it for 1 and folds that in. So two are."""
+    """If only an input's first size is free, the converter folds it in as 1. So the last size is declared free too."""
     first, *others = port.runtime_shape or port.shape
     is_alone = isinstance(first, str) and all(isinstance(size, int) for size in others)
     return replace(port, runtime_shape=[first, *others[:-1], "any"]) if is_alone else port
 
 
 def _input(out: Model, node: Node) -> str:
-    """The converter's rules for recurrent layers would still read that 1, so a Reshape hides it."""
+    """The converter's rules for recurrent layers would still take a free first size for 1, so a Reshape hides it."""
     name = out.entries.get(node, "refused")
     if not is_free(node.shape[:1]):
         return name
@@ -112,7 +112,7 @@ def _of_floats(kind: str, out: Model, node: Node) -> str:
 
 
 def _operand(out: Model, x: Node) -> str | Node:
-    """With axes, a constant of one element would give the result its own layout, and not that of the other operand."""
+    """Make a one-element constant a scalar. With axes, it would impose its memory layout on the result."""
     return out.constant(x.data.reshape(())) if x.data is not None and x.data.numel() == 1 else x
 
 
@@ -121,13 +121,13 @@ def _binary(kind: str, out: Model, node: Node) -> str:
 
 
 def _compare(kind: str, out: Model, node: Node, order: int = 1) -> str:
-    """Where both operands broadcast, it reads one of them at the wrong places."""
+    """Expand the operands first: if both broadcast, MNN reads one of them at the wrong positions."""
     operands = [_operand(out, x) if product_of(x.shape) == 1 else make.expand(x, node.shape) for x in node.inputs]
     return out.add(kind, *operands[::order])
 
 
 def _equal(out: Model, node: Node) -> str:
-    """Its Equal compares bits, which tell -0 from 0."""
+    """MNN's Equal compares bits, and so takes -0 and 0 for different."""
     if not node.inputs[0].dtype.is_floating_point:
         return _compare("Equal", out, node)
     return out.add("Mul", _compare("GreaterOrEqual", out, node), _compare("LessOrEqual", out, node))
@@ -144,7 +144,7 @@ def _reduce(kind: str, out: Model, node: Node) -> str:
 
 
 def _softmax(out: Model, node: Node) -> str | Node:
-    """Along any other axis than the last, it is wrong where the rows differ much in size."""
+    """Along any axis but the last, MNN's softmax is wrong if the rows differ much in magnitude."""
     if node["axis"] < node.rank - 1:
         return expansions.along_the_last_axis(node)
     return plain("Softmax", out, node, axis=node["axis"])
@@ -259,7 +259,7 @@ TABLE: dict[str, Callable[[Any, Node], str | Node]] = {
     "resize": _resize,
     "recurrent": _recurrent,
     "quantize": lambda out, node: out.scales.rounded(out, node),
-    "rough_round": partial(plain, "Round"),  # which takes a half away from zero
+    "rough_round": partial(plain, "Round"),  # MNN rounds halves away from zero
     "integer rows": integer_rows,
     "top_k": lambda out, node: ordering.by_any_top_k(node),
     "any top_k": lambda out, node: out.several("TopK", 2, *node.inputs, node.shape[1:], axis=-1)[1],

@@ -44,7 +44,7 @@ class _Writer(Generic[T]):
         read = list(dict.fromkeys(re.findall(r"(\d+)w", ",".join(texts.values()))))
         texts = {key: re.sub(r"(\d+)w", lambda at: f"{read.index(at[1]) + 1}w", text) for key, text in texts.items()}
         if len(read) > _MOST_RULERS or max(map(len, texts.values())) > _LONGEST:
-            raise Limit("so long a formula of sizes", sizes)
+            raise Limit("a size formula that is too long for ncnn", sizes)
         return texts, [self._ruler(*self._measured[int(at)]) for at in read]
 
     def size(self, size: Dim) -> str:

@@ -15,7 +15,7 @@ from unjit.passes.small.graph import Node
 
 _MAGIC = 7767517
 _FLOAT16_TAG = 0x01306B47
-_ARRAY = -23300  # less the id, is the key of an array
+_ARRAY = -23300  # an array setting's key is this number minus its id
 
 
 class Precision(enum.IntEnum):
@@ -35,9 +35,9 @@ class Layer:
     type: str
     inputs: list[str]
     outputs: list[str]
-    settings: dict[int, Any] = field(default_factory=dict)  # a float must be one, and an integer too
+    settings: dict[int, Any] = field(default_factory=dict)  # ncnn tells floats from integers, so the types matter
     weights: list[bytes] = field(default_factory=list)
-    nodes: list[Node | None] = field(default_factory=list)  # of the graph, that it has a part in
+    nodes: list[Node | None] = field(default_factory=list)  # the graph nodes that this layer helps to compute
     precision: Precision = Precision.FLOAT32
 
 

@@ -58,7 +58,7 @@ def stored(node: Node) -> tuple[dict[int, Any], list[bytes]]:
 
 
 def dynamic_linear(node: Node, weight: Weight8) -> Node:
-    """Gemm finds a scale for each row of its input, and has one for all its weights."""
+    """ncnn's Gemm computes a scale for each input row, but has only one scale for all its weights."""
     weight, rows = (
         weight.symmetric(),
         make.reshape(node.inputs[0], (product_of(node.shape[:-1]), node.inputs[0].shape[-1])),

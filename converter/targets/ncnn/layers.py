@@ -1,4 +1,4 @@
-"""The rows for the layers of networks. These take one sample, so a batch is laid out as something else."""
+"""The table rows for network layers. ncnn's layers take one sample, so a batch is folded into another axis."""
 
 from __future__ import annotations
 
@@ -117,7 +117,7 @@ def _pool(code: int, net: Net, node: Node) -> Blob | Node:
 
 
 def _resize(net: Net, node: Node) -> Blob | Node:
-    """To the nearest, it finds its rows as torch does."""
+    """In nearest mode, ncnn's Interp picks the same rows as torch."""
     is_nearest = node["mode"] == "nearest" and node.rank == 4 and not any(node["scales"])
     if not is_nearest and not resampling.is_plain(node):
         raise Limit("this interpolation")

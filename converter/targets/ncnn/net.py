@@ -23,11 +23,11 @@ _MOST_COPIES = 8  # of a weight
 
 
 class Blob(NamedTuple):
-    """It has a node's elements in their order, in whatever shape its layer gave them."""
+    """A tensor in ncnn. It holds a node's elements in order, in whatever shape its layer gave them."""
 
     name: str  # with a # in it, unless it is an input or an output
     shape: Shape
-    is_int32: bool = False  # as an integer input is. Every layer but Embed needs floats.
+    is_int32: bool = False  # true for an integer input; every layer but Embed needs floats
 
 
 class Net(Writer[Blob]):
@@ -70,7 +70,7 @@ class Net(Writer[Blob]):
         return self.add(kind, [x, *rulers], shape, settings | texts)
 
     def ones(self, length: Dim) -> Blob:
-        """A row of them. Expressions read its length, and its sum is that length as a number."""
+        """A row of ones. Size expressions read its length, and its sum gives that length as a number."""
         width, rulers = expressions({9: [length]}, self._ruler)
         return rulers[0] if width[9] == "1w" else self.once(length, lambda: self._stretched(width, rulers, length))
 
@@ -94,7 +94,10 @@ class Net(Writer[Blob]):
         self._repeats[id(self.weights.first_like(weight))] += count
 
     def is_shared(self, weight: Tensor) -> bool:
-        """A layer holds its own weights, and is fastest so. Those of a loop's body are stored once, as data."""
+        """Whether a weight is used so often, as in an unrolled loop, that it is stored once as data.
+
+        Otherwise each layer holds its own copy, which is faster.
+        """
         return self._repeats[id(self.weights.first_like(weight))] > _MOST_COPIES
 
     def tagged(self, data: Tensor) -> bytes:
@@ -116,8 +119,10 @@ class Net(Writer[Blob]):
         return blob if shape == blob.shape else self.once((blob, shape), lambda: self.reshape(blob, shape, {}))
 
     def reshape(self, blob: Blob, shape: Shape, settings: dict[int, Any]) -> Blob:
-        """A width or a height of 0 stays as it is. With rulers, a Reshape is a hundred times as slow if the first axis
-        of either Mat can be packed. So it goes between two whose first axis is 1.
+        """In ncnn's Reshape, a width or a height of 0 keeps the old size.
+
+        With size expressions, a Reshape is a hundred times slower if the first axis of either Mat can be packed. So
+        both Mats get a first axis of 1.
         """
         kept = dict(zip((-2, -1), blob.shape[-2:], strict=True)) if len(blob.shape) > 2 and not settings else {}
         pattern = [0 if is_free(size) and kept.get(at) == size else size for at, size in enumerate(shape, -len(shape))]
@@ -140,7 +145,7 @@ def sizes(shape: Sequence[Dim]) -> dict[int, Any]:
 
 
 def spare_axes(*shapes: Shape) -> int:
-    """How many leading axes, of size 1 in all the shapes, the Mats go without: the batch, and more if they must."""
+    """How many leading axes of size 1 the Mats drop: the batch axis, and more if the rank is still too high."""
     rank = len(shapes[0])
     ones = sum(1 for _ in itertools.takewhile(lambda sizes: set(sizes) == {1}, zip(*shapes, strict=True)))
     return max(min(ones, rank - 1, max(1, rank - MOST_AXES)), 0)

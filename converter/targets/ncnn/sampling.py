@@ -15,8 +15,8 @@ from unjit.passes.ir.sizes import is_free, product_of
 from unjit.passes.small import make, sampling
 from unjit.passes.small.graph import Node
 
-_MOST_ROWS = 2**22  # that a place from -1 to 1 can tell apart in float32
-_FEW_RUNS = 8  # of fixed indices, which are faster as slices
+_MOST_ROWS = 2**22  # the most rows that a float32 coordinate from -1 to 1 can tell apart
+_FEW_RUNS = 8  # constant indices with at most this many consecutive runs are faster as slices
 
 
 def _take(net: Net, node: Node) -> Blob | Node:

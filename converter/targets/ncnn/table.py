@@ -21,7 +21,7 @@ from unjit.passes.small import division, expansions, make
 from unjit.passes.small.graph import Node
 
 _LARGEST = torch.finfo(torch.float32).max  # a setting cannot be infinite
-_UNSET = -233  # as a setting
+_UNSET = -233  # ncnn's value for a setting that is not given
 
 KERNELS = Kernels(
     largest_integer=2**24,
@@ -161,7 +161,7 @@ def _elementwise(kind: str, settings: dict[int, Any], net: Net, node: Node) -> B
 
 
 def _activation(kind: str, fused: int, numbers: Callable[[Node], Sequence[float]], net: Net, node: Node) -> Blob:
-    """A convolution or an inner product applies it too, if nothing else reads that."""
+    """Fuse the activation into the preceding convolution or inner product, if nothing else reads that layer."""
     (x,), values = node.inputs, [max(-_LARGEST, min(float(number), _LARGEST)) for number in numbers(node)]
     if x.op in ("conv", "conv_transpose", "linear") and net.uses[x] == 1:
         layer = net.producers[net[x].name]
@@ -206,14 +206,14 @@ def _pow(net: Net, node: Node) -> Blob | Node:
 
 
 def _atan2(net: Net, node: Node) -> Node:
-    """On x86 it takes -0 for 0."""
+    """On x86, ncnn's atan2 treats -0 as 0, so the sign is applied separately."""
     first, second = node.inputs
     is_negative = make.cast(make.binary("lt", make.div(1, first), 0), node.dtype)
     return make.mul(make.binary("upper_atan2", make.unary("abs", first), second), make.sub(1, make.mul(is_negative, 2)))
 
 
 def _mish(net: Net, node: Node) -> Node:
-    """On x86 it does not fade for a very negative operand, but grows by 6e-8 of it."""
+    """Clip the input: on x86, ncnn's Mish gives 6e-8 times a very negative input instead of 0."""
     return make.unary("plain_mish", make.clip(node.inputs[0], -20, math.inf))
 
 

@@ -26,7 +26,7 @@ def walk(job: Job) -> None:
 
 
 def write(job: Job, folder: Path) -> Written:
-    """ncnn computes in float16 wherever a layer does not forbid it. At fp32 every layer does."""
+    """ncnn computes in float16 unless a layer forbids it. At fp32, every layer forbids it."""
     model, half = Lowered(job, KERNELS, _STYLE, r"[^!-~]|#|(?<=^.{200}).+"), job.precision == "fp16"
     if not job.has_own_names:
         model.input_names, model.output_names = numbered_names(len(model.input_names), len(model.output_names))
@@ -45,7 +45,8 @@ def write(job: Job, folder: Path) -> Written:
         for precision in (Precision.HALF, Precision.HALF_STORAGE):
             sums = precision is Precision.HALF
             defaults = model.in_float16("on ARM and Vulkan", tame.__contains__, sums=sums)
-            if defaults and defaults.error <= defaults.tolerance / (2 if sums else 1):  # that of sums is an estimate
+            # Float16 sums are only estimated.
+            if defaults and defaults.error <= defaults.tolerance / (2 if sums else 1):
                 written.defaults = defaults
                 _allow(precision, layers, tame)
                 break
@@ -84,7 +85,10 @@ def _needed(layers: list[Layer], outputs: Collection[str]) -> list[Layer]:
 
 
 def _allow(precision: Precision, layers: list[Layer], tame: Collection[Node]) -> None:
-    """Several nodes may share a reshape or a constant, so those go by their readers too."""
+    """Lower the precision of the layers whose nodes are all `tame`.
+
+    A reshape or a constant may be shared, so it stays float32 if any reader needs float32.
+    """
     needs_float32: set[str] = set()
     for layer in reversed(layers):
         is_shared = layer.type in ("Reshape", "MemoryData") and not needs_float32.isdisjoint(layer.outputs)

@@ -17,7 +17,7 @@ from unjit.passes.small import expansions, make
 from unjit.passes.small.graph import Node
 from unjit.passes.small.make import add, binary, div, sub, unary, where
 
-SHORT = 16384  # terms that onnxruntime can add up in float32. It adds them in a row, where torch adds pairs.
+SHORT = 16384  # The longest sum that stays accurate in float32: onnxruntime adds in sequence, torch pairwise.
 _TILE = 64
 
 
@@ -26,14 +26,14 @@ def plain(kind: str, out: Model, node: Node, **attributes: Any) -> str:
 
 
 def of_floats(kind: str, out: Model, node: Node, since: int = 0, **attributes: Any) -> str:
-    """Its expansion serves for other dtypes, and for an earlier opset."""
+    """Use the kernel only for float32, from opset `since` on. Other cases fall back to the op's expansion."""
     if node.dtype != torch.float32 or out.opset < since:
         raise Limit(str(node.dtype).removeprefix("torch."))
     return plain(kind, out, node, **attributes)
 
 
 def _narrow(kind: str, out: Model, node: Node) -> str:
-    """Neither the kernel nor the expansion has the digits of float64."""
+    """Compute in float32, since neither the kernel nor the expansion reaches float64's precision."""
     if node.dtype == torch.float32:
         return plain(kind, out, node)
     out.narrows = True
@@ -47,7 +47,7 @@ def _clip(out: Model, node: Node) -> str:
 
 
 def _sigmoid(out: Model, node: Node) -> str | Node:
-    """The kernel is off by 1e-7, which is all of a small probability. It will do for a gate, and is faster."""
+    """The kernel is faster but off by 1e-7, which would ruin a small probability. So only gates use it."""
     if node.dtype == torch.float32 and node in out.gates:
         return plain("Sigmoid", out, node)
     return div(1, add(unary("exp", unary("neg", node.inputs[0])), 1))
@@ -117,7 +117,7 @@ def reduced(kind: str, out: Model, x: Input, axes: tuple[int, ...]) -> str:
 def _sum(kind: str, out: Model, node: Node) -> str | Node:
     (x,), axes = node.inputs, node["axes"]
     count = product_of(x.shape[axis] for axis in axes)
-    if x.dtype == torch.int64:  # the kernel adds float64, which has room for each half
+    if x.dtype == torch.int64:  # the kernel adds in float64, so the 32-bit halves are summed separately
         high = div(x, 2**32)
         parts = [reduced(kind, out, part, axes) for part in (high, sub(x, make.mul(high, 2**32)))]
         return out.add("Add", out.add("Mul", parts[0], torch.tensor(2**32)), parts[1])
@@ -168,7 +168,7 @@ def _nans(out: Model, x: Node) -> str:
 
 
 def _extreme(kind: str, out: Model, node: Node) -> str:
-    """A NaN wins in torch, and is mostly skipped here."""
+    """Propagate NaN as torch does. onnxruntime's reductions mostly skip it."""
     (x,), axes = node.inputs, node["axes"]
     result = reduced(kind, out, x, axes)
     if not x.dtype.is_floating_point:
@@ -187,7 +187,7 @@ def _argmax(out: Model, node: Node) -> str:
 
 
 def _softmax(out: Model, node: Node) -> str | Node:
-    if out.opset < 13 and node["axis"] < node.rank - 1:  # which would take in all the axes behind it
+    if out.opset < 13 and node["axis"] < node.rank - 1:  # the old Softmax also covers all later axes
         return expansions.along_the_last_axis(node)
     return plain("Softmax", out, node, axis=node["axis"])
 

@@ -21,7 +21,7 @@ from unjit.passes.small.graph import Node, Origin
 
 
 def _zeros(out: Model, fails: Node | str, text: str) -> str:
-    """One for each truth value."""
+    """A zero for each element of `fails`. The runtime raises an error, quoting `text`, if any is true."""
     table, name = torch.zeros(1, dtype=torch.int64), f"the model requires that {text}."  # start.py looks for this
     return out.several("Gather", 1, table, out.cast(fails, torch.int64), name=name)[0]
 
@@ -31,7 +31,7 @@ def _place(origin: Origin | None) -> str:
 
 
 def checked(out: Model, x: Node, fails: Node | str, demand: str) -> str:
-    """The same integers, unless a truth value says that one of them fails the demand."""
+    """The integers `x` unchanged. The runtime raises an error that quotes `demand` if any of `fails` is true."""
     zeros = _zeros(out, fails, f"{_place(out.current.origin if out.current else None)} gets {demand}")
     return out.add("Add", x, zeros if x.dtype == torch.int64 else out.cast(zeros, x.dtype))
 
@@ -67,9 +67,9 @@ def with_guards(out: Model, ports: Ports, results: Sequence[str]) -> list[str]:
 
 
 def behind_guards(out: Model, result: str) -> str:
-    """The same tensor, once the guards on values hold that belong to the block being written."""
+    """`result` unchanged, but computed only after the current block's guards on values have been checked."""
     zeros = [
-        _zeros(out, _fails(out, guard.condition), f"{_place(guard.origin)} gets what it takes")
+        _zeros(out, _fails(out, guard.condition), f"{_place(guard.origin)} gets values that it accepts")
         for guard in out.graph.guards.listed()
         if guard.condition.from_data and (guard.origin.scope if guard.origin else ()) == out.scope
     ]
@@ -77,7 +77,7 @@ def behind_guards(out: Model, result: str) -> str:
 
 
 def _fails(out: Model, condition: Term) -> str:
-    """Negated as a size, it would be found never to hold."""
+    """Negate in the graph. A symbolic negation would simplify to false, since the guard is assumed to hold."""
     return out.add("Not", make.cast(condition, torch.bool))
 
 

@@ -13,7 +13,7 @@ from unjit.passes.small.graph import Node
 
 
 def _block(out: Model, scope: tuple[int, ...], parameters: Sequence[Typed], results: Sequence[Node]) -> Block:
-    """It has the ops that were written for it, and those that depend on them."""
+    """Collect a block: the ops that were written in its scope, and the ops that depend on them."""
     outer, out.scope = out.scope, scope
     names = [out.several("Identity", 1, behind_guards(out, out[x]), name=out.fresh("result"))[0] for x in results]
     out.scope, inside, ops = outer, {each.name for each in parameters}, []

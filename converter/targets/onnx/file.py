@@ -23,7 +23,7 @@ _PAGE = 4096  # a runtime maps a weight that starts at a multiple of this
 def save(
     model: Model, results: Sequence[str], inputs: Sequence[Port], outputs: Sequence[Port], path: Path
 ) -> onnx.ModelProto:
-    """The ports have the shapes and dtypes that the file declares. Returns its outline, whose weights are inputs."""
+    """Write the file with the ports' shapes and dtypes. Returns the model with its weights as graph inputs."""
     names = dict(model.aliases)
     for result, port in zip(results, outputs, strict=True):
         if result in names or result not in model.producers:  # an output needs a node of its own
@@ -72,7 +72,7 @@ def _subgraph(block: Block, title: str, outer: Mapping[str, str]) -> onnx.GraphP
 
 
 def needed_ops(model: Model, results: Iterable[str]) -> list[Op]:
-    """Each after those whose outputs it reads."""
+    """The ops that the results need, each after the ops whose outputs it reads."""
     ops: dict[str, Op] = {}
     pending = [(name, False) for name in reversed(list(results))]
     while pending:
@@ -91,7 +91,7 @@ def _declared(port: Port, name: str = "") -> onnx.ValueInfoProto:
 
 
 def _write(proto: onnx.ModelProto, weights: Mapping[str, Tensor], path: Path) -> None:
-    """Each weight goes straight into the file. In a message, all of them would be copied three times."""
+    """Write each weight straight to the file. Going through a protobuf message would copy the weights three times."""
     is_large = sum(data.nbytes for data in weights.values()) > EMBEDDED_BYTES
     parts: list[bytes | Tensor] = [proto.graph.SerializeToString()]
     for name, data in weights.items():

@@ -31,7 +31,7 @@ _CELL_SETTINGS: dict[str, dict[str, Any]] = {"gru": {"linear_before_reset": 1}, 
 
 
 def needing_finite(graph: Graph) -> set[Node]:
-    """The nodes that reach a kernel which parts from torch's at an infinity or a NaN."""
+    """The nodes that feed a kernel which differs from torch's for an infinity or a NaN."""
     found = feeding(graph, _needs_finite)
     # Torch's own GELU of an infinity is NaN with some processors.
     return found | feeding(graph, lambda node: node.op == "gelu", ELEMENTWISE | MOVES)
@@ -98,7 +98,7 @@ def in_float32(row: Row, out: Model, node: Node) -> str | Node:
 
 
 def _normalize(out: Model, node: Node) -> str | Node:
-    """The kernels' mean of a long and nearly flat row is off by more than the row varies, unless that is near zero."""
+    """Centre long rows first: the kernels' error in the mean of a nearly flat row can exceed the row's variation."""
     (x,), weight, epsilon, axes = node.inputs, node["weight"], float(node["epsilon"]), (node.rank - 1,)
     _require_float32(node)
     if weight is not None and len(weight) <= SHORT:
@@ -134,7 +134,7 @@ def _linear(out: Model, node: Node) -> str | Node:
 
 
 def _matmul(out: Model, node: Node) -> str:
-    """Attention gives zeros for a row that is masked whole, so it serves only where there is none."""
+    """ONNX's Attention gives zeros for a fully masked row, so it is used only where no row can be fully masked."""
     found = attention_of(node, out.uses) if out.opset >= 23 and node.dtype == torch.float32 else None
     if found and (found.mask is None or node.inputs[0].attrs.get("is_alive")):
         return out.add("Attention", *filter(None, found), scale=1.0)
@@ -169,7 +169,7 @@ def _resize(out: Model, node: Node) -> str | Node:
     if node.dtype != torch.float32:
         return in_float32(_resize, out, node)
     if any(node["scales"]) and not all(node["scales"]):
-        raise Limit("a factor for only some axes", node.shape)
+        raise Limit("a scale factor for only some axes", node.shape)
     if "antialiased" not in mode:
         return resized(out, node)
     if not is_free(node.shape[2:], node.inputs[0].shape[2:]):

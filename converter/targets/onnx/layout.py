@@ -13,7 +13,7 @@ from unjit.passes.ir.sizes import apply, is_free, symbolic_in
 from unjit.passes.small import make
 from unjit.passes.small.graph import Node
 
-_MOST_REPEATS = 1024  # of one value, that are stored
+_MOST_REPEATS = 1024  # a larger constant of one repeated value is written as an Expand
 
 
 def _constant(out: Model, node: Node) -> str:
@@ -69,7 +69,7 @@ def pad(out: Model, node: Node) -> str:
 
 
 def _expand(out: Model, node: Node) -> str | Node:
-    """onnxruntime drops an Expand to no size above 1, so an axis that is to be empty is cut."""
+    """onnxruntime drops an Expand whose sizes are all 0 or 1, so an axis that becomes empty is sliced instead."""
     (x,) = node.inputs
     if emptied := [axis for axis, size in enumerate(node.shape) if size == 0 and x.shape[axis] == 1]:
         return make.expand(make.part(x, emptied[0], 0, 0), node.shape)

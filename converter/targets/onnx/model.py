@@ -1,4 +1,4 @@
-"""The nodes and weights of an ONNX model as they are collected. A tensor is its name."""
+"""The nodes and weights of an ONNX model as they are collected. A tensor is represented by its name."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ TYPES = {
     torch.int32: TensorProto.INT32,
     torch.int64: TensorProto.INT64,
 }
-_SMALL = 64  # elements of a constant that stays float32 at fp16: an epsilon, a scale, a mask's fill
+_SMALL = 64  # constants up to this size stay float32 at fp16: an epsilon, a scale, a mask's fill
 
 
 class Op(NamedTuple):
@@ -118,7 +118,7 @@ class Model(Writer[str]):
         return self.several(kind, 1, *inputs, **attributes)[0]
 
     def several(self, kind: str, count: int, *inputs: Input, name: str = "", **attributes: Any) -> list[str]:
-        """An op with so many outputs. One that is there already is not added again."""
+        """Add an op with `count` outputs, or reuse an identical op that exists already."""
         names = [self._name_of(x, "weight" if at < 2 else "bias") for at, x in enumerate(inputs)]
         key = kind, count, name, self.scope, *names, repr(attributes)
         if key not in self._known or kind.startswith("Random"):

@@ -62,7 +62,7 @@ def operands(out: Model, node: Node, weight: torch.Tensor, axis: int) -> tuple[s
 
 
 def dynamic_product(out: Model, node: Node, weight: Weight8) -> str:
-    """Of a linear layer, without its bias."""
+    """The matrix product of a dynamically quantized linear layer, without the bias."""
     x, scale, zero_point = out.several("DynamicQuantizeLinear", 3, node.inputs[0])
     sums = out.add("MatMulInteger", x, _unsigned(weight.integers).T, zero_point, _unsigned(weight.zero_points))
     return out.add("Mul", out.cast(sums, torch.float32), out.add("Mul", scale, weight.scales))

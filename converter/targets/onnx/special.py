@@ -41,7 +41,7 @@ def _scatter(out: Model, node: Node) -> str:
 
 
 def _fourier(out: Model, node: Node) -> str | Node:
-    """In float32, onnxruntime's loses three digits at a length that is no power of two."""
+    """Compute in float64: in float32, onnxruntime's DFT loses three digits unless the length is a power of two."""
     (x,), axis = node.inputs, node["axis"]
     out.needs(17)
     if node.dtype != torch.float64 or (node.rank, axis) != (4, 1):
@@ -53,7 +53,7 @@ def _fourier(out: Model, node: Node) -> str | Node:
 
 def _grid_sample(out: Model, node: Node) -> str:
     if (node["mode"], node["padding"]) == ("nearest", "reflection"):
-        raise Limit("a place halfway between two, which onnxruntime rounds before it reflects it")
+        raise Limit("nearest mode with reflection padding, where onnxruntime rounds ties differently")
     out.needs(16 if node.rank == 4 else 20)
     mode = node["mode"] if out.opset >= 20 or node["mode"] == "nearest" else f"bi{node['mode']}"
     return plain(

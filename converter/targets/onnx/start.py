@@ -25,7 +25,7 @@ def start(folder: Path, inputs: list[Any], outputs: list[Any], threads: int) -> 
         given = {port["name"]: array for port, array in zip(inputs, arrays, strict=True)}
         try:
             return session.run([port["name"] for port in outputs], given)
-        except Exception as error:  # onnxruntime's have no base class of their own
+        except Exception as error:  # onnxruntime's exceptions have no common base class
             check = re.search(r"Name:'(the model requires .*?)\.(_\d+)*' Status", str(error))
             shapes = ", ".join(f"{name} has the shape {list(array.shape)}" for name, array in given.items())
             raise ValueError(f"{check[1] if check else str(error).strip()} ({shapes})") from None

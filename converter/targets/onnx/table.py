@@ -1,4 +1,4 @@
-"""The small op set as ONNX's ops. A row corrects onnxruntime's kernel where that parts from torch's."""
+"""The small op set as ONNX's ops. A row corrects onnxruntime's kernel where it differs from torch's."""
 
 from __future__ import annotations
 

@@ -51,7 +51,7 @@ def write(job: Job, folder: Path) -> Written:
 
 
 def _axes(job: Job) -> tuple[Axes, Axes]:
-    """Those that the source is known to take at other sizes, and those that it may.
+    """The axes that are known to be free in the source, and the axes that may be free.
 
     The lowering finds out which of the latter have to move together. An axis of 1 behind the first is left alone,
     since it is a channel, or is there to be broadcast.

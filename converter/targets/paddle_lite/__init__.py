@@ -23,7 +23,7 @@ SETTING = "UNJIT_PADDLE_PYTHON"
 
 class PaddleRuntime(ChildRuntime):
     def python(self) -> str:
-        """The one that the setting names, or else the one that `make paddle` puts beside unjit's own environment."""
+        """The interpreter that `SETTING` names, or else the one that `make paddle` puts beside unjit's environment."""
         wanted = os.environ.get(SETTING) or str(Path(sys.prefix).with_name(".venv-paddle") / "bin" / "python")
         if (found := shutil.which(wanted)) and _has_paddle_lite(found):
             return os.path.abspath(found)
@@ -59,7 +59,7 @@ def write(job: Job, folder: Path) -> Written:
     if job.precision == "fp16":
         notes.append("the weights are rounded to float16 but stored as float32: Paddle-Lite has float16 only on ARM")
     if program.kinds & {"conv2d", "depthwise_conv2d"} and any(port.example for port in written.inputs):
-        written.duties.append("make a new predictor whenever a size changes, if it runs on x86")
+        written.duties.append("create a new predictor whenever an input size changes, when running on x86")
         written.settings["renews"] = True
     if extra := sorted(program.kinds - BASIC_OPS):
         written.duties.append(f"link a library built with --with_extra=ON, for {', '.join(extra)}")

@@ -92,7 +92,7 @@ class Program(Writer[str]):
         graph = self.graph
         self._input_names = dict(zip(graph.inputs, inputs, strict=True))
         for column, (result, node, name) in enumerate(zip(self.write(), graph.outputs, outputs, strict=True)):
-            # An output needs a variable of its own. The default libraries lack `assign`, so it is joined with nothing.
+            # An output needs its own variable. The default libraries lack `assign`, so a one-input concat copies it.
             self._ops.append(
                 _op("concat", {"X": [result]}, {"Out": [self._declare(name, node.shape, FLOAT32)]}, {"axis": 0})
             )

@@ -23,7 +23,7 @@ _MOST_AXES = 5
 _SLICE: dict[str, Any] = {"decrease_axis": []}
 
 KERNELS = Kernels(largest_integer=2**24, largest_angle=2**20)
-# Those below that the default Android and iOS libraries have. The others are "extra" in Paddle-Lite's CMake lists.
+# The ops that the default Android and iOS libraries have. The others are "extra" in Paddle-Lite's CMake lists.
 BASIC_OPS = {"reshape2", "transpose2", "slice", "concat", "pad2d", "cast", "softmax", "reduce_mean", "fc", "matmul"}
 BASIC_OPS |= {"conv2d", "conv2d_transpose", "pool2d", "nearest_interp", "bilinear_interp"}
 BASIC_OPS |= {"relu", "leaky_relu", "sigmoid", "tanh", "fill_constant", "scale", "relu6", "depthwise_conv2d"}
@@ -54,7 +54,10 @@ def _ones(program: Program, node: Node) -> str:
 
 
 def _reshape(program: Program, node: Node) -> str:
-    """It keeps its last result's shape while its inputs keep theirs. So each free size comes in a tensor that long."""
+    """Paddle-Lite reuses a reshape's last output shape while the input shapes are unchanged.
+
+    So each free size is passed in a tensor of that length.
+    """
     shape, inputs = with_one_open(with_kept_sizes(node)), {"X": [program[node.inputs[0]]]}
     if is_free(shape):
         lengths = [size if is_free(size) else 1 for size in node.shape]
@@ -125,7 +128,7 @@ def _cast(program: Program, node: Node) -> str | Node:
 
 
 def _scale(kind: str, program: Program, node: Node) -> str | None:
-    """With one number, which an elementwise kernel is slow to broadcast."""
+    """Use the `scale` op if one operand is a single number, which an elementwise kernel is slow to broadcast."""
     for (x, other), sign in ((node.inputs, -1), (node.inputs[::-1], 1)):
         if other.data is not None and other.data.numel() == 1 and other.data.isfinite().all() and x.data is None:
             number = float(other.data)
@@ -141,7 +144,7 @@ def _clip(program: Program, node: Node) -> str:
 
 
 def _silu(program: Program, node: Node) -> str:
-    """The reshape keeps the optimizer from making a swish of it, which is slow on x86 and no default op."""
+    """The reshape stops the optimizer from fusing a swish, which is slow on x86 and not in the default libraries."""
     (x,) = node.inputs
     same = program.add(
         "reshape2", {"X": x}, node.shape, {"shape": [0] * node.rank or [1], "inplace": True}, slots=("Out", "XShape")
@@ -160,12 +163,12 @@ def _binary(kind: str, program: Program, node: Node) -> str | Node:
 
 
 def _tanh(program: Program, node: Node) -> str:
-    """The optimizer fuses it into a kernel that overflows. From 10 on, it is 1 in float32."""
+    """Clip the input, since the optimizer fuses tanh into a kernel that overflows. tanh(10) is 1 in float32."""
     return program.add("tanh", {"X": make.clip(node.inputs[0], -10, 10)}, node.shape)
 
 
 def _compare(program: Program, node: Node) -> str | Node:
-    """Its tests for equality allow a difference, so all are made of `less_than`."""
+    """Paddle-Lite's equality tests have a tolerance, so all comparisons are built from `less_than`."""
     first, second = (make.expand(make.cast(x, torch.float32), node.shape) for x in node.inputs)
     if node.op == "lt":
         attributes = {"axis": -1, "force_cpu": False}
@@ -191,7 +194,7 @@ def _reduce(kind: str, program: Program, node: Node) -> str | Node:
 
 
 def _softmax(program: Program, node: Node) -> str | Node:
-    """Along any other axis than the last, it overflows."""
+    """Along any axis but the last, Paddle-Lite's softmax overflows."""
     if node["axis"] < node.rank - 1:
         return expansions.along_the_last_axis(node)
     return _plain("softmax", {"axis": node["axis"]}, program, node)

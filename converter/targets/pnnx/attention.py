@@ -18,7 +18,7 @@ from unjit.passes.ir import Module, leaves
 
 
 class Attention(NamedTuple):
-    """The call's tensors and its results are named by their places."""
+    """A traced attention call. Its input tensors and its results are given by their positions."""
 
     settings: dict[str, Any]
     data: list[int]

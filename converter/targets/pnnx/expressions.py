@@ -34,7 +34,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "int": int,
     "size": torch.Tensor.size,
 }
-_LONGEST = 400  # characters of a formula that is still put into another, which bounds their nesting
+_LONGEST = 400  # the longest formula that is still inlined into another, which bounds nesting
 
 
 def fused(graph: Graph) -> Graph:

@@ -45,7 +45,7 @@ class _Format:
 
     def write(self, job: Job, folder: Path) -> Written:
         if job.ends != Ends() or job.precision == "int8":
-            raise UnsupportedError("a pnnx graph is the whole model, without --until, --fix, --image or int8")
+            raise UnsupportedError("the pnnx target does not support --until, --fix, --image or int8")
         if job.state_count:
             raise UnsupportedError("a pnnx graph cannot keep state between calls", *job.state)
         samples = job.given_samples
@@ -74,7 +74,7 @@ class _Format:
         columns = zip(*(sample.outputs for sample in samples), strict=True)
         written = Written(inputs, list(map(_port, job.output_names, columns)))
         missing = sorted({*self._kept_modules} - keeper.classes)
-        written.notes += [f"moduleop names {name}, which is no module's class" for name in missing]
+        written.notes += [f"moduleop names {name}, but the model has no module of that class" for name in missing]
         _add_decisions(written, lowered)
         return written
 
@@ -102,13 +102,16 @@ def _port(name: str, examples: Sequence[Tensor], names: Sequence[str] = ()) -> P
 
 
 def _add_decisions(written: Written, lowered: Graph) -> None:
-    """The graph holds one side of each branch on a size. Only the sizes of the inputs have names."""
+    """Report the branches on sizes, since the graph holds only one side of each.
+
+    A condition can be spelled out only if it reads nothing but input sizes.
+    """
     wording, places = Wording(), []
     for guard in lowered.guards.decisions:
         if all(leaf.args[0] for leaf in guard.condition.leaves):
             written.conditions.append(wording.text(guard.condition))
         else:
-            places.append(f"{guard.origin.op} in {guard.origin.module or 'forward'} goes as in the examples")
+            places.append(f"{guard.origin.op} in {guard.origin.module or 'forward'} branches as in the examples")
     written.formulas = wording.formulas
     if demands := list(dict.fromkeys([*written.conditions, *places])):
         written.duties.append(f"keep to sizes where {listed(demands, 4)}")

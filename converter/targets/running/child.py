@@ -26,7 +26,7 @@ def typical_seconds(call: Callable[[], object]) -> float:
 def main(script: str, folder: Path, count: int, threads: int, options: list[str]) -> None:
     model = runpy.run_path(script)["load"](threads, **dict.fromkeys(options, True))
     calls = [list(np.load(folder / f"inputs{number}.npz").values()) for number in range(count)]
-    for number, inputs in reversed(list(enumerate(calls))):  # the first last, since it is the one that is timed
+    for number, inputs in reversed(list(enumerate(calls))):  # the first call runs last, since it is then timed
         np.savez(folder / f"outputs{number}.npz", *model(*inputs))
     (folder / "seconds.json").write_text(json.dumps(typical_seconds(lambda: model(*calls[0]))))
 

@@ -28,7 +28,7 @@ from unjit.converter.targets.running.script import script_text
 @dataclass(frozen=True)
 class ChildRuntime:
     package: str  # as it is imported
-    extra: str  # of unjit, which installs it
+    extra: str  # the extra of unjit that installs the package
     starter: Path  # a module whose docstring is about the runtime's tensors, and whose `start` loads the files
     script: str
     options: tuple[str, ...] = ()  # of the script's `load`, to be switched on
@@ -73,7 +73,9 @@ class ChildRuntime:
 
 
 def require_package(package: str, extra: str) -> None:
-    """pip holds an extra's packages to their lowest versions only if it was asked for that extra."""
+    """Check that the package is installed and new enough. pip enforces an extra's minimum versions only if that extra
+    was requested.
+    """
     advice = f"In unjit's folder, run: pip install '.[{extra}]'"
     if importlib.util.find_spec(package) is None:
         raise NotInstalledError(f"{package} is not installed", advice)

@@ -14,13 +14,13 @@ from unjit.converter.targets.results import Port
 _USAGE = """\
     python {script} [INPUT.npy]... [-o OUTPUTS.npz]
 
-From Python, `load()` returns a function of arrays. They have the axes of the torch model, in its order: an image
-is NCHW. Each port below has its `shape` and `dtype` there, and the runtime's own where those differ.
+From Python, `load()` returns a function of arrays. The arrays have the torch model's axis order: an image is NCHW.
+INPUTS and OUTPUTS below give each array's `shape` and `dtype`, and the runtime's own where those differ.
 
 A size that has a name is free: x_2 is axis 2 of the argument x. The model is right only at sizes that meet the
 CONDITIONS, for inputs within their `range` and `values`, and while its last output, if ALARMS lists one, is all zeros.
-This script checks all three, and an app must do the same. An output that is `counted` ends in filler: each pair there
-is an axis, and the place in the output that COUNTS lists which has its length.
+This script checks all three, and an app must do the same. An output with a `counted` entry ends in filler. Each pair
+[axis, i] in that entry says that the real length of the axis is element i of the output listed in COUNTS.
 """
 
 

@@ -150,7 +150,7 @@ def test_a_check_inside_a_branch_holds_only_there(exported, delivered):
     breaking = torch.ones(3, 4) - 2 * torch.eye(3, 4) * torch.tensor([0, 1, 0, 0])
     passed, rejected = delivered("onnx", (-torch.ones(3, 4),), (breaking,))
     assert torch.equal(passed[0], -torch.ones(3, 4))
-    assert "gets what it takes" in rejected
+    assert "gets values that it accepts" in rejected
 
 
 def appends(x):

@@ -66,7 +66,7 @@ class Twice(nn.Module):
     [
         (Detector, (1, 3, 6, 6), {"until": "head.box"}, r"calls no module head.box\n.*head.scores, head.boxes"),
         (Twice, (1, 4), {"until": "mix"}, "has 2 calls"),
-        (Twice, (1, 4), {"fix": ["rate"]}, r"no argument of forward\n.*x"),
+        (Twice, (1, 4), {"fix": ["rate"]}, r"not an argument of forward\n.*x"),
         (Twice, (1, 4), {"fix": ["x"]}, "would have no input"),
         (Twice, (1, 4), {"image": "imagenet"}, "needs a float32 argument with 3 channels"),
         (Detector, (1, 3, 6, 6), {"image": "0.5"}, "not a mean and a deviation"),
@@ -98,7 +98,7 @@ def listener(tmp_path):
 def test_an_argument_is_held(listener, tmp_path, delivered, folder, target):
     (result,) = unjit.convert(listener, folder, examples=[tmp_path / "call.pt"], to=[target], fix=["rate"]).targets
     assert len(result.inputs) == 1
-    assert "it holds only for rate=8000" in result.notes
+    assert "it is valid only for rate=8000" in result.notes
     x = torch.randn(1, 8)
     assert agree(delivered(target, (x,))[0], [torch.jit.load(listener)(x, torch.tensor(8000))])
     assert [each.status for each in unjit.check(folder).targets] == ["verified"]
@@ -195,7 +195,7 @@ class Recurrent(nn.Module):
 def test_an_end_does_not_cut_a_state_off_from_its_update(exported):
     assert exported("onnx", torch.jit.script(Recurrent()), torch.randn(3), until="first").status == "verified"
     result = exported("onnx", torch.jit.script(Recurrent()), torch.randn(3), until="cell")
-    assert "self.hidden is needed before the end of cell, and changes after it" in result.problems
+    assert "self.hidden is used before cell ends, but is updated only after that" in result.problems
 
 
 def test_only_the_largest_arguments_are_images(exported):

@@ -188,7 +188,7 @@ def test_state_becomes_inputs_and_outputs(converted, name):
     conversion = converted(torch.jit.script(Running()), torch.rand(2, 3), 2.0, to=[name], static=True)
     (result,) = conversion.targets
     assert sorted(port.name for port in result.outputs) == ["next_last", "next_level", "output_y"]
-    assert "it holds only for gain=2.0" in result.notes
+    assert "it is valid only for gain=2.0" in result.notes
     model, reference = runpy.run_path(conversion.folder / f"run_{name}.py")["load"](), Running()
     state = list(np.load(conversion.folder / "initial_state.npz").values())
     for x in torch.rand(4, 2, 3):
@@ -201,7 +201,7 @@ def test_an_argument_that_is_no_number_is_named_as_fixed_too(converted):
         return x.amax(1) if mode == "max" or mask is not None else x.mean(1)
 
     (result,) = converted(torch.jit.script(pooled), IMAGE, "max", None, to=["ncnn"]).targets
-    assert "it holds only for mode='max', mask=None" in result.notes
+    assert "it is valid only for mode='max', mask=None" in result.notes
 
 
 class Counting(nn.Module):

@@ -78,7 +78,7 @@ def test_it_asks_only_when_nothing_works(saved, cli):
         return x.view(7, 11, 13)
 
     run = cli("convert", saved(torch.jit.script(odd)))
-    assert run.status == 2 and "takes none that unjit could think of" in run.err and "--input SHAPE" in run.err
+    assert run.status == 2 and "unjit found no input that it accepts" in run.err and "--input SHAPE" in run.err
 
 
 def test_the_tries_leave_no_mark_on_the_state(saved, tmp_path, imported):

@@ -122,7 +122,8 @@ def _rotary(g: Standard, n: Node) -> Term:
         x = _split_heads(g, x, n.get("num_heads") or width // (2 * half))  # type: ignore[operator]
     turned = n.get("rotary_embedding_dim") or x.dims[3]
     require(
-        not (isinstance(turned, int) and isinstance(half, int)) or turned == 2 * half, "with wider tables than it turns"
+        not (isinstance(turned, int) and isinstance(half, int)) or turned == 2 * half,
+        "whose cos and sin tables do not match the rotary dimension",
     )
     if places.rank < 2:  # the first place
         places = g.Unsqueeze(g.Add(places, g.Range(0, g.Gather(g.Shape(x), 2), 1)), [0])

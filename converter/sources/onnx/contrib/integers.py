@@ -19,7 +19,7 @@ _POOL = "auto_pad ceil_mode count_include_pad kernel_shape pads strides"
 
 
 def _floats(g: Standard, n: Node, at: int, axis: int = 1) -> Term:
-    """The input there, which its scale and its zero point follow."""
+    """Dequantize input `at`. The next two inputs are its scale and its zero point."""
     return g.DequantizeLinear(n[at], n[at + 1], n.optional(at + 2), axis=axis)
 
 
@@ -37,7 +37,7 @@ def _between(op_type: str, count: int, names: str, g: Standard, n: Node) -> Term
 
 
 def _bias(g: Standard, n: Node, at: int, factor: float = 1.0) -> Term | None:
-    """In steps of the product of the two scales."""
+    """The bias as floats. It is stored in units of the input's scale times the weight's scale."""
     bias = n.optional(at)
     if bias and all(term.const is not None for term in (bias, n[1], n[4])):
         floats = Term.of((bias.const * (n[1].const * n[4].const).flatten() * factor).float())  # type: ignore[operator]
@@ -125,7 +125,7 @@ def _matmul_bnb4(g: Standard, n: Node) -> Term:
 def _gather_blocks(g: Standard, n: Node) -> Term:
     table, block, bits = n.x, n.get("block_size", 128), n.get("bits", 4)
     is_plain = table.rank == 2 and n.get("gather_axis", 0) % 2 == 0 and n.get("quantize_axis", 1) % 2 == 1
-    require(is_plain and not table.dtype.is_floating_point, "on other than the rows of a table of integers")
+    require(is_plain and not table.dtype.is_floating_point, "that does not gather rows of a 2-d integer table")
     parts = (x and (Term.of(x.const, name=x.name) if x.const is not None else x) for x in (table, n[2], n.optional(3)))
     rows, scales, zeros = (x and g.Gather(x, n[1]) for x in parts)  # as bytes, since a Gather takes no 4 bits
     is_packed = table.element == TensorProto.UINT8
@@ -141,7 +141,7 @@ def _dynamic_lstm(g: Standard, n: Node) -> list[Term]:
     require(not n.optional(7), "with peepholes")
     require(
         set(n.get("activations", ())[1::3]) <= {"Tanh"} and set(n.get("activations", ())[::3]) <= {"Sigmoid"},
-        "with other activations",
+        "with activations other than Sigmoid and Tanh",
     )
     sides, size = 1 + (n.get("direction") == "bidirectional"), n.required("hidden_size")
     weights = [(n[at], n[6 + 2 * at], n[7 + 2 * at]) for at in (1, 2)]

@@ -54,7 +54,10 @@ def like(x: Term, value: Arg, shape: Sequence[Dim] | None) -> Term:
 
 
 class Definition(NamedTuple):
-    """What a node has beyond these is refused, since a later onnxruntime may have given the op more."""
+    """How to write one op with standard ops.
+
+    A node with other inputs or attributes is refused, since a later onnxruntime may have extended the op.
+    """
 
     write: Callable[[Standard, Node], Term | Sequence[Term | None]]  # an output that it cannot give is None
     inputs: int

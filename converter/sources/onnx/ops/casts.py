@@ -22,7 +22,7 @@ from unjit.passes.ir.types import TENSOR
 
 
 def _cast(b: Builder, n: Node) -> Arg:
-    require(n.version > 1, "of the first opset")
+    require(n.version > 1, "of opset 1")
     x, element, dtype = n.x, n.result.element, n.result.dtype
     if element == x.element:
         return x
@@ -31,7 +31,7 @@ def _cast(b: Builder, n: Node) -> Arg:
     if element == TensorProto.FLOAT4E2M1:
         return b.call(to_float4, x)
     if element == TensorProto.FLOAT8E8M0:
-        require(n.get("saturate") and n.get("round_mode") == "up", "to float8e8m0, other than up and saturating")
+        require(n.get("saturate") and n.get("round_mode") == "up", "to float8e8m0, unless it rounds up and saturates")
         return b.call(to_power_of_two, x)
     if dtype.is_floating_point and dtype.itemsize == 1:
         return b.call(to_float8, x, dtype, saturate=bool(n.get("saturate")))
@@ -46,7 +46,7 @@ def _layout(n: Node) -> dict[str, int]:
 
 
 def _grid(b: Builder, n: Node) -> tuple[Arg, Arg]:
-    """In the weights file, so that the layers' classes need no arguments for them."""
+    """The scale and the zero point, as buffers, so that the layers' classes need no arguments for them."""
     stem = "" if n.x.const is None else "bias_" if n.x.dtype == torch.int32 else "weight_"
     return b.kept_as(n[1], f"{stem}scale"), b.kept_as(n.optional(2), f"{stem}zero_point")
 

@@ -46,7 +46,7 @@ def _batch_norm(b: Builder, n: Node) -> Arg:
 
 
 def _instance_norm(b: Builder, n: Node) -> Arg:
-    """Exporters give a norm that has no weights ones and zeros."""
+    """For a norm without weights, exporters write constant ones and zeros. Those are dropped here."""
     is_plain = all(not term.is_weight and set(literals(term) or ()) == {fill} for term, fill in ((n[1], 1), (n[2], 0)))
     weights = (None, None) if is_plain else (n[1], n[2])
     return b.op("instance_norm", n.x, *weights, None, None, True, 0.1, n.get("epsilon"), True)

@@ -42,7 +42,7 @@ def _may_be_kept(b: Builder, x: Term, sizes: tuple[Arg, ...]) -> list[int]:
         for axis, size in computed.items()
         if axis < x.rank and (symbol := b.symbols.get(size, "")) != x.dims[axis] and symbol not in b.positive
     ]
-    # Where a 0 can only come from an empty tensor, torch raises beside a -1, and ONNX does without a second 0.
+    # If a 0 can only come from an empty tensor, torch raises when a size is -1, and ONNX unless a second size is 0.
     is_refused = -1 in sizes or len(computed) == 1
     return [] if is_refused and all(_is_factor(b, computed[axis], x) for axis in doubtful) else doubtful
 
@@ -106,7 +106,7 @@ def _transpose(b: Builder, n: Node) -> Arg:
 
 
 def _expand(b: Builder, n: Node) -> Arg:
-    """Unlike torch's, it broadcasts both ways: a 1 in the shape gives way to the tensor's size."""
+    """Unlike torch's `expand`, ONNX's broadcasts both ways: a 1 in the shape keeps the tensor's size."""
     wanted, own = n[1].items, n.x.shape
     if wanted is None or own is None:
         if n[1].numel is not None and own is not None:
@@ -250,7 +250,7 @@ def _space_to_depth(b: Builder, n: Node) -> Arg:
 
 
 def _tile(b: Builder, n: Node) -> Arg:
-    require(n.version > 1, "of the first opset")
+    require(n.version > 1, "of opset 1")
     return b.op("repeat", n.x, b.listed(n[1]))
 
 

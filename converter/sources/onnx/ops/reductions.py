@@ -71,7 +71,7 @@ def _over(b: Builder, n: Node, name: str, x: Arg, axes: tuple[Arg, ...], keeps: 
         for axis in axes:
             x = b.op(name, x, axis, True)
         return x if keeps else b.op("squeeze.dims", x, axes)
-    if name in ("amax", "amin") and 0 in (n.x.shape or ()):  # torch has no extreme of nothing
+    if name in ("amax", "amin") and 0 in (n.x.shape or ()):  # torch cannot take the max or min of an empty axis
         empty = b.op("sum.dim_IntList", x, axes, keeps)
         return b.op("full_like", empty, _ends(n.x.dtype)[name == "amin"], dtype=n.x.dtype)
     return b.op(name, x, axes, keeps)

@@ -89,7 +89,7 @@ def _conv_transpose(b: Builder, n: Node) -> Arg:
     more = tuple(max(0, pad - end) for pad, end in zip(padding, ends, strict=True))
     require(
         all(m < max(s, d) for m, s, d in zip(more, window.strides, window.dilations, strict=True)),
-        "with such an output size",
+        "with an output size that torch's output_padding cannot give",
     )
     name = f"conv_transpose{rank}d{'.input' * (rank > 1)}"
     x = b.op(name, n.x, n[1], n.optional(2), window.strides, padding, more, n.get("group"), window.dilations)
@@ -152,7 +152,7 @@ def _global_max_pool(b: Builder, n: Node) -> Arg:
 
 def _col2im(b: Builder, n: Node) -> Arg:
     size, block = b.numbers(n[1]), b.numbers(n[2])
-    require(n[1].numel == 2 == n[2].numel, "over other than two axes")
+    require(n[1].numel == 2 == n[2].numel, "that does not have exactly two spatial axes")
     pads = n.get("pads") or (0,) * 4
     require(pads[:2] == pads[2:], "with uneven pads")
     return b.op("col2im", n.x, size, block, n.get("dilations") or (1, 1), pads[:2], n.get("strides") or (1, 1))

@@ -350,7 +350,7 @@ def test_every_definition_has_a_node():
             unjit.UnsupportedError,
             "output 2 is read",
         ),
-        (lambda: node("Attention", *projection()), unjit.InputError, "lacks a sound num_heads"),
+        (lambda: node("Attention", *projection()), unjit.InputError, "lacks a valid num_heads"),
         (lambda: node("BiasGelu", In(f(2))), unjit.InputError, "lacks its input 2"),
     ],
 )
