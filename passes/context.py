@@ -44,15 +44,15 @@ class Context:
         return self._references.get(method, [])
 
     def readers_of(self, attribute: Attribute) -> list[Op | Block]:
-        """Those that name the attribute, once for each time that they do."""
+        """The ops and blocks that refer to the attribute, once for each reference."""
         return [*self._references.get(attribute, ()), *self._returns.get(attribute, ())]
 
     def consumers_of(self, attribute: Attribute) -> list[Op | Block]:
-        """The readers that look at more than its sizes."""
+        """The readers of the attribute, except for those that only ask for its sizes."""
         return [user for user in self.readers_of(attribute) if not (isinstance(user, Op) and is_size_query(user.kind))]
 
     def is_entry(self, method: Method) -> bool:
-        """Whether only the model's user calls it."""
+        """Whether the method belongs to the root module and is called only from outside the model."""
         return method.owner is self.program.root and not self.calls_of(method)
 
     def helper(self, name: str) -> Callable[..., Any]:
@@ -64,7 +64,10 @@ class Context:
         return Op("prim::CallPython", args, [type], callee=self.helper(name))
 
     def replace_with_literal(self, op: Op, literal: Arg) -> bool:
-        """A tuple stands for a list that is only read, so it can replace no list that is changed or handed on."""
+        """Replace the op's result by a literal, and return whether that was possible.
+
+        A tuple literal stands for a read-only list, so it cannot replace a list that is changed or passed on.
+        """
         if type(literal) is tuple:
             is_read = (isinstance(u, Op) and (u.kind == "prim::Unpack" or is_trusted(u.kind)) for u in op.result.users)
             if not all(is_read) or not self.effects.is_private(op.result):
@@ -73,14 +76,14 @@ class Context:
         return True
 
     def refresh(self) -> None:
-        """Forget what describes the ops, after a pass has changed them."""
+        """Drop the cached analyses, after a pass has changed the ops."""
         for name in () if self._is_frozen else ("effects", "_references", "_returns"):
             vars(self).pop(name, None)
 
     def freeze(self) -> None:
-        """Keep the analyses as they are, for passes whose ops they do not know, such as jumps.
+        """Stop updating the analyses, before passes that add ops unknown to them, such as jumps.
 
-        Those passes add to `effectful` what may be neither dropped nor reordered.
+        Those passes must add to `effectful` each new op that may be neither dropped nor reordered.
         """
         self.refresh()
         self.effectful = {op for each in self.program.methods() for op in each.walk() if self.effects.has_effect(op)}
@@ -111,7 +114,7 @@ Pass: TypeAlias = Callable[[Method, Context], int]  # gives the number of rewrit
 
 
 def whole_program(rewrite: Callable[[Context], int]) -> Pass:
-    """A pass that does all its work when the model's first method comes by."""
+    """Turn a rewrite of the whole program into a pass. It runs once, when called for the root's first method."""
 
     @wraps(rewrite)
     def once(method: Method, context: Context) -> int:

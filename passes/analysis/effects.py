@@ -1,4 +1,4 @@
-"""May these alias, and may this write? The one place that answers, always on the safe side.
+"""Answers "may these values alias?" and "may this op write?" for all passes. In doubt, the answer is yes.
 
 Values and attributes that may share memory are put in one region, across calls and regardless of
 order; a container is in the region of what it holds. An unknown op joins all that it touches to one
@@ -59,20 +59,24 @@ _ANYTHING = _Action(has_effect=True, writes_anything=True)
 
 
 def declare_pure(*functions: Any) -> None:
-    """Say that a `prim::CallPython` of these writes nothing. A result may alias an argument; with none, it raises."""
+    """Declare that these functions write nothing when called by `prim::CallPython`.
+
+    A result may still alias an argument. A call without results is taken to be a check that may raise.
+    """
     for function in functions:
         function.is_pure = True
 
 
 class Effects:
-    """The aliases and writes of a program. Ops that are added later are taken in when first asked about."""
+    """The aliases and writes of a program. An op that is added later is analysed when first asked about."""
 
     def __init__(self, program: Program) -> None:
         self._regions: dict[Value | Attribute, _Region] = {}
         self._own: dict[Op, _Action] = {}
         self._whole: dict[Op | Block, _Action] = {}
         self._unknown = _Region(written=True, reshaped=True, exposed=True)
-        self._foreign = _Region(written=True, exposed=True)  # torch's own Python and torchvision change no shape
+        # For torch's own Python functions and torchvision's ops, which change no shape in place.
+        self._foreign = _Region(written=True, exposed=True)
         self._tied: set[Attribute] = set()
         self._is_complete = False
         self._join_stored_tensors(program)
@@ -85,11 +89,11 @@ class Effects:
         self._is_complete = True
 
     def has_effect(self, op: Op) -> bool:
-        """Whether it, its callee or its blocks write, draw random numbers, raise, print or change state."""
+        """Whether the op, its callee or its blocks write, draw random numbers, raise, print or change state."""
         return self._action(op).has_effect
 
     def may_write(self, op: Op, arg: Arg) -> bool:
-        """Whether it, its callee or its blocks may write to the value or attribute, or reassign the attribute."""
+        """Whether the op, its callee or its blocks may write to `arg`, or reassign it if it is an attribute."""
         action = self._action(op)
         if not action.has_effect:
             return False
@@ -99,15 +103,15 @@ class Effects:
         return not set(self._regions_in(first)).isdisjoint(self._regions_in(second))
 
     def is_written(self, arg: Arg) -> bool:
-        """Whether any op, earlier or later, may write to it or to an alias."""
+        """Whether any op, earlier or later, may write to `arg` or to an alias of it."""
         return any(region.written for region in self._regions_in(arg))
 
     def is_reshaped(self, arg: Arg) -> bool:
-        """Whether such a write may change sizes or strides, as `unsqueeze_` does."""
+        """Whether a write may change the sizes or strides of `arg`, as `unsqueeze_` does."""
         return any(region.reshaped for region in self._regions_in(arg))
 
     def is_exposed(self, arg: Arg) -> bool:
-        """Whether it may be stored, or be a parameter or result of a method, so that a caller can write to it."""
+        """Whether a caller could reach `arg`, as an attribute or as a method's parameter or result."""
         return any(region.exposed for region in self._regions_in(arg))
 
     def is_tied(self, attribute: Attribute) -> bool:
@@ -115,7 +119,7 @@ class Effects:
         return attribute in self._tied
 
     def is_private(self, arg: Arg) -> bool:
-        """Whether nobody writes to it, and no caller can. Such a value may as well share its memory."""
+        """Whether no op writes to `arg` and no caller can reach it. Such a value can safely share its memory."""
         return not self.is_written(arg) and not self.is_exposed(arg)
 
     def is_fresh(self, op: Op) -> bool:
@@ -135,7 +139,7 @@ class Effects:
         return False
 
     def is_written_between(self, arg: Arg, first: Op, last: Op) -> bool:
-        """Whether an op after `first` and before `last` may write to it. True if they are in different blocks."""
+        """Whether an op between `first` and `last` may write to `arg`. True if they are in different blocks."""
         if first.block is not last.block:
             return True
         if not self.is_written(arg):
@@ -150,7 +154,7 @@ class Effects:
         return True
 
     def is_needless_copy(self, copy: Value, of: Arg, read_by: Op) -> bool:
-        """Whether no write and no caller could tell the copy, which `read_by` begins, from its original."""
+        """Whether no write and no caller could tell the copy from its original `of`, which `read_by` reads."""
         if self.is_temporary(of, read_by):
             return not self.is_written(copy)  # autograd may have kept the original
         return self.is_private(copy) and not self.is_written(of)
@@ -211,12 +215,12 @@ class Effects:
 
     def _take_in(self, op: Op) -> _Action:
         if op not in self._own:
-            self._own[op] = _NOTHING  # joining its results asks about the op again
+            self._own[op] = _NOTHING  # a placeholder, since `_describe` asks about the op again
             self._own[op] = self._describe(op)
         return self._own[op]
 
     def _describe(self, op: Op) -> _Action:
-        """Join what the op makes aliases, and say what it does itself, without its callee and blocks."""
+        """Record the op's aliases, and return its own action, without those of its callee and blocks."""
         kind, args = op.kind, op.args
         if kind in ("prim::Call", "prim::If", "prim::Loop", "prim::With"):
             for flow in _flows(op):

@@ -46,7 +46,7 @@ def modules_named_by(op: Op) -> list[Module]:
 
 
 class Fingerprint:
-    """Equal for runs that do the same, apart from what the callbacks leave out.
+    """A hashable key that is equal for equivalent sequences of ops, apart from what the callbacks leave out.
 
     `place` describes a module. `other` describes a literal, or a value from outside the run.
     A call of a `bypassed` module counts as if its result were its argument.
@@ -99,7 +99,7 @@ class Fingerprint:
 
 
 def is_simple_call(op: Op) -> bool:
-    """Whether it passes one value and gets one back, which reads the same for any kind of module."""
+    """Whether the call passes one value and gets one back. Such a call reads the same for any kind of module."""
     return len(op.results) == 1 and len(op.args) == 1 and all(isinstance(arg, Value) for arg in op.args.values())
 
 

@@ -54,7 +54,7 @@ def _signature(kind: str) -> tuple[list[str], list[str]]:
 
 
 def _is_grad_mode(context: Any) -> bool:
-    """Entering such a context changes no value. Any other one has code that would have to run."""
+    """Whether the context manager only sets the grad mode. Any other kind has code that would have to run."""
     return "grad" in (context.definition.name if isinstance(context, Instance) else type(context).__name__)
 
 
@@ -85,7 +85,7 @@ class Interpreter:
         return self.run_block(method.body, [given[name] for name in method.keywords], {})
 
     def run_block(self, block: Block, args: Sequence[Any], values: dict[Value, Any]) -> list[Any]:
-        unread: dict[Value, int] = {}  # reads to come, so that an activation is freed after its last
+        unread: dict[Value, int] = {}  # remaining reads, so that an activation is freed after its last one
         self.assign(block.params, args, values)
         for op in block.ops:
             results = self.run_op(op, {name: self.read(arg, values) for name, arg in op.args.items()}, values)
@@ -115,7 +115,7 @@ class Interpreter:
         return [self.read(item, values) for item in arg] if type(arg) is tuple else arg
 
     def plain(self, number: Any) -> Any:
-        """A condition or a count. A lowering may hold one that depends on free sizes."""
+        """A condition or a count as a plain number. The lowering overrides this for symbolic numbers."""
         return number
 
     def run_op(self, op: Op, args: dict[str, Any], values: dict[Value, Any]) -> Sequence[Any]:

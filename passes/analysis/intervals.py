@@ -27,7 +27,7 @@ def around(*intervals: Interval) -> Interval:
 
 
 def result_of(name: str, first: Interval, second: Interval = INT64) -> Interval | None:
-    """`name` is that of one of TorchScript's ops on ints. None if nothing is known of it."""
+    """The bounds of the result of TorchScript's int op `name`, or None for an unknown op."""
     match name:
         case "neg":
             return Interval(-first.high, -first.low)

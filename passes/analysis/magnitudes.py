@@ -1,7 +1,7 @@
 """How large a program's numbers can get, and so which of its ops on ints can overflow.
 
-An int that a caller passes or a tensor holds can be anything. A size, a length and the number of a loop's trips are
-counts, which are taken to be below 2**31. So are a product of different sizes of one tensor, and a tally of counts.
+An int that a caller passes or a tensor holds can be anything. Sizes, lengths and loop trip counts are assumed to be
+below 2**31. So are a product of different sizes of one tensor, and a running sum of such counts.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from unjit.passes.ir.types import Instance, Type
 
 COUNT = Interval(0, 2**31)
 _ANY_FLOAT = Interval(-(2**80), 2**80)
-_FROM_FLOAT = Interval(INT64.low + 1024, INT64.high - 1023)  # floats lie that far apart up there
+_FROM_FLOAT = Interval(INT64.low + 1024, INT64.high - 1023)  # float64 values near 2**63 are 1024 apart
 _MOST_CHANGES = 6
 _KEEP = ("Float", "Int", "floor", "ceil", "round", "sorted", "Size")
 _KEYS = ("idx", "i", "n", "start", "end", "step")
@@ -32,7 +32,7 @@ _Node: TypeAlias = Value | Attribute
 
 
 class _Flow(NamedTuple):
-    """`name` is that of the arithmetic on the sources. Without one, the number is any of them."""
+    """How a number is computed: by the arithmetic op `name` on the sources, or without a name as any one of them."""
 
     sources: tuple[Any, ...]  # nodes and intervals
     name: str = ""
@@ -43,7 +43,7 @@ def name_of(op: Op) -> str:
 
 
 class Magnitudes:
-    """A container's bounds are those of all the numbers in it."""
+    """The bounds of each number in a program. A container's bounds cover all the numbers in it."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -58,7 +58,7 @@ class Magnitudes:
         return self._bounds.get(arg, Interval(0, 0))
 
     def overflows(self, op: Op) -> bool:
-        """For arithmetic that gives an int, or a number that may be one."""
+        """Whether an arithmetic op whose result is, or may be, an int can leave the range of int64."""
         if op.result.type.name == "number" and not all(map(self._may_be_whole, op.args.values())):
             return False
         bounds = _apply(_arithmetic_of(op), [self.of(arg) for arg in op.args.values()])
@@ -261,7 +261,7 @@ def _ends_of_range(index: Arg) -> list[Arg]:
 
 
 def _distinct_axes(product: Value) -> bool:
-    """Whether it is a product of sizes of one tensor or items of one list, none of them twice, or of parts of those."""
+    """Whether the value multiplies distinct sizes of one tensor or items of one list, or quotients of them."""
     axes: list[tuple[Arg, int]] = []
     waiting: list[Arg] = [product]
     while waiting and len(axes) < 16:

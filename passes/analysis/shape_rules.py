@@ -38,7 +38,7 @@ def same(op: Op, fact_of: FactOf) -> Fact:
 
 
 def pointwise(op: Op, fact_of: FactOf) -> Fact:
-    """Only a size of 1 gives way in broadcasting."""
+    """The result has the width of any operand that is wider than 1, since only a size of 1 broadcasts."""
     return Fact(width=next((width for operand in op.operands if (width := fact_of(operand).width or 0) > 1), None))
 
 

@@ -1,8 +1,9 @@
 """What is proven about the sizes, ranks and dtypes of tensors, kept apart from what one example showed.
 
-A fact holds on every call that the source accepts. It follows from the ops (`forms`, `shape_rules`), or it was
-observed and depends only on what is given. Nothing is given of a TorchScript model's inputs, unless the module is to
-reject all others. The example runs at most once, and only if something is given or an observation is asked for.
+A fact holds on every call that the source accepts. Either it follows from the ops (`forms`, `shape_rules`), or it was
+observed on the example and depends only on what is `Given` about the inputs. For a TorchScript model nothing is given,
+unless the output rejects inputs that differ from the example. The example runs at most once, and only if something is
+given or an observation is asked for.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ from unjit.passes.ops import Trait, has_trait, is_uneven, record_of
 
 # What later calls share with the examples: the ranks and dtypes of the inputs, or their sizes too.
 Given: TypeAlias = Literal["nothing", "forms", "sizes"]
-# A tensor's shape and dtype, or for a container pairs of a key and this.
+# A tensor's (shape, dtype), or for a container its (key, outline) pairs.
 Outline: TypeAlias = tuple[Any, ...]
 
 _MOVE_ONLY = frozenset({"prim::Unpack", "prim::TupleConstruct", "prim::ListConstruct", "prim::DictConstruct"})
@@ -66,7 +67,7 @@ def infer(op: Op, fact_of: FactOf) -> Fact:
 
 
 class _Fixed(IntFlag):
-    """What about a value is the same on every call. For a container, this is said of all its items."""
+    """Which properties of a value are the same on every call. For a container, they apply to all its items."""
 
     NOTHING = 0
     DTYPE = 1
@@ -79,7 +80,7 @@ class _Fixed(IntFlag):
 
 
 class Shapes:
-    """Facts about values and attributes. A value made after the first question has none until it inherits them."""
+    """Facts about values and attributes. A value created after the first query has none until `inherit` is called."""
 
     def __init__(
         self,
@@ -112,17 +113,17 @@ class Shapes:
         return self._fact(arg).dtype
 
     def ranks(self, arg: Arg) -> Choices:
-        """All that are possible."""
+        """All ranks that the tensor can have."""
         rank = self.rank(arg)
         return self._possible(arg).ranks if rank is None else frozenset({rank})
 
     def dtypes(self, arg: Arg) -> Choices:
-        """All that are possible, as the sets in `forms.network` name them."""
+        """All dtypes that the tensor can have, with the rare ones represented by `UNUSUAL`."""
         dtype = self.dtype(arg)
         return self._possible(arg).dtypes if dtype is None else frozenset({dtype if dtype in DTYPES else UNUSUAL})
 
     def observed(self, value: Value) -> Observation | None:
-        """Not proven: it may guide a choice between equal results, and nothing else."""
+        """The tensor as seen on the example. This is no proof, so use it only to choose between equivalent results."""
         return self._observations.get(value)
 
     def inherit(self, new: Value, old: Arg) -> None:
@@ -133,10 +134,10 @@ class Shapes:
             self._observations[new] = self.observed(old)
 
     def mark_ranks(self) -> None:
-        """Write the proven ranks into the program, where they outlast the ops that proved them."""
+        """Store the proven ranks in the values, so that they survive the removal of the ops that proved them."""
         kinds = (*traits.SPELLED_BY_RANK, LAYOUT)
         if self._given == "nothing" and not any(any(method.walk(*kinds)) for method in self._program.methods()):
-            return  # nothing is in sight that would repay the proofs
+            return  # no op would print better with a known rank, so skip the proofs
         for value, fact in self._facts.items():
             value.rank = len(fact.sizes) if fact.sizes is not None and value.type == TENSOR else None
 
@@ -203,13 +204,13 @@ class Shapes:
             return {}
         try:
             interpreter.run(self._program.root.methods["forward"], self._examples[0], self._effects(), watch)
-        except Exception:  # the verifier reports an example that does not run; here it only teaches nothing
+        except Exception:  # the verifier reports a failing example; here it just gives no observations
             return {}
         return seen
 
 
 def _level(twins: Sequence[Value], facts: dict[Value, Fact], forms: dict[Value, Possible]) -> None:
-    """Forget for all instances of a class what is open in one, so that they are rewritten alike and stay one class."""
+    """Drop a fact for all instances of a class if one lacks it, so that they are rewritten alike and stay one class."""
     known = [facts.get(value, Fact()) for value in twins]
     has_ranks, has_dtypes = (all(part is not None for part in parts) for parts in list(zip(*known, strict=True))[:2])
     if twins[0].type != TENSOR or (has_ranks and has_dtypes):
@@ -349,7 +350,7 @@ class _Prover:
         return any(_Fixed.CONTENT not in self.state(leaf)[0] for leaf in leaves(arg))
 
     def picks_at_run_time(self, op: Op) -> bool:
-        """Whether it may take other items of a container on another call. A dict's come in the caller's order."""
+        """Whether the op may pick other items of a container on another call. A dict's order depends on the caller."""
         subject, *others = [*op.args.values(), None]
         if not builtins.is_builtin(op.kind) or not getattr(subject, "type", TENSOR).items:
             return False
@@ -359,7 +360,7 @@ class _Prover:
         )
 
     def rank_is_in_doubt(self, op: Op, fixed: _Fixed) -> bool:
-        """A mask indexes unlike numbers, and some arguments say how many axes remain."""
+        """Whether the rank may vary: an index may be a mask, or an argument such as `keepdim` may change."""
         if traits.base_of(op.kind) == "aten::index" and _Fixed.DTYPE not in fixed:
             return True
         return any(
@@ -388,7 +389,7 @@ class _Prover:
         return any(dtype is not None and not dtype.is_floating_point and not dtype.is_complex for dtype in varying)
 
     def dtype_is_in_doubt(self, op: Op, fixed: _Fixed) -> bool:
-        """A 0-d tensor promotes unlike one with axes, and unlike the Python number that it may stand for."""
+        """Whether the dtype may vary. A 0-d tensor promotes differently from both an n-d tensor and a number."""
         facts = [self.state(operand)[1] for operand in op.operands if operand.type == TENSOR]
         dtypes = {fact.dtype for fact in facts}
         if len(dtypes) < 2:

@@ -1,4 +1,4 @@
-"""Who can tell how a tensor lies in memory, and which tensors are known to lie densely.
+"""Finds which tensors' strides can affect the results, and which tensors are known to be dense in memory.
 
 Strides decide whether `view` works and `reshape` copies, and the last bits of sums, of `sigmoid` and of a dropout mask.
 """
@@ -30,7 +30,7 @@ def ignores_strides(op: Op, context: Context) -> bool:
     """Whether the values of the op's results are the same whatever the strides of its arguments."""
     base = traits.base_of(op.kind)
     if has_trait(op.kind, Trait.ROUNDS_ONCE):
-        # A scaled sum is fused in one kernel and not in another, and so is a complex product.
+        # Some kernels fuse a scaled sum or a complex product and others do not, so the rounding can differ.
         is_one_rounding = context.shapes.dtypes(op.results[0]) <= WHOLE | {torch.float32, torch.float64}
         return is_one_rounding and op.args.get("alpha", 1) == 1 and op.args.get("rounding_mode") is None
     if base == "aten::abs":
@@ -39,7 +39,7 @@ def ignores_strides(op: Op, context: Context) -> bool:
 
 
 class Demands:
-    """The demand on each value of one method. What goes to or from another method counts as observed."""
+    """How much the strides of each value in a method matter. Values passed between methods count as observed."""
 
     def __init__(self, method: Method, context: Context) -> None:
         self._method = method
@@ -47,7 +47,7 @@ class Demands:
         self._found: dict[Value, Demand] = {}
 
     def of(self, value: Value) -> Demand:
-        """The first question settles all values. One that is made later counts as observed."""
+        """The demand on the value. The first call analyses the method, and later new values count as observed."""
         if not self._found:
             for op in reversed(list(self._method.walk())):
                 for result in op.results:
@@ -56,7 +56,7 @@ class Demands:
         return self._found.get(value, Demand.OBSERVED)
 
     def may_skip_copy(self, copy: Value, of: Arg, read_by: Op) -> bool:
-        """Whether the readers of a copy may have its original, which `read_by` reads, whatever its strides."""
+        """Whether the copy's readers can use its original `of` instead, whatever its strides. `read_by` reads `of`."""
         effects, demand = self._context.effects, self.of(copy)
         if demand is Demand.OBSERVED or (demand is Demand.RETURNED and effects.is_exposed(copy)):
             return False
@@ -70,7 +70,7 @@ class Demands:
             return Demand.NONE
         onward = max((self._found.get(result, Demand.OBSERVED) for result in user.results), default=Demand.OBSERVED)
         if user.kind == "aten::contiguous" and self._context.effects.is_private(value):
-            # It keeps the strides of axes of size 1, from which images take their memory format.
+            # `contiguous` keeps the strides of axes of size 1, from which torch infers an image's memory format.
             return onward if self._context.shapes.ranks(value) & IMAGE_RANKS else Demand.NONE
         is_blind = onward < Demand.OBSERVED and ignores_strides(user, self._context)
         return onward if is_blind else Demand.OBSERVED

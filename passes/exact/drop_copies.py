@@ -3,8 +3,8 @@
     before:  x.softmax(-1).contiguous().clone().to(torch.float32).double().float() * 1
     after:   x.softmax(-1)
 
-A clone stays if a write or a caller could tell it from its original, or if it tidies strides that
-are observed. A cast goes only where the dtype is proven, and one that rounds never does.
+A clone stays if a write or a caller could tell it from its original, or if later code depends on its strides. A cast is
+dropped only where the dtype is proven, and never if it rounds.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ def _returns_its_input(op: Op, context: Context) -> bool:
 
 
 def _only_casts(op: Op, context: Context) -> bool:
-    """In a trace, all tensors are on the one device that the emitter puts in the place of a recorded one."""
+    """Whether the op changes only the dtype. In a trace a device does not count, as all tensors are on one device."""
     args = op.args
     if args.get("copy") or args.get("pin_memory") or args.get("layout") not in (None, torch.strided):
         return False
@@ -66,7 +66,7 @@ def _target(cast: Op, unchanged: torch.dtype, context: Context) -> Arg:
 
 
 def _before_widening(cast: Op, context: Context) -> Arg:
-    """The tensor that was widened, if the cast takes it back to its own dtype."""
+    """If the cast undoes an earlier cast to a wider dtype, return the original tensor."""
     wide = cast.args["self"]
     if not (isinstance(wide, Value) and wide.op and wide.only_user and wide.comes_from(*_CASTS)):
         return None

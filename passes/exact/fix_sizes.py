@@ -1,4 +1,4 @@
-"""Rely on the example's sizes and dtypes, and reject any others.
+"""Replace computed sizes by the example's sizes, and reject inputs of other sizes or dtypes.
 
     before:  x.view(x.size(0), -1)
     after:   require_tensor(x, (8, 3, 4), torch.float32, "x");  x.view(8, -1)
@@ -43,6 +43,6 @@ def _answer(query: Op, sizes: tuple[int | None, ...]) -> int | tuple[int, ...] |
     known = tuple(size for size in sizes if size is not None)
     if len(known) < len(sizes):
         return None
-    if query.kind == "aten::dim":  # not on a proven rank alone: the proof may be the very check that asks for it
+    if query.kind == "aten::dim":  # a proven rank is not enough: its proof may rest on this very rank check
         return len(known)
     return math.prod(known) if query.kind == "aten::numel" else known

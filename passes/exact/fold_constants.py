@@ -1,4 +1,4 @@
-"""Compute now what is the same on every call: numbers, lists of numbers, and the branch that they select.
+"""Precompute numbers and lists of numbers that never change, and resolve the branches that depend on them.
 
     before:  n = 2 * 8;  a, b = [n, x.size(0)];  y = x + a if n > 4 else x
     after:   y = x + 16
@@ -15,7 +15,7 @@ _NUMBERS = ("int", "float", "bool", "number")
 
 def fold_constants(method: Method, context: Context) -> int:
     folded = 0
-    for op in list(method.walk()):  # listed first, to reach the ops that leave a branch
+    for op in list(method.walk()):  # a snapshot, so that ops moved out of a branch are still visited
         if op.block is None:
             continue
         if op.kind == "prim::If" and isinstance(op.args["condition"], bool):
@@ -34,7 +34,7 @@ def fold_constants(method: Method, context: Context) -> int:
 def _take_branch(branch: Op) -> bool:
     block = branch.blocks[0 if branch.args["condition"] else 1]
     if any(block.walk("prim::RaiseException", "prim::Uninitialized")):
-        return False  # what follows it may read values that were never made
+        return False  # the code after the branch may read values that this side never defines
     for op in block.ops:
         op.detach().insert_before(branch)
     branch.replace_with(*block.results)

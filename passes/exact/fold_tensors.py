@@ -1,11 +1,10 @@
-"""Compute now the tensors that are made only of constants.
+"""Precompute tensors that depend only on constants.
 
     before:  y = x * (self.constant.to(torch.float32) / 255)
     after:   y = x * self.constant
 
 Parameters, buffers and calls such as `torch.arange(16)` count as constants only under `fast`.
-A tensor that is written to, that a caller gets hold of, or that is much larger than its sources, is
-still made on every call.
+A tensor is still computed on every call if it is written to, can reach the caller, or is much larger than its sources.
 """
 
 from __future__ import annotations
@@ -20,7 +19,7 @@ from unjit.passes.ir import Arg, Attribute, Method, Module, Op, Value, traits
 from unjit.passes.ir.types import TENSOR
 from unjit.passes.ops import shared_arguments
 
-_FAST_ALLOWANCE = 2**20  # elements that a stored tensor may have, whatever it was made from
+_FAST_ALLOWANCE = 2**20  # under `fast`, a tensor may have this many elements even if its sources have fewer
 
 
 def fold_tensors(method: Method, context: Context) -> int:
@@ -58,7 +57,7 @@ def _is_foldable(op: Op, known: dict[Value, torch.Tensor], context: Context) -> 
         return False
     if effects.is_written((*op.operands, op.result)):
         return False
-    # A view of an attribute shows the caller the same memory on every call already.
+    # The caller may get a view of an attribute, since that is the same memory on every call anyway.
     return not effects.is_exposed(op.result) or effects.may_alias(op.result, tuple(op.operands))
 
 
@@ -88,7 +87,7 @@ def _is_view(tensor: torch.Tensor, of: torch.Tensor) -> bool:
 
 
 def _stays_inside(value: Value) -> bool:
-    """For a copy that counts as an alias of an attribute, as the result of `to` does: whether only ops read it."""
+    """Whether only tensor ops read the value and its views. Needed for `to`, whose copy counts as an alias."""
     for user in value.users:
         if not isinstance(user, Op) or not traits.is_trusted(user.kind) or not traits.is_dispatched(user.kind):
             return False
@@ -98,7 +97,7 @@ def _stays_inside(value: Value) -> bool:
 
 
 def _is_worth_storing(op: Op, tensor: torch.Tensor, known: dict[Value, torch.Tensor]) -> bool:
-    """Not a view that a stored tensor's strides cannot match, and nothing that is as cheap and clearer as code."""
+    """False if storing would change the strides, or if the tensor is a view that is as cheap and clearer as code."""
     if tensor.stride() != torch.empty_like(tensor, device="meta").stride():
         return False
     while op.operands:

@@ -1,12 +1,12 @@
-"""Compute once what is computed twice.
+"""Compute a repeated expression only once.
 
     before:  (x - x.mean()) / (x - x.mean()).norm()
     after:   centered = x - x.mean();  centered / centered.norm()
 
-Not if a write comes between the two or touches either result, or a caller would get one tensor for
-two. Layers stay, since two dropouts differ in training. A view or one step of arithmetic on numbers
-costs nothing and would need a name, so it goes only as part of something larger. In a scripted
-program, the numbers stay as their author wrote them.
+Two ops are not merged if an input is written between them, if either result is written to, or if the caller would get
+one tensor instead of two. Layers stay, since two dropouts differ in training. A repeated view or single arithmetic op
+on numbers is free, and merging it would add a variable, so it is merged only as part of a larger expression. In a
+scripted program, arithmetic on numbers stays as its author wrote it.
 """
 
 from __future__ import annotations
@@ -59,7 +59,7 @@ def _is_cheap(op: Op) -> bool:
     if op.kind == LAYOUT:
         return not op.args["layout"].copies
     if traits.is_size_query(op.kind):
-        return False  # `batch = x.size(0)` is what people write
+        return False  # merged, since people do keep a size in a variable: `batch = x.size(0)`
     return not traits.is_dispatched(op.kind) or traits.is_view(op.kind)
 
 

@@ -1,10 +1,10 @@
-"""Reshape once where a tensor is reshaped twice.
+"""Merge consecutive reshapes into one.
 
     before:  x.unsqueeze(1).view(b, 4, -1).reshape(b, -1),  x.unsqueeze(2).squeeze(2)
     after:   x.reshape(b, -1),                              x
 
-A first `reshape` or `flatten` may copy, and then stays unless its input is contiguous or nothing
-can tell a copy from a view.
+If the first op is a `reshape` or `flatten`, it may copy. It is then merged only if its input is contiguous or no later
+code can tell a copy from a view.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ def merge_reshapes(method: Method, context: Context) -> int:
 
 
 def _undoes(second: Op, first: Op, context: Context) -> bool:
-    """Whether one adds an axis of size 1 and the other removes the same."""
+    """Whether one op adds an axis of size 1 and the other removes that axis."""
     added, removed = (first, second) if first.kind == "aten::unsqueeze" else (second, first)
     if added.kind != "aten::unsqueeze" or removed.kind not in ("aten::squeeze.dim", "aten::select.int"):
         return False
@@ -49,7 +49,7 @@ def _undoes(second: Op, first: Op, context: Context) -> bool:
         return False
     if added is first:
         return True
-    # An axis that is added again gets another stride, from which images take their memory format.
+    # Removing an axis and adding it back changes its stride, and torch infers an image's memory format from strides.
     sizes = context.shapes.sizes(first.args["self"]) or ()
     return -len(sizes) <= dim < len(sizes) and sizes[dim] == 1 and (dim == 0 or len(sizes) not in (4, 5))
 

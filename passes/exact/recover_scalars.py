@@ -1,14 +1,14 @@
-"""Give back the Python numbers that tracing turned into 0-d tensors.
+"""Restore the Python numbers that tracing turned into 0-d tensors.
 
     before:  h = torch.tensor(x.size(2));  y = x.view(int(h // constant), -1) * constant_2
     after:   h = x.size(2);                y = x.view(h // 4, -1) * 0.5
 
-A size stays a tensor where it reaches a power, a root or a plain division, whose float32 result a Python float
-would not match. The exception is a quotient that is rounded at once, of the sizes of an image. Float32 holds whole
-numbers up to 2**24 exactly, so each that could be larger passes through `unjit::small(size)`, which raises if it is.
+A size stays a tensor where it reaches a power, a root or a true division, since a Python float would not match the
+float32 result. The exception is a quotient of image sizes that is rounded at once. Float32 is exact only for integers
+up to 2**24, so an operand that could be larger passes through `unjit::small(size)`, which raises if it is.
 
-A 0-d constant becomes a number in `+ - * /`, as it does in TorchScript's default executor. Elsewhere, and for a
-size, that takes a proof that the number promotes as the tensor did.
+A 0-d constant becomes a number in `+ - * /`, as it does in TorchScript's default executor. In other ops, and for sizes,
+the pass first proves that the number gives the same result dtype as the tensor did.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ _INTEGER_OPS = {
 _WITH_NUMBER = {
     **{f"aten::{op}{_}.Tensor": f"aten::{op}{_}.Scalar" for op in ("add", "sub", "mul", "div") for _ in ("", "_")},
     **{f"aten::div{_}.Tensor_mode": f"aten::div{_}.Scalar_mode" for _ in ("", "_")},
-    "aten::mul_.Tensor": "aten::mul_.Tensor",  # it takes one as it is, and `mul_.Scalar` would round it to 16 bits
+    "aten::mul_.Tensor": "aten::mul_.Tensor",  # accepts a number too; `mul_.Scalar` would round it to 16 bits
     "aten::floor_divide": "aten::floor_divide.Scalar",
     "aten::floor_divide_.Tensor": "aten::floor_divide_.Scalar",
     "aten::rsub.Tensor": "aten::rsub.Scalar",
@@ -76,7 +76,7 @@ def _name_of(op: Op) -> str:
 def recover_scalars(method: Method, context: Context) -> int:
     if not context.program.hides_numbers:
         return 0
-    """Sizes cross the calls of a trace, so all is done when the root's first method comes by."""
+    # Sizes are passed between the methods of a trace, so the whole program is handled in one go.
     program = context.program
     if method is not next(iter(program.root.methods.values()), None):
         return 0
@@ -211,7 +211,7 @@ class _Recovery:
         return size if size and self.writes_are_in_view(op.result) else None
 
     def writes_are_in_view(self, tensor: Value) -> bool:
-        """Whether nothing but in-place arithmetic, as in `h += 1`, writes to the tensor."""
+        """Whether the only writes to the tensor are in-place arithmetic, as in `h += 1`."""
         return not self.effects.is_written(tensor) or all(
             not isinstance(user, Op) or user.kind in _TO_NUMBER or _name_of(user).rstrip("_") in (*_INTEGER_OPS, "div")
             for user in tensor.users
@@ -258,7 +258,7 @@ class _Recovery:
         return self.exact(op, size) if is_float else size
 
     def exact(self, before: Op, size: _Size) -> _Size:
-        """The size, checked if float32 might round it."""
+        """The size, with a run-time check added if it may be too large for float32 to hold exactly."""
         if _EXACT_IN_FLOAT32.holds(size.bounds):
             return size
         if (key := (size.number, before.block)) not in self.checked:
@@ -281,7 +281,7 @@ class _Recovery:
         return make_op(kind, *numbers, types=[INT]).insert_before(before).result
 
     def take_number(self, op: Op) -> None:
-        """Arithmetic between a tensor and a size or a constant."""
+        """In arithmetic on a tensor, replace an operand that holds a size or a constant by the plain number."""
         name = "value" if "value" in op.args else "other"
         tensor, operand = op.args["self"], op.args[name]
         if (
@@ -296,15 +296,18 @@ class _Recovery:
             return
         if name == "value" or tensor in self.sizes or self.acts_alike(op, tensor, number):
             self.put_number(op, tensor, number)
-        elif not size and type(number) in (int, float):  # at least it can be read in place
+        elif not size and type(number) in (int, float):  # keep a tensor, but show its value in the code
             op.set(name, make_op("prim::NumToTensor.Scalar", number).insert_before(op).result)
 
     def acts_alike(self, op: Op, tensor: Arg, number: Arg) -> bool:
-        """A 0-d tensor, unlike a number, widens another 0-d tensor, and makes integers float64."""
+        """Whether a plain number gives the same result as the 0-d tensor that holds it.
+
+        Unlike a number, a 0-d tensor can widen the dtype of another 0-d tensor, and can promote integers to float64.
+        """
         dtypes, ranks = self.context.shapes.dtypes(tensor), self.context.shapes.ranks(tensor)
         name, dtype = _name_of(op), _PYTHON_DTYPES.get(type(number), torch.int64)
         if name in ("add_", "sub_", "mul_", "div_") and op.args.get("rounding_mode") is None:
-            # The result is narrowed again, and must fit the tensor's kind. Only the number's own digits can tell.
+            # An in-place op keeps the tensor's dtype, so the results can differ only if that dtype rounds the number.
             is_kept = dtype is not torch.float64 or all(
                 torch.tensor(number, dtype=each).item() == number for each in dtypes & FLOATING
             )

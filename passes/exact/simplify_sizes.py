@@ -1,4 +1,4 @@
-"""Write arithmetic on sizes as a person would.
+"""Simplify arithmetic on tensor sizes.
 
     before:  (h + 3 - 1) // 1,  n * 4 // 2,  w // 2 // 3,  a + b - b,  x.view(b, 8, -1).size(1)
     after:   h + 2,             n * 2,       w // 6,       a,          8
@@ -91,7 +91,7 @@ def _evaluate(kind: str, first: _Sum, second: _Sum | None = None) -> _Sum | None
 
 
 def _respell(op: Op, total: _Sum) -> bool:
-    """Spell the sum with at most one op, if it took more."""
+    """Rewrite the op so that the sum takes at most one op. Return whether anything changed."""
     if not total.terms:
         op.replace_with(total.offset)
         return True
@@ -118,7 +118,7 @@ def _become_sum(op: Op, value: Value, offset: int) -> None:
 
 
 def _merge_literals(op: Op) -> bool:
-    """`v + 3 - 1` and `v // 2 // 3`, whatever `v` is."""
+    """Merge the two literals of `v + 3 - 1` or `v // 2 // 3`, for any `v`."""
     first, outer = op.args["a"], op.args.get("b")
     if type(outer) is not int or not isinstance(first, Value) or first.op is None or first.op.kind not in _KINDS[:-1]:
         return False

@@ -1,9 +1,9 @@
-"""Let an activation overwrite its input.
+"""Run activations in place where nothing else needs their input.
 
     before:  F.relu(self.conv(x))
     after:   F.relu(self.conv(x), inplace=True)
 
-Only where the input is new memory that nothing else reads, made by an op whose gradient does not need it.
+The input must be newly allocated, have no other reader, and not be needed for the gradient of the op that made it.
 """
 
 from unjit.passes.context import Context

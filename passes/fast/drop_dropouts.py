@@ -1,9 +1,9 @@
-"""Drop dropouts that are switched off.
+"""Drop dropout layers that are switched off, as they are in eval mode.
 
     before:  self.dropout(self.fc(x))
     after:   self.fc(x)
 
-Each costs a call, and stands between ops that other passes would fuse. The module then trains without them.
+Each dropout costs a call, and separates ops that other passes could fuse. The module then trains without dropout.
 """
 
 from unjit.passes.context import Context

@@ -1,9 +1,9 @@
-"""Drop the layers that other passes have left with nothing to do.
+"""Drop layers that do nothing after the other passes have run.
 
     before:  nn.Sequential(nn.Conv2d(3, 8, 3), nn.Identity(), nn.ReLU())
     after:   nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU())
 
-In a numbered container the later layers move up, so one stays if a weight would get another name.
+In a numbered container the later layers are renumbered, so an idle layer stays if that would rename a weight.
 """
 
 from unjit.passes.context import Context, whole_program

@@ -3,8 +3,8 @@
     before:  self.bn(self.conv(x))
     after:   self.conv(x)            with scaled weights, and a bias
 
-The two may stand in different modules. The layer's result may have no other reader and its
-weights no other use, and the norm's axis must provably be the layer's features.
+The two ops may be in different modules. The layer's result must have no other reader, its weights must have no other
+use, and the norm must provably act on the layer's feature axis.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ def fold_batch_norm(method: Method, context: Context) -> int:
 
 
 def _sole_producer(arg: Arg, context: Context) -> Op | None:
-    """The op that makes the value for this reader alone, looking through methods that are called from one place."""
+    """The op that computes a value with only one reader. The search crosses methods that have only one caller."""
     while isinstance(arg, Value) and arg.use_count == 1:
         origin, (user,) = arg.origin, arg.users
         if _block_of(origin) is not _block_of(user):

@@ -1,10 +1,10 @@
-"""Move a constant pad into the padding of the convolution or pool that reads it.
+"""Merge a constant pad into the padding argument of the convolution or pooling that follows it.
 
     before:  F.conv2d(F.pad(x, (1, 1, 2, 2)), weight)
     after:   F.conv2d(x, weight, padding=(2, 1))
 
-The amounts must be equal on both sides. A convolution and an average take zeros, if the average counts
-its own padding. A max pool ignores its padding, so it takes -inf, or zeros after a ReLU.
+The amounts must be equal on both sides. A convolution needs a pad of zeros, and so does an average pool, which must
+also count its own padding. A max pool ignores its padding, so it needs a pad of -inf, or of zeros after a ReLU.
 """
 
 from __future__ import annotations

@@ -1,9 +1,9 @@
-"""Turn a spelled-out activation into its op.
+"""Replace an activation that is written out as arithmetic by a single op, such as `F.silu` or `F.gelu`.
 
     before:  x * x.sigmoid(),  x * F.relu6(x + 3) / 6,  0.5 * x * (1 + torch.erf(x / math.sqrt(2)))
     after:   F.silu(x),        F.hardswish(x),          F.gelu(x)
 
-GELU's tanh form is found too. No step in between may have another reader.
+GELU's tanh form is recognized too. The intermediate results must have no other readers.
 """
 
 from __future__ import annotations
@@ -66,7 +66,7 @@ def _activation(match: Match, x: Arg, gate: Arg, scale: float) -> tuple[str, dic
 
 
 def _polynomial(match: Match, arg: Arg, x: Arg, depth: int = 8) -> list[float] | None:
-    """The coefficients of the value as a polynomial in x, from the constant on."""
+    """The coefficients of the value as a polynomial in x, lowest degree first."""
     if arg is x or not is_tensor(arg):
         return [0, 1] if arg is x else [arg] if is_number(arg) else None
     op = match.take(arg, "add", "mul", "div", "pow") if depth else None

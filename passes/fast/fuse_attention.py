@@ -1,11 +1,11 @@
-"""Turn spelled-out attention into its op.
+"""Replace attention that is written out as matmuls and a softmax by `F.scaled_dot_product_attention`.
 
     before:  ((q * 0.125) @ k.transpose(-2, -1) + mask).softmax(-1) @ v
     after:   F.scaled_dot_product_attention(q, k, v, mask, scale=0.125)
 
-Several masks are added up first, also where the scores are reshaped between them, as for shifted
-windows. The scores and the weights may have no other reader. For a row that is masked whole by -inf the op
-gives zeros and a softmax NaN, so the result is divided by whether the row sees anything.
+Several masks are added up first, even if the scores are reshaped between them, as in shifted-window attention. The
+scores and the weights must have no other reader. For a row that is fully masked by -inf, the fused op gives zeros where
+a softmax gives NaN. To keep the NaN, the result is divided by a flag that is 0 for such rows.
 """
 
 from __future__ import annotations
@@ -26,8 +26,8 @@ from unjit.passes.ir.types import INT, TENSOR, list_of
 from unjit.passes.layout.moves import TRANSPOSES, is_move, read_move
 
 _MOST_STEPS = 6
-_HIDES = -1e4  # a score this low gets no weight beside any real one
-_ABSORBS = -1e30  # and a real score added to this one is lost in rounding, as if it had been overwritten
+_HIDES = -1e4  # softmax gives a score this low no weight next to a real score
+_ABSORBS = -1e30  # adding this to a real score rounds the score away, as if it had been overwritten
 
 _Maskings = list[tuple[Op, Arg]]  # ops on the scores, each with its mask or its new sizes
 
@@ -143,7 +143,7 @@ def _before_masking(match: Match, scores: Arg) -> tuple[Arg, _Maskings]:
 
 
 def _additions(match: Match, scores: Arg, depth: int) -> _Maskings | None:
-    """The sums and reshapes on the way from a scaled product of matrices. None if there is no such way."""
+    """The additions and reshapes that lead from a scaled matrix product to the scores, or None if there are none."""
     if _scaled_product(Match(match.last, match.context), scores):
         return []
     op = match.peek(scores, "add", "view", "reshape") if depth else None
@@ -177,7 +177,7 @@ def _are_usable(maskings: _Maskings, query: Arg, keys: Arg, weights: Value, cont
 
 
 def _one_mask(maskings: _Maskings, query: Arg, key: Arg, add: Callable[..., Value], context: Context) -> Arg:
-    """What the steps would have made of scores that were all zero."""
+    """Combine the masking steps into one mask, by applying them to scores of zero."""
 
     def promoted(mask: Arg) -> Arg:
         dtype = context.shapes.dtype(query)
@@ -202,7 +202,7 @@ def _one_mask(maskings: _Maskings, query: Arg, key: Arg, add: Callable[..., Valu
 def _broadcast(
     query: Arg, mask: Arg, maskings: _Maskings, add: Callable[..., Value], context: Context
 ) -> tuple[Arg, Arg]:
-    """The op takes no mask with fewer axes than two, or with more than the query."""
+    """Broadcast the query and the mask: the fused op needs a mask with at least 2 axes and no more than the query."""
     if any(name_of(op) in ("view", "reshape") for op, _ in maskings):
         return query, mask
     ranks = [context.shapes.ranks(each) for _, each in maskings]
@@ -243,7 +243,7 @@ def _swaps_last_axes(op: Op | None, context: Context) -> bool:
 
 
 def _may_be_viewed(value: Value) -> bool:
-    """The fused op's result may lie in another order than a matmul's. Whether anything could mind."""
+    """Whether a reader may depend on the value's strides, which can differ between the fused op and a matmul."""
     for user in value.users:
         if not isinstance(user, Op):
             return True

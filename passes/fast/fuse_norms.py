@@ -1,9 +1,10 @@
-"""Turn a spelled-out normalisation of the last axis into its op.
+"""Replace a normalisation that is written out as arithmetic by `F.layer_norm` or `F.rms_norm`.
 
     before:  d = x - x.mean(-1, keepdim=True);  d / (d.pow(2).mean(-1, keepdim=True) + eps).sqrt() * weight + bias
     after:   F.layer_norm(x, (64,), weight, bias, eps)
 
-Without the subtraction it is `F.rms_norm`. The variance must be the biased one, with `eps` under the root.
+Only the last axis may be normalised. Without the subtraction the result is `F.rms_norm`. The variance must be the
+biased one, with `eps` under the root.
 The weight and the bias join the op only if they provably have the width and the dtype of `x`.
 """
 
@@ -46,10 +47,10 @@ def _fuse(root: Op, scaling: Op, context: Context) -> bool:
         _take_centering(match, scaled)
     source = scaled if x is None else x
     shapes = context.shapes
-    if shapes.dtypes(source) & COMPLEX or 0 in shapes.ranks(source):  # the mean takes no whole numbers
+    if shapes.dtypes(source) & COMPLEX or 0 in shapes.ranks(source):  # integers need no check: `mean` rejects them
         return False
     if (seen := shapes.observed(scaling.result)) is None or not seen.is_contiguous():
-        return False  # the fused op's result is contiguous, and a `view` may count on the strides that it had
+        return False  # the fused op's result is contiguous, and a later `view` may rely on the old strides
     if weight is not None and not _fits(weight, source, context):
         return False
     weight = weight or _take_affine(match, "mul", source, context)
@@ -91,7 +92,7 @@ def _is_variance(match: Match, arg: Arg, x: Arg) -> bool:
 
 
 def _before_centering(match: Match, arg: Arg) -> Arg:
-    """x, if the value is x less its mean."""
+    """Return x if the value is `x - x.mean(-1, keepdim=True)`, else None."""
     sub = match.peek(arg, "sub")
     mean = match.peek(sub.args["other"], "mean") if sub else None
     if sub is None or mean is None or mean.args["self"] is not sub.args["self"]:
@@ -113,7 +114,7 @@ def _split_off_attribute(op: Op) -> tuple[Attribute | None, Arg]:
 
 
 def _fits(attribute: Attribute, source: Arg, context: Context) -> bool:
-    """The fused op neither broadcasts nor promotes."""
+    """Whether the attribute has the source's width and dtype. The fused op neither broadcasts nor promotes."""
     shapes = context.shapes
     return shapes.sizes(attribute) == (shapes.width(source),) and shapes.dtype(attribute) == shapes.dtype(source)
 

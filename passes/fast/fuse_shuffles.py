@@ -1,4 +1,4 @@
-"""Turn a spelled-out shuffle into its op.
+"""Replace a shuffle that is written out as reshapes and a transpose by `F.channel_shuffle` or `F.pixel_shuffle`.
 
     before:  x.view(n, 2, c // 2, h, w).transpose(1, 2).reshape(n, c, h, w)
     after:   F.channel_shuffle(x, 2)
@@ -61,7 +61,7 @@ def _fuse(last: Op, context: Context) -> bool:
 
 
 def _is_size(size: Arg, x: Arg, axis: int, times: int, context: Context) -> bool:
-    """Whether the number is that multiple of the size of the axis."""
+    """Whether `size` provably equals `times * x.size(axis)`."""
     if not isinstance(size, Value) or size.op is None:
         proven = (context.shapes.sizes(x) or [None] * 4)[axis]
         return proven is not None and size == proven * times

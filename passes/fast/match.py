@@ -1,4 +1,4 @@
-"""Reading an expression back from its result, for the passes that put one op in the place of several."""
+"""Matches an expression backwards from its result, for the passes that fuse several ops into one."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from unjit.passes.ir.types import TENSOR
 
 
 def is_near(number: float, wanted: float) -> bool:
-    """People type such constants with five digits or more."""
+    """Compare loosely, since model authors type constants such as sqrt(2) with as few as five digits."""
     return math.isclose(number, wanted, rel_tol=2e-5)
 
 
@@ -30,7 +30,7 @@ def name_of(op: Op) -> str:
 
 
 class Match:
-    """The ops found so far on the way up from `last`."""
+    """The ops of an expression that have been matched so far, going backwards from `last`."""
 
     def __init__(self, last: Op, context: Context) -> None:
         self.last = last
@@ -47,13 +47,13 @@ class Match:
         return op if op.args.get("alpha", 1) == 1 and op.args.get("rounding_mode") is None else None
 
     def take(self, arg: Arg, *names: str) -> Op | None:
-        """The same, and count the op as part of the expression."""
+        """Like `peek`, but also add the op to the match."""
         if op := self.peek(arg, *names):
             self.ops[op] = None
         return op
 
     def product(self, arg: Arg, stop: Arg = None) -> tuple[float, list[Arg]]:
-        """The value as a number times tensors. A product that something else reads is one factor."""
+        """Split the value into a number and tensor factors. A product that has other readers is not split."""
         scale, factors, waiting = 1.0, [], [arg]
         while waiting:
             factor = waiting.pop()
@@ -78,7 +78,7 @@ class Match:
         return (op.args["self"], op.args["other"]) if op and is_number(op.args["other"]) else None
 
     def is_closed(self, inputs: Sequence[Arg]) -> bool:
-        """Whether nothing else reads a step of the expression, and its inputs stay as they are until its end."""
+        """Whether no outside op reads an intermediate result, and no input is written during the expression."""
         steps = [op for op in self.ops if op is not self.last]
         if any(user not in self.ops for op in steps for user in op.result.users):
             return False
@@ -108,5 +108,5 @@ class Match:
 
 
 def is_floating(arg: Arg, context: Context) -> bool:
-    """The fused ops take no other dtype, where the spelled-out ones promote it."""
+    """Whether the dtype is provably floating. The fused ops need that, while the written-out forms promote integers."""
     return context.shapes.dtypes(arg) <= FLOATING

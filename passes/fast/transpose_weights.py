@@ -1,10 +1,10 @@
-"""Store the weight of a linear layer with its output features adjacent in memory.
+"""Store the weights of linear layers in transposed memory order, which speeds up the matrix product.
 
     before:  self.fc(x)      with weight.stride() == (384, 1)
     after:   self.fc(x)      with weight.stride() == (1, 384)
 
-The matrix product then packs it without transposing. Not where the output features are a multiple of 512,
-whose rows would compete for the same cache lines and make it slower, and not for a small or a tied weight.
+The matrix product can then pack the weight without transposing it. Small and tied weights are skipped. So are layers
+whose output features are a multiple of 512, since their rows would compete for the same cache lines and run slower.
 """
 
 import torch

@@ -1,11 +1,11 @@
-"""Store the weights of convolutions channels-last, which makes their results so too.
+"""Store convolution weights in channels-last order, so that activations stay in that order between layers.
 
     before:  self.conv2(self.conv1(x)).view(n, -1)
     after:   self.conv2(self.conv1(x)).reshape(n, -1)      with the weights in the other order
 
-The kernels then need not reorder each activation twice. It pays where the convolutions far outnumber the
-ops that copy back. A result that the model returns gets its old format again. Nothing changes if an
-op could tell: one that reads strides or draws random numbers, or a write after a reshape.
+The kernels then need not reorder each activation twice. The pass runs only if the convolutions far outnumber the ops
+that must copy back to the old order. A tensor that the model returns is converted back. Nothing changes if an op could
+observe the new order: an op that reads strides or draws random numbers, or a write after a reshape.
 """
 
 from __future__ import annotations
@@ -63,7 +63,7 @@ def _may_reorder(weight: Attribute, context: Context) -> bool:
 
 
 def _moves_data(value: Value, context: Context) -> bool:
-    """Whether making it contiguous is a real copy, as it is not after a global pool."""
+    """Whether making the value contiguous moves any data. After a global pool, for example, it does not."""
     seen = context.shapes.observed(value)
     return seen is None or (len(seen.sizes) > 2 and any(size > 1 for size in seen.sizes[2:]))
 
@@ -81,7 +81,7 @@ def _restore_format(value: Value, user: Op | Block, context: Context) -> None:
 
 @dataclass
 class _Spread:
-    """Follows the other memory format through the program, in the order in which it runs."""
+    """Tracks which values become channels-last, by visiting the ops in the order in which they run."""
 
     context: Context
     sources: dict[Op, Attribute]
@@ -89,7 +89,7 @@ class _Spread:
     views: dict[Op, None] = field(default_factory=dict)
     copied: dict[Value, None] = field(
         default_factory=dict
-    )  # what may now be copied where it was viewed, or the reverse
+    )  # inputs of reshapes that may now copy instead of giving a view, or the reverse
     is_noticed: bool = False
 
     def carries(self, arg: Arg) -> bool:
@@ -108,7 +108,7 @@ class _Spread:
                 (body,) = op.blocks
                 self.reordered.update(value for value in (*body.params, *op.results) if value.type.is_mutable)
                 self.visit(body)
-                self.visit(body)  # a write early in the body follows a reshape late in it
+                self.visit(body)  # a second time, since the next iteration's writes follow this one's reshapes
             elif op.blocks:
                 for inner in op.blocks:
                     self.visit(inner)

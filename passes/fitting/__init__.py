@@ -1,1 +1,1 @@
-"""Fit a graph to the kernels of an edge runtime, which part from torch's at odd values."""
+"""Fits a graph to an edge runtime, whose kernels differ from torch's on zeros, infinities, NaN and large ints."""

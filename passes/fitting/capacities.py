@@ -1,10 +1,10 @@
-"""Sizes that depend on values, in a runtime whose sizes do not.
+"""Supports sizes that depend on tensor values, on runtimes that do not.
 
     before:  boxes[scores > 0.5]  has the shape (n, 4)
-    after:   it has the shape (len(boxes), 4), and a number says that its first n rows count
+    after:   it has the shape (len(boxes), 4), and a count says that its first n rows are valid
 
-Such an axis is as long as it could ever be. What lies behind its count is filler, which the rules here keep out of
-every sum, order and index. No tensor is then empty, and an accelerator sees fixed sizes.
+Such an axis gets its capacity: the greatest length that it could have. The elements past its count are filler, which
+the rules here keep out of every sum, sort and index. No tensor is then empty, and an accelerator sees fixed sizes.
 """
 
 from __future__ import annotations
@@ -26,16 +26,16 @@ from unjit.passes.small import make, numbers, ordering
 from unjit.passes.small.graph import Graph, Node, Obstacle, Refusal, Shape, Span, in_order, stamp
 from unjit.passes.small.make import add, binary, mul, sub
 
-_ROUNDS = 32  # of an NMS that is composed
+_ROUNDS = 32  # rounds of an NMS that is built from other ops
 _EACH_ALONE = {*ELEMENTWISE, *make.COMPARISONS, *make.BITWISE, "expand", "quantize"}
 _BY_ROWS = {"linear": -1, "normalize": -1, "Fourier transform": 1, "grid_sample": 1, "roi_align": 1, "resize": 1}
 _BY_ROWS |= dict.fromkeys(("conv", "conv_transpose", "max_pool", "avg_pool", "pixel_shuffle"), 1)
 
 
 class Padded(NamedTuple):
-    graph: Graph  # behind the model's outputs come their counts, if they have any, and then the `tests`
-    counted: list[list[list[int]]]  # for each of the model's outputs: such an axis, and which count is its length
-    tests: int  # outputs that are there only to reject what the source rejects
+    graph: Graph  # its outputs are the model's, then the counts if there are any, then the `tests`
+    counted: list[list[list[int]]]  # for each model output: pairs of a padded axis and the index of its count
+    tests: int  # the number of outputs that exist only to reject what the source rejects
 
 
 def depends_on_values(*sizes: Any) -> bool:
@@ -43,7 +43,7 @@ def depends_on_values(*sizes: Any) -> bool:
 
 
 def with_capacities(graph: Graph, kernels: Kernels) -> Padded:
-    """Raises a `Refusal` if a size has no bound, or an op no rule."""
+    """Pad each data-dependent axis to its capacity. Raises a `Refusal` if a size has no bound or an op no rule."""
     padding = _Padding(graph, kernels)
     if not any(leaf.from_data for leaf in graph.readings):
         return Padded(graph, [[] for _ in graph.outputs], 0)
@@ -65,7 +65,7 @@ def with_capacities(graph: Graph, kernels: Kernels) -> Padded:
 
 
 def _never(truth: Node, case: str = "values at which the source raises an error") -> Node:
-    """Zeros."""
+    """A node of zeros, which rejects the call if any element of `truth` is true."""
     return make.bounded(make.cast(truth, torch.int64), 0, 0, case)
 
 
@@ -88,7 +88,7 @@ class _Padding:
         }
 
     def read(self, leaf: Term, reading: Node) -> None:
-        """The op that makes an axis of this length says how long it is, and how long it can be."""
+        """Lower the node that gives this leaf its value. For an axis, that sets both its count and its capacity."""
         if reading.op == "dimension" and leaf in leaves_in(reading.inputs[0].shape):
             self.node(reading.inputs[0])
         else:
@@ -148,7 +148,7 @@ class _Padding:
         return tuple(map(self._capacity, old.shape))
 
     def _counts(self, old: Node, new: Node, axes: Sequence[int] | None = None) -> Node | None:
-        """True where the node has no filler along these axes, or along any."""
+        """A mask that is true at the valid elements along these axes (by default all). None if there is no filler."""
         own = [at for at in (range(old.rank) if axes is None else axes) if depends_on_values(old.shape[at])]
         tests = [ordering.holds("lt", make.places_along(new, at), self.count(old.shape[at])) for at in own]
         return binary("gt", functools.reduce(mul, tests), 0) if tests else None
@@ -161,7 +161,7 @@ class _Padding:
         return replace(old, inputs=inputs, shape=self._shape(old))
 
     def _each_alone(self, old: Node, *inputs: Node) -> Node:
-        """Two counts that have to be equal may have different capacities."""
+        """Lower an elementwise op. Operands are padded first, since equal counts may have different capacities."""
         shape, fitted = self._shape(old), []
         for before, x in zip(old.inputs, inputs, strict=True):
             sizes = zip(before.shape, x.shape, shape, strict=True)
@@ -169,7 +169,7 @@ class _Padding:
         return self._same(old, *fitted)
 
     def _divided(self, old: Node, x: Node, divisor: Node) -> Node:
-        """A zero among the filler is no reason to reject a call."""
+        """Lower an integer division. The divisor's filler becomes 1, so that a zero there does not reject the call."""
         result = self._each_alone(old, x, divisor)
         return replace(result, inputs=(result.inputs[0], self._filled(old.inputs[1], result.inputs[1], 1)))
 
@@ -179,7 +179,7 @@ class _Padding:
         return self._same(old, *inputs)
 
     def _number(self, old: Node) -> Node:
-        if old.dtype == torch.float64:  # Python's own arithmetic
+        if old.dtype == torch.float64:  # arithmetic on Python floats, which needs float64
             raise Limit(READS_VALUES)
         value = old["value"]
         number = self.count(value) if isinstance(value, Size) else self._readings[value]
@@ -199,7 +199,7 @@ class _Padding:
             [product_of(own[:at]) for at, size in enumerate(own) if depends_on_values(size)]
             for own in (source.shape, old.shape)
         )
-        if theirs == ours and product_of(shape) == product_of(x.shape):  # the filler stays behind
+        if theirs == ours and product_of(shape) == product_of(x.shape):  # the filler stays at the end of each axis
             return make.reshape(x, shape)
         rest, places = make.cast(0, torch.int64), make.cast(0, torch.int64)
         for at, size in enumerate(old.shape):
@@ -246,7 +246,7 @@ class _Padding:
         return self._at(whole, axis, make.reshape(add(places, make.reduce("sum", mul(is_behind, gaps), [1])), [-1]))
 
     def _lowest(self, old: Node, x: Node, axes: Sequence[int], op: str = "amin") -> Node:
-        """With filler that is no greater than any element, and that loses a tie since it comes later."""
+        """Set the filler to a value no greater than any element. It loses ties, since it comes later."""
         return self._filled(old, x, make.reduce(op, self._filled(old, x, 0, axes), axes), axes)
 
     def _reduce(self, old: Node, x: Node) -> Node:
@@ -273,7 +273,7 @@ class _Padding:
         return make.matmul(*map(self._filled, old.inputs, (first, second), (0, 0), axes))
 
     def _scatter(self, old: Node, x: Node, indices: Node, values: Node) -> Node:
-        """Filler is written to one more place, which is cut off again."""
+        """Lower a scatter. The filler is written to an extra position, which is then cut off."""
         axis, size = old["axis"], x.shape[old["axis"]]
         values = make.pad(values, [(0, wanted - own) for own, wanted in zip(values.shape, indices.shape, strict=True)])
         indices, values = self._filled(old.inputs[1], indices, size), self._filled(old.inputs[1], values, 0)
@@ -295,7 +295,7 @@ class _Padding:
         return make.concat([make.with_rank(row, 2) for row in (places, *reversed(rows))], 0)
 
     def _nms(self, old: Node, boxes: Node, scores: Node) -> Node:
-        """The filler becomes copies of the best box, which a kernel is soon done with."""
+        """Lower an NMS. The filler becomes copies of the best box, which a kernel suppresses at once."""
         source, count = old.inputs[1], least(scores.shape[0], boxes.shape[0])
         order = make.top_k(self._lowest(source, scores := make.part(scores, 0, 0, count), [0]), 0, count)
         boxes = make.take(boxes, 0, self._filled(source, order, make.part(order, 0, 0, 1)))

@@ -1,5 +1,7 @@
-"""What a graph needs of its values and cannot be sure of. An input is narrowed where that is enough. Otherwise the
-graph tests the values as it runs, and raises an alarm in a further output.
+"""Enforces conditions on values that cannot be proven.
+
+Where it is enough, the accepted range of an input is narrowed. Otherwise the graph tests the values at run time, and
+raises an alarm in an extra output.
 """
 
 from __future__ import annotations
@@ -15,7 +17,7 @@ from unjit.passes.ir.sizes import Dim, is_free
 from unjit.passes.small import make
 from unjit.passes.small.graph import Node, Origin, in_order
 
-# An input that was narrowed any further would reject values that an alarm lets through.
+# Limits on narrowing an input. Any narrower, it would reject values that a run-time alarm would accept.
 _MOST_HALVINGS = 10
 _FEWEST_INTEGERS = 2**14
 
@@ -44,7 +46,7 @@ class Checks:
         self._indices: set[Node] = set()
 
     def narrow_index(self, x: Node, bounds: Range) -> None:
-        """If the node is all of an input, the input takes only these values, since the source rejects any other."""
+        """If `x` is just an input, restrict that input to these bounds, since the source rejects other values."""
         while x.op in ("reshape", "transpose", "expand", "flip") or (x.op == "cast" and x.dtype == torch.int64):
             x = x.inputs[0]
         if x in self.inputs and x.dtype in make.INTEGERS:
@@ -52,7 +54,7 @@ class Checks:
             self._indices.add(x)
 
     def within(self, x: Node, low: Dim, high: Dim, meaning: str) -> Node:
-        """An index, held within the bounds so that no runtime crashes. If that changes it, the alarm is raised."""
+        """Clamp an index to the bounds, so that no runtime crashes. If that changes the index, raise an alarm."""
         if self.ranges[x].is_within(Range(range_of_size(low).high, range_of_size(high).low)):
             return x
         case = f"an integer outside {low:,} to {high:,}" if not is_free(low, high) else "an index outside its axis"
@@ -61,7 +63,10 @@ class Checks:
         return held
 
     def limit(self, x: Node, largest: float, case: str) -> None:
-        """Raise the alarm for a float of a greater size. What follows may count on that, or is discarded."""
+        """Raise an alarm if `|x|` exceeds `largest`.
+
+        Later nodes may assume the bound, as an alarm voids the results.
+        """
         if self.ranges[x].size > largest:
             peak = _peak(make.unary("abs", x))
             is_infinite = make.cast(make.binary("ge", peak, math.inf), torch.float32)

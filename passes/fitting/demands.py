@@ -1,4 +1,4 @@
-"""What the readers of each node can bear, and what they are sensitive to."""
+"""Finds which special values (infinities, NaN) each node's readers can handle, and where rounding matters."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _JUMPS = {
 
 
 class Values(enum.IntEnum):
-    """Each takes in those before it."""
+    """The floats that a tensor may hold. Each kind includes the kinds before it."""
 
     FINITE = 0
     MASKS = 1  # and minus infinity
@@ -45,7 +45,7 @@ class Values(enum.IntEnum):
 
     @property
     def wording(self) -> str | None:
-        """These are the words in a port."""
+        """How the description of a model's input states this kind to the user."""
         return ("finite", "finite or -inf", "free of NaN", None)[self]
 
 
@@ -58,8 +58,9 @@ class Demands:
     def __init__(self, graph: Graph, kernels: Kernels) -> None:
         self._kernels = kernels
         self._before_a_jump = feeding(graph, is_jump, ELEMENTWISE | MOVES)
-        self.bears: dict[Node, Values] = defaultdict(lambda: Values.ALL)  # with no alarm and, if ALL, no repair
-        self.is_spared = set(graph.outputs)  # an infinity or a NaN in it need not end in an alarm
+        # Handled without an alarm and, if ALL, without a repair.
+        self.bears: dict[Node, Values] = defaultdict(lambda: Values.ALL)
+        self.is_spared = set(graph.outputs)  # nodes in which an infinity or a NaN need not lead to an alarm
         for node in reversed(graph.nodes()):
             passes_on = (
                 node.op in ("reshape", "transpose", "concat", "add", "sub", "mul") and node not in self.is_spared
@@ -76,12 +77,12 @@ class Demands:
         return node.op not in _TAKES_INFINITY or (node.op == "cast" and not node.dtype.is_floating_point)
 
     def needs_rounding(self, node: Node) -> bool:
-        """Whether it is a quotient whose last digit counts, and which the runtime may get wrong."""
+        """Whether the node is a division whose last bit matters, and which the runtime may round wrongly."""
         is_rough = node.op == "div" and not self._kernels.rounds_quotients and not is_power_of_two(node.inputs[1])
         return is_rough and node in self._before_a_jump
 
     def runs_as_it_is(self, node: Node) -> bool:
-        """Whether the runtime takes NaN through this node and all that follows it."""
+        """Whether the runtime handles NaN correctly in this node and in all nodes after it."""
         is_exact = node.dtype.is_floating_point and self._kernels.is_exact(node.op) and not self.needs_finite(node)
         return is_exact and self.bears[node] is Values.ALL and not self.needs_rounding(node)
 
@@ -109,7 +110,7 @@ def is_nan_test(node: Node) -> bool:
 
 
 def feeding(graph: Graph, is_end: Callable[[Node], bool], through: Collection[str] | None = None) -> set[Node]:
-    """The nodes whose values reach an end through these ops, or through any."""
+    """The nodes whose values reach an `is_end` node through these ops, or through any op if `through` is None."""
     found: set[Node] = set()
     for node in reversed(graph.nodes()):
         if is_end(node) or (node in found and (through is None or node.op in through)):

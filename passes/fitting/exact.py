@@ -34,13 +34,13 @@ _FLOAT_RANGES = {
 @dataclass
 class Exact:
     graph: Graph  # if there are alarms, its last output has one number for each
-    takes: list[Values | Range]  # for each input: the kinds of float, or the integers
+    takes: list[Values | Range]  # for each input: the kinds of float, or the range of integers, that it accepts
     alarms: list[Cause]
-    counted: list[list[list[int]]]  # as `Padded` has it. The counts come before the alarms.
+    counted: list[list[list[int]]]  # as in `Padded`; the counts come before the alarms
 
 
 def made_exact(graph: Graph, kernels: Kernels, examples: Sequence[Sequence[Tensor]]) -> Exact:
-    """The inputs take at least what the examples hold. If an example would be rejected, the model is refused."""
+    """Fit the graph to the kernels. The inputs must accept the examples, or the model is refused."""
     graph = graph.rewritten(lambda node, _: spread(node, *node.inputs) if node.op == "spread" else node)
     graph, counted, tests = with_usable_sizes(graph, kernels)
     demands = Demands(graph, kernels)
@@ -76,7 +76,7 @@ def _kinds(node: Node, examples: Sequence[Tensor], demands: Demands) -> Values:
 
 
 def _integers(graph: Graph, node: Node, kernels: Kernels) -> Range:
-    """Every runtime takes 32 bits, and rounds them as torch does if all that it does is make floats of them."""
+    """The integers that an input accepts: all of int32 if it is only cast to float, else what the runtime holds."""
     readers = [other for other in graph.nodes() if node in other.inputs]
     is_only_cast = node not in graph.outputs and all(x.op == "cast" and x.dtype.is_floating_point for x in readers)
     largest = kernels.largest_integer
@@ -87,7 +87,7 @@ def _raised(graph: Graph, causes: list[Cause], examples: Sequence[Sequence[Tenso
     try:
         calls = [dict(zip(graph.inputs, inputs, strict=True)) for inputs in examples if causes]
         raised = [evaluate(graph.outputs[-1:], call)[0] for call in calls]
-    except Limit:  # the writer names what is missing
+    except Limit:  # the writer will report the missing op
         return []
     return [cause for at, cause in enumerate(causes) if any(alarms[at] for alarms in raised)]
 
@@ -99,7 +99,7 @@ class _Fitting:
         self._graph, self._kernels, self._demands, self._checks, self._kinds = graph, kernels, demands, checks, kinds
         self._floats, self._integers = Floats(kernels, demands, checks), Integers(kernels.largest_integer, checks)
         self._values: dict[Node, Value] = {}
-        self._whole: dict[Node, Node] = {}  # with its NaNs in place
+        self._whole: dict[Node, Node] = {}  # each node as one tensor, with real NaNs instead of a flag
 
     def graph(self) -> Graph:
         for node in self._graph.nodes():

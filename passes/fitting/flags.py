@@ -65,7 +65,7 @@ def folded(node: Node) -> Node:
 
 
 def moved(node: Node, flags: list[Flag]) -> Node:
-    """The flags of a layout op's operands, where the op puts their values."""
+    """Apply a layout op to its operands' flags, so that the flags move with the values."""
     inputs = [
         make.expand(flag or make.cast(0, torch.float32), x.shape) if x.dtype.is_floating_point else x
         for x, flag in zip(node.inputs, flags, strict=True)

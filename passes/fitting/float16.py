@@ -16,7 +16,7 @@ from unjit.passes.small.graph import Graph, Node
 from unjit.passes.small.moves import MOVES
 
 LARGEST_HALF = torch.finfo(torch.float16).max
-_ROUNDING = 2.0**-12  # the usual share of a number that float16 loses
+_ROUNDING = 2.0**-12  # the typical relative rounding error of float16
 _HEADROOM = 256  # made-up inputs are near 1, and real ones may be pixels up to 255
 _FAINTEST = 2.0**-10  # a tensor whose values are all below this loses digits
 # These keep values near the size of their operands. A square or an exponential does not.
@@ -30,7 +30,7 @@ def is_beyond(data: Tensor) -> bool:
 
 
 def tame_nodes(graph: Graph, examples: Sequence[Sequence[Tensor]]) -> set[Node]:
-    """The nodes that only lose digits in float16, on inputs up to 256 times as large as the examples."""
+    """The nodes that are safe in float16, apart from rounding, on inputs up to 256 times as large as the examples."""
     peaks: dict[Node, float] = {}
 
     def note(node: Node, value: Tensor) -> Tensor:
@@ -82,9 +82,9 @@ def simulated(
     *,
     sums: bool,
 ) -> list[Tensor]:
-    """The outputs, if these nodes round their operands, weights and results.
+    """The outputs, if the `is_half` nodes round their operands, weights and results to float16.
 
-    With `sums`, a kernel also rounds each step of a sum, in an order of its own. Noise of that size stands in for it.
+    With `sums`, noise is added for kernels that also round each partial sum, in an order of their own.
     """
     generator = torch.Generator().manual_seed(0)
 

@@ -1,8 +1,8 @@
-"""Float ops that give torch's results for zeros, infinities and NaN, out of kernels that do not.
+"""Builds float ops that give torch's results for zeros, infinities and NaN, from kernels that do not.
 
-Whether a kernel passes a NaN on depends on the processor, so none ever gets one. A value that may be NaN travels as a
-number and a flag, and the NaN is put back at the end. Nothing is added where the ranges rule a case out, so a usual
-network stays as it is.
+Whether a kernel propagates a NaN depends on the processor, so no kernel is given one. A value that may be NaN is
+carried as a number and a flag, and the NaN is put back at the end. Nothing is added where the ranges rule a case out,
+so a typical network stays as it is.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from unjit.passes.small.evaluate import FUNCTIONS
 from unjit.passes.small.graph import Node
 from unjit.passes.small.moves import MOVES
 
-_LARGEST_EXPONENT = 87  # some kernels stop there
+_LARGEST_EXPONENT = 87  # some `exp` kernels clamp their argument here
 
 
 class Value(NamedTuple):
@@ -34,7 +34,7 @@ class Value(NamedTuple):
 
 
 def with_nans(value: Value) -> Node:
-    """The root of -1 is NaN, and adding the root of -0 changes nothing."""
+    """Put the NaNs back by adding `sqrt(-flag)`, which is NaN where the flag is set and -0.0 elsewhere."""
     if value.is_nan is None:
         return value.number
     return make.add(value.number, make.cast(make.unary("sqrt", make.unary("neg", value.is_nan)), value.number.dtype))
@@ -63,7 +63,7 @@ class Floats:
         }
 
     def lower(self, old: Node, operands: list[Value]) -> Value:
-        """The node on these operands, of which at least one is a float."""
+        """Lower a node that has at least one float operand."""
         flags = [operand.is_nan for operand in operands]
         numbers = [operand.number for operand in operands]
         if self._demands.needs_finite(old) or (any(flags) and old.op in ("argmax", "cumsum")):
@@ -111,7 +111,7 @@ class Floats:
         return make.binary("gt", make.add(either_way, is_nan) if old.op == "ne" else make.sub(either_way, is_nan), 0)
 
     def _unless(self, is_nan: Flag, node: Node) -> Value:
-        """Where the op would make a NaN, it gets ones."""
+        """Run the op with its operands replaced by 1 wherever it would give NaN, and flag those elements."""
         inputs = tuple(self._flags.choose(is_nan, 1, x) for x in node.inputs)
         return Value(folded(replace(node, inputs=inputs)), is_nan)
 
@@ -134,7 +134,7 @@ class Floats:
     def _div(self, old: Node, node: Node, first: Node, second: Node) -> Value:
         flags = self._flags
         is_zero = flags.where(second, "eq", 0)
-        if is_zero and old not in self._demands.is_spared:  # the divisor is often the smaller to test
+        if is_zero and old not in self._demands.is_spared:  # the divisor is often the smaller tensor to test
             self._checks.forbid(is_zero, "a divisor of zero")
             second, is_zero = flags.choose(is_zero, 1, second), None
         infinities = flags.both(flags.infinite(first), flags.infinite(second))
@@ -192,19 +192,19 @@ class Floats:
         )
 
     def _pow(self, node: Node, base: Node, exponent: Node) -> Value:
-        """Kernels go through a logarithm, so they get only a positive, finite base."""
+        """Kernels compute `pow` by a logarithm, so give them only a positive, finite base and fix the other cases."""
         flags, exponent = self._flags, self._finite(Value(exponent))
         size = make.unary("abs", base) if self._ranges[base].low < 0 else base
         ends = {0: flags.where(size, "eq", 0), math.inf: flags.where(size, "eq", math.inf)}
         result = make.binary("pow", flags.choose(flags.either(*ends.values()), 1, size), exponent)
-        if exponent.data is not None:  # like a product, a fixed power is taken not to overflow
+        if exponent.data is not None:  # a constant power is assumed not to overflow, like a product
             self._ranges.assume(result, self._ranges[result].cut_to(FINITE))
         for end, is_there in ends.items():
             for test, power in (("gt", end), ("lt", 0 if end else math.inf)):
                 result = flags.choose(flags.both(is_there, flags.where(exponent, test, 0)), power, result)
         is_negative, whole = flags.where(base, "lt", 0), make.unary("floor", exponent)
         is_odd = flags.where(make.sub(exponent, make.mul(make.unary("floor", make.mul(exponent, 0.5)), 2)), "eq", 1)
-        has_sign = flags.either(is_negative, flags.where(make.div(1, base), "lt", 0))  # as -0 has
+        has_sign = flags.either(is_negative, flags.where(make.div(1, base), "lt", 0))  # the second test finds -0.0
         result = flags.choose(flags.both(has_sign, is_odd), make.unary("neg", result), result)
         has_no_root = flags.both(is_negative, flags.where(base, "gt", -math.inf))
         return Value(result, flags.both(has_no_root, flags.where(exponent, "ne", whole)))
@@ -213,13 +213,13 @@ class Floats:
         return make.binary("maximum", x, 0) if self._ranges[x].low == -math.inf else node
 
     def _extreme(self, node: Node, x: Node) -> Node:
-        """A kernel may start from the largest finite number."""
+        """Fix `amax` of a row of -inf, and `amin` of +inf. A kernel may start from the largest finite number."""
         end = -math.inf if node.op == "amax" else math.inf
         is_there = self._flags.where(x, "eq", end)
         return self._flags.choose(is_there and make.reduce("amin", is_there, node["axes"]), end, node)
 
     def _sum(self, node: Node, x: Node) -> Node:
-        """Infinities of one sign make no NaN."""
+        """Require finite terms only if both infinities can occur, since infinities of one sign give no NaN."""
         if self._ranges[x] == ANY:
             self._finite(Value(x))
         return node
@@ -235,7 +235,7 @@ class Floats:
         return self._unless(is_nan, node)
 
     def _has_finite_places(self, x: Node, axis: int) -> bool:
-        """Whether a constant mask, such as a causal one, leaves something of each row."""
+        """Whether a constant mask, such as a causal one, leaves a finite element in every row."""
         if x.op not in ("add", "where") or (x.op == "where" and x.inputs[0].data is None):
             return False
         lowest = (

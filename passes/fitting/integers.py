@@ -19,15 +19,15 @@ class Integers:
         self._ranges, self._flags = checks.ranges, Flags(checks.ranges)
 
     def lower(self, node: Node) -> Node:
-        """The node's operands have been lowered. Its result is an integer or a truth value."""
+        """Lower a node with an integer or boolean result, whose operands are already lowered."""
         if node.op == "bounded":
             return self._checks.within(node.inputs[0], node["low"], node["high"], node["case"])
         if node.op in ("floor_divide", "remainder"):
-            # On the way there is a multiple of the divisor, which may be as large as both operands together.
+            # An intermediate multiple of the divisor may be as large as both operands together, so halve the limit.
             first, second = (self._fitting(x, self._largest // 2) for x in node.inputs)
             self._checks.forbid(is_zero := self._flags.where(second, "eq", 0), "a divisor of zero")
             node = replace(node, inputs=(first, self._flags.choose(is_zero, 1, second)))
-        if node.op in ("minimum", "maximum"):  # a bound that stands for none may be more than the runtime holds
+        if node.op in ("minimum", "maximum"):  # drop a no-op bound, which may be too large for the runtime
             for below, above in (node.inputs, node.inputs[::-1]):
                 if self._ranges[below].high <= self._ranges[above].low:
                     return make.expand(above if node.op == "maximum" else below, node.shape)
@@ -42,7 +42,10 @@ class Integers:
         return make.cast(make.add(wrapped, own.low), node.dtype)
 
     def _fitting(self, node: Node, largest: int) -> Node:
-        """An integer that has wrapped around cannot be told from others, so the alarm does the same op in floats."""
+        """Keep the result within `largest` in magnitude.
+
+        An overflow cannot be seen in integers, so the check redoes the op in floats.
+        """
         bounds = Range(-largest, largest)
         if self._checks.try_to_narrow(node, bounds):
             return node

@@ -1,4 +1,4 @@
-"""Where a runtime's kernels part from torch's, on any processor that it runs on."""
+"""Describes how a runtime's kernels differ from torch's, on any processor that the runtime supports."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ _EXACT_EVERYWHERE = MOVES | {"cast", "neg", "add", "sub", "mul", "sqrt", "floor"
 class Kernels:
     largest_integer: int
     exact: frozenset[str] = frozenset()  # further ops that are right for zeros, infinities and NaN
-    selects: bool = False  # its `where` passes over a NaN, and its comparisons can find one
+    selects: bool = False  # its `where` ignores a NaN in the unused branch, and its comparisons can detect NaN
     reads_sizes: bool = False  # a size may depend on the values in a tensor
     suppresses: bool = False  # it has a kernel for NMS
-    rounds_quotients: bool = True  # correctly, to the last place
+    rounds_quotients: bool = True  # its division is correctly rounded
     largest_angle: float = math.inf  # for which sin and cos are right
     lowest_pooled: float = -LARGEST  # the value from which a max pool starts
 

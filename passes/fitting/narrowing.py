@@ -1,4 +1,4 @@
-"""A float64 model in float32, which is all that an edge runtime has."""
+"""Converts a float64 model to float32, since edge runtimes have no float64."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from unjit.passes.small.graph import Graph, Node
 
 
 def is_float64_model(graph: Graph) -> bool:
-    """It takes float64, or has such layers. A float32 model that widens a part of its work needs those digits."""
+    """Whether the model has float64 inputs or layers, or only casts its results to float64.
+
+    A float32 model that widens part of its work does not count, since it needs the extra precision.
+    """
     wide = [node for node in graph.nodes() if node.dtype == torch.float64 and node.op != "constant"]
     only_returns = all(node.op == "cast" and node in graph.outputs for node in wide)
     return bool(wide) and (only_returns or any(node.op in ("input", "linear", "conv") for node in wide))

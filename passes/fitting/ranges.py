@@ -1,7 +1,7 @@
 """The least and the greatest value that each node can take, for any inputs within their own ranges.
 
 An infinite bound means that the value can be infinite. A float of unknown size is bounded by the largest float32:
-sums and products of finite numbers are taken not to overflow. No node may be able to give NaN.
+sums and products of finite numbers are assumed not to overflow. The nodes must not be able to give NaN.
 """
 
 from __future__ import annotations
@@ -51,7 +51,7 @@ def hull(values: Iterable[float]) -> Range:
 
 
 def range_of_data(data: Tensor) -> Range:
-    """NaNs are left out."""
+    """The least and the greatest element, ignoring NaNs."""
     if data.is_quantized or data.is_complex() or not data.numel():
         return FINITE
     numbers = data[~data.isnan()] if data.isnan().any() else data
@@ -77,13 +77,13 @@ class Ranges:
         for new in in_order([node], skip=self._known.__contains__):
             given = [self._known[x] for x in new.inputs]
             low, high = _RULES.get(new.op, _unknown)(new, *given)
-            found = Range(low * (abs(low) >= SMALLEST), high * (abs(high) >= SMALLEST))  # which may underflow
+            found = Range(low * (abs(low) >= SMALLEST), high * (abs(high) >= SMALLEST))  # tiny values may underflow
             overflows = new.op in ("exp", "pow")
             self._known[new] = Range(*(_rounded(bound, new.dtype, overflows) for bound in found))
         return self._known[node]
 
     def assume(self, node: Node, bounds: Range) -> Node:
-        """Note bounds that intervals cannot show."""
+        """Record bounds for the node that interval arithmetic cannot derive."""
         self._known[node] = bounds
         return node
 
@@ -93,7 +93,7 @@ class Ranges:
 
 
 def _rounded(bound: float, dtype: torch.dtype, overflows: bool) -> float:
-    """As the dtype rounds it: `x.clamp(max=0.1)` reaches float32's 0.1, which is more than float64's."""
+    """Round a bound as the dtype does: `x.clamp(max=0.1)` reaches float32's 0.1, which is above float64's."""
     if abs(bound) <= LARGEST or math.isinf(bound):
         return torch.tensor(bound, dtype=dtype).item() if dtype == torch.float32 else bound
     return math.copysign(math.inf if overflows else LARGEST, bound)
@@ -108,14 +108,14 @@ def _any_of(node: Node, *given: Range) -> Range:
 
 
 def _at_corners(node: Node, *given: Range) -> Range:
-    """For an op that rises or falls with each operand, on either side of zero."""
+    """The range of an op that is monotonic in each operand, on either side of zero."""
     points = [[*bounds, *[0] * (bounds.low < 0 < bounds.high)] for bounds in given]
     corners = torch.tensor(list(itertools.product(*points)), dtype=torch.float64)
     return hull(FUNCTIONS[node.op](node, *corners.T).tolist())
 
 
 def _exactly(function: Callable[[float, float], float]) -> Callable[..., Range]:
-    """In Python's numbers, which hold any integer."""
+    """A rule that applies the function to the bounds as Python numbers, which hold any integer exactly."""
     return lambda node, first, second: hull(itertools.starmap(function, itertools.product(first, second)))
 
 
@@ -137,7 +137,7 @@ def _div(node: Node, first: Range, second: Range) -> Range:
 
 
 def _floor_divide(node: Node, first: Range, second: Range) -> Range:
-    if second.low <= 0 <= second.high:  # but it is never zero
+    if second.low <= 0 <= second.high:  # a zero divisor is rejected elsewhere
         return FINITE if node.dtype.is_floating_point else Range(-first.size, first.size)
     return hull(one // other for one, other in itertools.product(first, second))
 
@@ -196,7 +196,7 @@ def _matmul(node: Node, first: Range, second: Range) -> Range:
 
 
 def _weighted(node: Node, x: Range) -> Range:
-    """Only the sign is followed, as of a power spectrum through a filter bank."""
+    """Track only the sign, as for a non-negative power spectrum that goes through a filter bank."""
     return Range(float(node["bias"].min()), LARGEST) if x.low >= 0 and node["weight"].min() >= 0 else FINITE
 
 

@@ -14,7 +14,7 @@ from unjit.passes.ir.sizes import (
 from unjit.passes.small.graph import Graph, Node, Obstacle, Origin, Refusal, in_order, require_known_sizes
 from unjit.passes.small.simplify import settled
 
-_LARGEST_NUMBER = 2**22  # that a size may be as a value in a tensor, which leaves room to compute with it in float32
+_LARGEST_NUMBER = 2**22  # the limit for a size used as a tensor value, which leaves room to compute with it in float32
 
 
 def with_usable_sizes(graph: Graph, kernels: Kernels) -> Padded:
@@ -38,7 +38,7 @@ def with_usable_sizes(graph: Graph, kernels: Kernels) -> Padded:
 
 
 def _only_reads_sizes(graph: Graph) -> bool:
-    """As a pad does whose amounts are an input."""
+    """Whether sizes are only read from tensors and not computed from values, as for pad amounts that are an input."""
     computes = any(
         node.op in ("number", "nonzero", "nms") and depends_on_values(node.shape, node.attrs) for node in graph.nodes()
     )

@@ -80,8 +80,8 @@ class Value:
         self.origin = origin
         self.type = type
         self.name = name
-        self.rank: int | None = None  # as it is made, on every call that the source accepts, if that is proven
-        self.dtype: Any = None  # the same, for what a Python function gives, which no analysis can see into
+        self.rank: int | None = None  # the rank at creation, if proven for every call that the source accepts
+        self.dtype: Any = None  # the proven dtype of a Python function's result, which no analysis can infer
         self._users: dict[Op | Block, int] = {}
 
     @property
@@ -216,7 +216,10 @@ class Op:
         self.erase()
 
     def copy(self, renamed: dict[Value, Arg]) -> Op:
-        """A detached copy that reads the `renamed` values, to which its own results are added."""
+        """Return a copy that is in no block, with its inputs mapped by `renamed`.
+
+        The copy's results are added to `renamed`.
+        """
         args = {name: rename(arg, renamed) for name, arg in self._args.items()}
         twin = Op(self.kind, args, [result.type for result in self.results], layer=self.layer, callee=self.callee)
         for block in self.blocks:
@@ -342,8 +345,8 @@ class Method:
         self.keywords: list[str] = []  # the parameters' names, by which calls pass their arguments
         self.defaults: dict[str, Any] = {}
         self.result_types: list[Type] = []
-        self.converted: list[Value] = []  # the parameters whose ints Python has to make floats of
-        self.is_traced_call = False  # one call of a submodule in a trace, whose signature nobody else relies on
+        self.converted: list[Value] = []  # the float parameters for which the Python code must convert an int
+        self.is_traced_call = False  # a traced call of a submodule, so its signature may be changed
 
     def add_param(self, type: Type, name: str) -> Value:
         self.keywords.append(name)
@@ -364,8 +367,8 @@ class Method:
 class Attribute:
     """Something that a module stores. Tied attributes hold the same tensor object.
 
-    A `constant` is a tensor that stood in the graph: unlike a parameter or a buffer, it is no key
-    of the `state_dict` and nobody can train or replace it, so passes may compute with it.
+    A `constant` is a tensor that was embedded in the graph. Unlike a parameter or a buffer, it is not in the
+    `state_dict` and cannot be trained or replaced, so passes may compute with it.
     """
 
     owner: Module
@@ -443,15 +446,15 @@ class Program:
     classes: list[Class] = field(default_factory=list)
     source_format: str = "TorchScript"
     traced: bool = True  # no method was scripted
-    hides_numbers: bool = True  # a 0-d tensor may have been a Python number, before a trace or an exporter
-    checks_inputs: bool = False  # the source refuses other dtypes than the example's, and other ranks than declared
+    hides_numbers: bool = True  # tracing or export may have turned Python numbers into 0-d tensors
+    checks_inputs: bool = False  # the source accepts only the example's dtypes and the declared ranks
 
     def methods(self) -> list[Method]:
         owners: list[Module | Class] = [*self.root.walk(), *self.classes]
         return [*(method for owner in owners for method in owner.methods.values()), *self.functions]
 
     def twins(self) -> Iterator[tuple[Value, ...]]:
-        """The values that have the same place in instances of one class that run the same kinds of op."""
+        """Yield groups of corresponding values, from instances of one class that run the same sequence of ops."""
         kin: dict[tuple[str, ...], list[list[Value]]] = {}
         for method in self.methods():
             if isinstance(method.owner, Module):

@@ -13,7 +13,7 @@ from unjit.passes.ir.sizes import ROUNDINGS, Dim, Product, Term, parts_of
 Bounds: TypeAlias = tuple[Any, Any]  # whole numbers, or infinities
 
 ANY: Bounds = (-math.inf, math.inf)
-_MOST_STEPS = 6  # terms that are taken apart, one after the other
+_MOST_STEPS = 6  # how many terms `_least` may expand, one after the other
 
 
 def of_size(size: Dim, of_term: Callable[[Term], Bounds]) -> Bounds:
@@ -22,7 +22,7 @@ def of_size(size: Dim, of_term: Callable[[Term], Bounds]) -> Bounds:
 
 
 def of_result(term: Term, of_operand: Callable[[Dim], Bounds]) -> Bounds:
-    """The bounds of an integer term that is no leaf."""
+    """The bounds of an integer term that is not a leaf."""
     if term.op == "int":
         return 0, 1
     if term.op in ROUNDINGS:
@@ -43,7 +43,11 @@ def _is_never_negative(x: Any, of_operand: Callable[[Dim], Bounds]) -> bool:
 
 
 def _least(parts: Mapping[Product, Any], of_term: Callable[[Term], Bounds], steps: int) -> Any:
-    """Term by term, `h - 2 * (h // 2)` could be anything. So a quotient also counts as its dividend less a rest."""
+    """A lower bound of a sum.
+
+    Taken term by term, `h - 2 * (h // 2)` has no bound. So a quotient is also tried as (dividend - remainder) /
+    divisor, and a `min` or `max` as each of its operands.
+    """
     plain = sum(min(_times((factor, factor), *map(of_term, product))) for product, factor in parts.items())
     lone = [product[0] for product in parts if len(product) == 1 and _is_linear(product[0])]
     if not steps or not lone or sum(map(bool, parts)) < 2:

@@ -1,4 +1,6 @@
-"""TorchScript's built-ins that `torch.ops` cannot run: it copies the containers it is given, and refuses generic ones.
+"""Python versions of the TorchScript built-ins that `torch.ops` cannot run.
+
+`torch.ops` copies the containers that it is given, and refuses generic ones.
 
 A row is found by overload, or else by the op's name, and takes the op's arguments by position.
 """
@@ -19,7 +21,7 @@ from unjit.passes.ir.types import Instance
 
 
 def items_of(sequence: Any) -> Any:
-    """A stored named tuple is an `Instance`."""
+    """The items of a list or tuple. A stored named tuple is an `Instance`, so its fields are returned."""
     return tuple(sequence.fields.values()) if isinstance(sequence, Instance) else sequence
 
 
@@ -31,7 +33,7 @@ def _method(name: str) -> Callable[..., Any]:
     return lambda container, *args: getattr(container, name)(*args)
 
 
-# These put items somewhere or take them out, and look at none of them.
+# These ops only move items into or out of containers, and never inspect an item.
 _MOVES: dict[str, Callable[..., Any]] = {
     **{
         f"aten::{name}": _method(name)
@@ -83,7 +85,7 @@ _OTHERS: dict[str, Callable[..., Any]] = {
 
 @cache
 def is_builtin(kind: str) -> bool:
-    """Whether the op is one on numbers, text or containers, and not a function of tensors that has the same name."""
+    """Whether the op works on numbers, text or containers. A tensor function of the same name does not count."""
     takes_tensor = any(str(argument.type) == "Tensor" for argument in arguments_of(kind)[:1])
     is_own = kind.startswith(("aten::", "prim::")) and schema_of(kind) is not None
     return is_own and not takes_tensor and not is_dispatched(kind)
@@ -107,5 +109,5 @@ def only_moves_items(kind: str) -> bool:
 
 @cache
 def is_generic(kind: str) -> bool:
-    """Whether an argument's type is open, as that of an item of `t[]` is."""
+    """Whether an argument has a generic type, such as `t` or `t[]`."""
     return any(re.search(r"\b(t\d?|tVal|Any\w*)\b", str(argument.type)) for argument in arguments_of(kind))

@@ -17,10 +17,10 @@ _LONGEST_FORMULA = 60  # characters
 
 
 class Wording:
-    """A long formula gets a name. Written out each time, those of a deep model would double with every layer."""
+    """Prints sizes, and names long formulas. Written out in full, a formula would double with every layer."""
 
     def __init__(self) -> None:
-        self.formulas: dict[str, str] = {}  # by their names, each after those that it uses
+        self.formulas: dict[str, str] = {}  # by name; a formula comes after the formulas that it uses
         self._texts: dict[Term, str] = {}
 
     def text(self, number: Any) -> str:
@@ -52,7 +52,7 @@ class Wording:
         return words if words.isalnum() or words.isidentifier() or is_call else f"({words})"
 
     def _with_remainders(self, size: Size) -> dict[str, int]:
-        """The factor of each product, by its text. `h - 4 * (h // 4)` is `h % 4`."""
+        """The factor of each product, keyed by the product's text. `h - 4 * (h // 4)` is written as `h % 4`."""
         rest: Dim = size
         found = {}
         for product, factor in size.parts.items():
@@ -78,7 +78,7 @@ def _sum(parts: Mapping[str, int]) -> str:
 
 
 def _comparison(op: str, parts: Mapping[str, int]) -> str:
-    """A sum is compared with 0. What is subtracted goes to the other side."""
+    """Write the comparison of a sum with 0, with the negative terms moved to the other side."""
     if all(factor < 0 for product, factor in parts.items() if product):
         op, parts = {"ge": "le"}.get(op, op), {product: -factor for product, factor in parts.items()}
     left = {product: factor for product, factor in parts.items() if product and factor > 0}
@@ -87,7 +87,10 @@ def _comparison(op: str, parts: Mapping[str, int]) -> str:
 
 
 def summarised(guards: Sequence[Guard]) -> list[Guard]:
-    """A U-Net's four equalities on a height, one for each of its levels, become `h % 16 == 0`."""
+    """Merge the equalities on one size into a test of its remainder.
+
+    For example, a U-Net has an equality on the height for each of its four levels. They become `h % 16 == 0`.
+    """
     result = list(guards)
     for leaf in dict.fromkeys(
         leaf for guard in guards for leaf in sorted(guard.condition.leaves, key=lambda x: x.serial)
@@ -106,7 +109,7 @@ def summarised(guards: Sequence[Guard]) -> list[Guard]:
 
 
 def _all_hold_for(guards: Sequence[Guard], leaf: Term, period: int, rest: int) -> bool:
-    """For every multiple of the period, plus the rest. What this assumes on the way stays out of the graph's guards."""
+    """Whether the guards hold whenever `leaf % period == rest`. The check adds no guards to the graph."""
     scratch = Guards(leaf.guards.examples)
     instead = value_of(scratch.leaf("", [value // period for value in leaf.values])) * period + rest
     try:

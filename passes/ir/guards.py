@@ -20,7 +20,7 @@ from unjit.passes.ir.sizes import FUNCTIONS, LEAF, Dim, Size, Symbolic, Term, ap
 
 class Guard(NamedTuple):
     condition: Term
-    is_choice: bool  # the source takes the sizes that break it, and does something else there
+    is_choice: bool  # at sizes that break the guard, the source does not fail but takes another path
     origin: Any
 
 
@@ -28,10 +28,10 @@ class Guards:
     def __init__(self, examples: int) -> None:
         self.examples = examples
         self.from_data: set[Term] = set()
-        self.origin: Any = None  # of the guards that are noted next
+        self.origin: Any = None  # recorded as the origin of the next guards
         self.replaced: dict[Term, Dim] = {}  # the leaves that follow from others
-        self.decisions: list[Guard] = []  # as they were made, and whether or not they still count
-        self._guards: dict[Any, Guard] = {}  # by condition, or by a leaf and a side for its bound
+        self.decisions: list[Guard] = []  # every decision in order, even if its guard was later dropped
+        self._guards: dict[Any, Guard] = {}  # keyed by condition, or by (leaf, sign) for a bound on a leaf
         self._bounds: dict[Term, Bounds] = {}  # of the leaves
         self._terms: dict[Any, Term] = {}
         self._serials = itertools.count()
@@ -65,7 +65,7 @@ class Guards:
         return self._found[term]
 
     def current(self, number: Any) -> Any:
-        """The number, as simple as the guards so far make it."""
+        """The number, simplified by the guards recorded so far."""
         result = substituted(number, self._current_leaf, self._current)
         return True if isinstance(result, Term) and result in self._guards else result
 
@@ -73,7 +73,7 @@ class Guards:
         return self.current(self.replaced[leaf]) if leaf in self.replaced else value_of(leaf)
 
     def require(self, condition: Any, *, is_choice: bool = False) -> None:
-        """Assume what holds on every example. One on the values in a tensor has to be checked as the model runs."""
+        """Record a guard, which must hold on every example. A guard on tensor values is checked at run time."""
         given, condition = condition, self.current(condition)
         # The values in a tensor are known only for the first example.
         if condition is False or (condition is not True and not all(condition.values[: condition.from_data or None])):
@@ -92,7 +92,7 @@ class Guards:
         return condition.values[0]
 
     def _solve(self, condition: Term, is_choice: bool) -> bool:
-        """Put it as something simpler, if there is such: `h // 2 >= 4` as a bound on `h`."""
+        """Try to record the condition in a simpler form, such as `h // 2 >= 4` as a bound on `h`."""
         size = condition.args[0]
         if condition.op == "and":
             return self._require_all(condition.args, is_choice)
@@ -146,7 +146,7 @@ class Guards:
         self._current: dict[Any, Any] = {}
 
     def listed(self) -> list[Guard]:
-        """Those that the others do not make plainly true. `replaced` holds further ones."""
+        """The guards that do not plainly follow from other guards. The equalities in `replaced` are not included."""
         found: dict[Any, Guard] = {}
         for key, guard in self._guards.items():
             if isinstance(key, Term):
@@ -157,7 +157,7 @@ class Guards:
 
     @contextmanager
     def within(self, assumed: Any) -> Iterator[None]:
-        """For code that runs only if a condition holds. What it requires of values is not assumed behind it."""
+        """Assume a condition inside a branch. Guards on tensor values from the branch are not assumed after it."""
         before = set(self._guards)
         if isinstance(assumed, Term):
             self._guards.setdefault(assumed, Guard(assumed, True, None))
@@ -177,13 +177,13 @@ class Guards:
         self._marked = dict(self.replaced), dict(self._guards), dict(self._bounds)
 
     def rewind(self) -> None:
-        """Forget what was assumed since the mark, as for another target."""
+        """Forget what was assumed since `mark`, for example before writing another target."""
         self.replaced, self._guards, self._bounds = (dict(part) for part in self._marked)  # type: ignore[assignment]
         self._forget()
 
 
 def require(test: str, first: Any, second: Any) -> None:
-    """Assume a comparison without which torch raises."""
+    """Assume a comparison that must hold for torch to accept the op."""
     if isinstance(condition := apply(test, first, second), Term):
         condition.guards.require(condition)
     elif not condition:
@@ -202,7 +202,7 @@ def is_certain(test: str, first: Any, second: Any) -> bool:
 
 
 def pinned(number: Any) -> Any:
-    """As a plain number, which it then has to stay."""
+    """Return the number as a plain Python number, and add a guard that it keeps that value."""
     if not isinstance(number, Symbolic):
         return number
     if not number.guards.decide(apply("eq", number, number.values[0])):

@@ -9,9 +9,9 @@ SIZED_BY_VALUES = "a size that depends on the values in a tensor"
 
 
 class Limit(Exception):
-    """The message says which case of an op is missing, and whoever catches it says where.
+    """Raised for a case of an op that cannot be expressed. The code that catches it adds the op and the module.
 
-    `free` has the numbers that depend on free sizes, if the op could be expressed with those fixed.
+    The message names the case. If fixing some free sizes would solve it, `free` holds the numbers that depend on them.
     """
 
     def __init__(self, case: str = "", *free: Any) -> None:

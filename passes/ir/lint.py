@@ -1,4 +1,4 @@
-"""What a well-formed program is."""
+"""Checks that a program follows the rules of the IR."""
 
 from __future__ import annotations
 

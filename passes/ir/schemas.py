@@ -37,13 +37,13 @@ def overloads_of(name: str) -> list[torch.FunctionSchema]:
 
 @cache
 def custom_class_methods() -> list[torch.FunctionSchema]:
-    """Those of the C++ classes in `torch.classes`."""
+    """The schemas of the methods of the C++ classes in `torch.classes`."""
     return torch._C._jit_get_custom_class_schemas()  # type: ignore[attr-defined]
 
 
 @cache
 def schema_of(kind: str) -> torch.FunctionSchema | None:
-    """None for the IR's own kinds."""
+    """The op's schema, or None for the IR's own kinds."""
     name, _, overload = kind.partition(".")
     return next((s for s in overloads_of(name) if s.overload_name == overload), None)
 

@@ -1,10 +1,11 @@
 """Numbers that depend on a model's free sizes. Each knows its value on every example.
 
 An integer is a `Size`: a sum of products of terms, so that `(h - 1) // 2 + 1` and `(h + 1) // 2` are the same value.
-Floats, truth values, and the parts of an integer that are no sum or product, are `Term`s.
+Floats, booleans, and the parts of an integer that are neither sums nor products, are `Term`s.
 
-`==` says whether two of them are the same expression, and assumes nothing. Any question that depends on the value goes
-through `guards.py`. Using one as a plain int raises a `Limit`. `if size:` only says that it is not the constant 0.
+`==` only says whether two numbers are the same expression, and adds no guard. Any question about their values goes
+through `guards.py`. Using such a number as a plain int raises a `Limit`. `if size:` only tests that the size is not the
+constant 0.
 """
 
 from __future__ import annotations
@@ -58,7 +59,7 @@ class Symbolic:
 
 
 class Term(Symbolic):
-    """Made by `Guards`, which has only one for each op and operands."""
+    """An op applied to numbers, or a leaf. `Guards` creates the terms, and reuses them for equal ops and operands."""
 
     def __init__(self, guards: Guards, op: str, args: tuple[Any, ...], values: tuple[Any, ...], serial: int) -> None:
         self.guards, self.op, self.args, self.values, self.serial = guards, op, args, values, serial
@@ -69,7 +70,7 @@ class Term(Symbolic):
         return self.kind is not bool or self._refuse()
 
 
-Product: TypeAlias = tuple[Term, ...]  # in the order in which they were made
+Product: TypeAlias = tuple[Term, ...]  # sorted by the terms' order of creation
 
 
 class Size(Symbolic):
@@ -93,7 +94,7 @@ class Size(Symbolic):
 
     @property
     def term(self) -> Term | None:
-        """The one term that it is, if it is no sum or product."""
+        """The size as a single term, or None if it is a sum or a product."""
         (product, factor), *others = self.parts.items()
         return product[0] if not others and factor == len(product) == 1 else None
 
@@ -165,7 +166,7 @@ def product_of(sizes: Iterable[Dim]) -> Dim:
 
 
 def value_of(term: Term) -> Any:
-    """An integer is always handed out as a `Size`."""
+    """The term as callers use it: an integer term is wrapped in a `Size`."""
     return Size({(term,): 1}) if term.kind is int else term
 
 
@@ -197,7 +198,7 @@ def _by_constant(size: Size, divisor: int) -> Dim:
 
 
 def _by_size(size: Dim, divisor: Size) -> Dim:
-    """Long division finds the quotient of `n * (h + 1) * 4` by `h + 1`."""
+    """Divide by polynomial long division, so that `n * (h + 1) * 4 // (h + 1)` becomes `n * 4`."""
 
     def leading(parts: Mapping[Product, int]) -> Product:
         return max(parts, key=lambda product: (len(product), [term.serial for term in reversed(product)]))
@@ -293,7 +294,7 @@ def _logical(op: str, first: Any, second: Any = None) -> Any:
 
 
 def _rounded(op: str, x: Term) -> Any:
-    """`ceil(h / 7)` is `(h + 6) // 7`, which a runtime needs no floats for."""
+    """Round in integer arithmetic where possible: `ceil(h / 7)` becomes `(h + 6) // 7`, which needs no floats."""
     limits: list[Dim] = []
     ratio = _ratio(x, limits)
     if ratio is None or op == "round" or x.from_data:
@@ -306,7 +307,7 @@ def _rounded(op: str, x: Term) -> Any:
 
 
 def _ratio(x: Any, limits: list[Dim]) -> tuple[Dim, Dim, bool] | None:
-    """A fraction that rounds to the same whole number as the float, and whether it is the very same number."""
+    """A numerator and denominator that round to the same integer as the float, and whether they equal it exactly."""
     if isinstance(x, float):
         fraction = Fraction(x) if math.isfinite(x) else None
         return (
@@ -372,7 +373,7 @@ def example(value: Any) -> Any:
 
 
 def substituted(number: Any, leaf: Callable[[Term], Any], known: dict[Any, Any]) -> Any:
-    """The number, worked out again from what stands for its leaves. `known` keeps the results."""
+    """Recompute the number with each leaf replaced by `leaf(term)`. `known` caches the results."""
     if not isinstance(number, Symbolic):
         return number
     if number not in known:

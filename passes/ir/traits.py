@@ -1,4 +1,4 @@
-"""What an op's kind alone says about it: PyTorch's schemas and tags, and the places where they fall short."""
+"""Facts that follow from an op's kind: PyTorch's schemas and tags, and corrections where those are incomplete."""
 
 from __future__ import annotations
 
@@ -91,7 +91,7 @@ def is_random(kind: str) -> bool:
 
 @cache
 def is_announcement(kind: str) -> bool:
-    """Whether it is there for what it prints, raises or awaits. An op without results can have no other purpose."""
+    """Whether the op exists to print, raise or wait. An op without results is assumed to be such an op."""
     schema = schema_of(kind)
     return base_of(kind) in _ANNOUNCEMENTS or schema is None or not schema.returns
 

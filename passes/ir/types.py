@@ -16,7 +16,7 @@ class Class:
     name: str
     kind: Literal["namedtuple", "enum", "class"]
     fields: dict[str, Type] = field(default_factory=dict)
-    is_imported: bool = False  # torch's own, which its layers check for
+    is_imported: bool = False  # defined by torch, whose layers check for this very class
     members: dict[str, Any] = field(default_factory=dict)  # of an enum
     methods: dict[str, Method] = field(default_factory=dict, repr=False)  # `self` is their first parameter
 

@@ -1,1 +1,1 @@
-"""Pads, crops and transposes as one algebra: `steps` has its rules, `form` its normal form, `compose` its pass."""
+"""Merges pads, crops and transposes. `steps` has the rules, `form` the normal form, and `compose` the pass."""

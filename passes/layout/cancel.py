@@ -1,10 +1,10 @@
-"""Lift a transpose over elementwise ops, up to the transpose that it will merge with.
+"""Move a transpose up past elementwise ops, next to an earlier transpose that it can merge with.
 
     before:  (x.transpose(1, 2).relu() * 2).transpose(1, 2)
     after:   x.transpose(1, 2).transpose(1, 2).relu() * 2
 
-The strides of an axis of size 1 may change, and a convolution picks its kernel by those, so the
-result's strides must be unobserved. Only correctly rounded ops are crossed, unless `fast`.
+The strides of an axis of size 1 may change, and a convolution picks its kernel by strides, so no later op may depend on
+the result's strides. Except under `fast`, a transpose moves only past correctly rounded ops.
 """
 
 from __future__ import annotations
@@ -55,7 +55,7 @@ def _tensors_of(op: Op) -> list[Arg]:
 
 
 def _leads_to_transposes(arg: Arg, transpose: Op, context: Context, depth: int) -> bool:
-    """Whether each way up from here, through ops that nothing else reads, ends in a chain with a transpose."""
+    """Whether every path up from the value reaches a transpose, through ops that have no other reader."""
     if not (depth and isinstance(arg, Value) and arg.op and len(arg.users) == 1 and arg.op.block is transpose.block):
         return False
     if is_move(arg.op):

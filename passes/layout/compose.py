@@ -1,4 +1,4 @@
-"""Make one op of each chain of pads, crops and transposes.
+"""Merge each chain of pads, crops and transposes into a single op.
 
     before:  F.pad(F.pad(x, (1, 1)).transpose(0, 1), (2, 2))[1:].t()
     after:   F.pad(x, (0, 1, 2, 2))
@@ -65,10 +65,10 @@ def _rank_of(run: list[Op], context: Context) -> int | None:
 
 
 def _chains_in(run: list[Op], rank: int | None, minds_format: bool) -> Iterator[_Chain]:
-    """The run, cut where one layout cannot stand for both sides.
+    """Split the run into chains that can each become one `Layout`.
 
-    Whether a pad's result is channels-last depends on the sizes of what it is given. So where that is minded, a pad
-    must not meet a tensor that was permuted since the last copy, or cropped by more than its borders.
+    Whether a pad's result is channels-last depends on the sizes of its input. So if the memory format matters, a chain
+    ends before a pad whose input was permuted since the last copy, or cropped by more than its padding.
     """
     chain = _Growing()
     for op in run:
@@ -85,13 +85,14 @@ def _chains_in(run: list[Op], rank: int | None, minds_format: bool) -> Iterator[
 @dataclass
 class _Growing:
     links: _Chain = field(default_factory=list)
-    ends: set[bool] = field(default_factory=set)  # without a rank, an axis from the front may be one from the back
+    # Whether axes count from the back; without a known rank, the two ways cannot be mixed.
+    ends: set[bool] = field(default_factory=set)
     has_copied: bool = False
     has_permuted: bool = False  # since the first copy
     steps: list[Step] = field(default_factory=list)  # from the first copy on
 
     def take(self, op: Op, move: Move, ends: set[bool], minds_format: bool) -> bool:
-        """After a refusal only `links` is of use."""
+        """Add the op to the chain if it fits. After a result of False, only `links` is still valid."""
         copies = move.memory != "view"
         if minds_format and (copies or self.has_copied):
             for step in move.steps:
@@ -119,7 +120,7 @@ def _compose(chain: _Chain, rank: int | None, demands: Demands, context: Context
     if demand is Demand.RETURNED:
         layout = _with_format_of_result(layout, chain, context)
 
-    # The input is read where the first copy stood, since a write may follow that.
+    # Read the input at the position of the first copy, since later ops may write to the input.
     anchor = next((op for op, move in chain if move.memory != "view"), last)
     if not layout.copies:
         context.effects.join(source, last.result)
@@ -136,7 +137,7 @@ def _compose(chain: _Chain, rank: int | None, demands: Demands, context: Context
 
 
 def _with_format_of_result(layout: Layout, chain: _Chain, context: Context) -> Layout:
-    """Where a transpose between pads changed the memory format, give the caller the one that the example got."""
+    """If a transpose between pads changed the memory format, return the format that was seen on the example."""
     kinds_of_pad = {(step.mode, step.fill) for step in layout.steps if isinstance(step, Pad)}
     if layout.rank not in (4, 5) or layout.after or len(kinds_of_pad) < 2:
         return layout

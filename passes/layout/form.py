@@ -10,7 +10,7 @@ from torch import Tensor
 
 from unjit.passes.layout.steps import Crop, Pad, Step
 
-# Pairs of an axis of the result and the axis that it was, for the axes that move.
+# (new axis, old axis) for each axis that moves.
 Permutation: TypeAlias = tuple[tuple[int, int], ...]
 
 # How the result of the steps lies in memory:
@@ -23,9 +23,9 @@ Memory: TypeAlias = Literal["view", "clone", "pad", "contiguous", "channels_last
 
 @dataclass(frozen=True)
 class Layout:
-    """In this order: permute by `before`, take the `steps` into `memory`, look through `window`, permute by `after`.
+    """Permute by `before`, apply `steps` with the result in `memory`, crop by `window`, then permute by `after`.
 
-    Most chains need only the steps and one permutation; the other parts keep strides that something observes.
+    Most chains need only the steps and one permutation. The other parts preserve strides that later code depends on.
     Axes count from the end, except in a chain of unknown rank whose ops all count from the front.
     """
 
@@ -35,8 +35,8 @@ class Layout:
     memory: Memory = "view"
     window: tuple[Crop, ...] = ()
     after: Permutation = ()
-    # The fewest axes that F.pad takes for a mode other than constant, or None where it cannot be used for those:
-    # it refuses empty tensors, which the steps may meet where the source's order met none.
+    # The fewest axes to give F.pad for a mode other than constant. None if F.pad cannot be used for such a mode: it
+    # refuses empty tensors, and reordering the steps may produce one where the source did not.
     pad_axes: int | None = None
 
     @property
@@ -49,14 +49,14 @@ class Layout:
 
     @property
     def memory_format(self) -> torch.memory_format | None:
-        """None where it depends on the input."""
+        """The result's memory format, or None if that depends on the input."""
         if self.memory == "channels_last":
             return torch.channels_last if self.rank == 4 else torch.channels_last_3d
         is_contiguous = self.memory == "contiguous" or (self.memory == "pad" and self.rank not in (None, 4, 5))
         return torch.contiguous_format if is_contiguous else None
 
     def apply(self, x: Tensor) -> Tensor:
-        """What the op means, spelled with no regard for speed."""
+        """A slow reference implementation, which defines what the op computes."""
         x = source = _permute(x, self.before)
         for step in self.steps:
             x = _crop(x, step) if isinstance(step, Crop) else _pad(x, step)

@@ -30,7 +30,7 @@ class Move:
     permutation: Permutation = ()
     steps: tuple[Step, ...] = ()
     memory: Memory = "view"
-    pad_axes: int | None = None  # how many axes the amounts of a pad that is not constant cover
+    pad_axes: int | None = None  # for a non-constant pad, how many axes its amounts cover
 
     @property
     def axes(self) -> list[int]:
@@ -45,7 +45,7 @@ def is_move(op: Op | None) -> TypeGuard[Op]:
 
 
 def read_move(op: Op, rank: int | None) -> Move | None:
-    """None if the op needs a rank and none is known, or if its arguments are invalid, which it should go on saying."""
+    """The op as a `Move`. None if it needs a rank that is unknown, or has invalid arguments and must still raise."""
     args = op.args
     if op.kind == LAYOUT:
         layout: Layout = args["layout"]
@@ -81,7 +81,7 @@ def _read_pad(amounts: tuple[int, ...], mode: Arg, fill: float | None) -> Move |
     for index, (before, after) in enumerate(zip(amounts[::2], amounts[1::2], strict=True)):
         crop = Crop(-1 - index, max(-before, 0), after if after < 0 else None)
         pad = Pad(-1 - index, max(before, 0), max(after, 0), mode, 0.0 if fill is None else fill)
-        # A mirror sees the whole input, the part that a negative amount removes too.
+        # Reflect and replicate read the whole input, including the part that a negative amount crops.
         steps += (pad, crop) if mode in ("reflect", "replicate") else (crop, pad)
     kept = tuple(step for step in steps if not step.does_nothing)
     if mode == "constant":

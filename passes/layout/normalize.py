@@ -16,7 +16,7 @@ _Step = TypeVar("_Step", bound=Step)
 
 
 def normalize(moves: Sequence[Move], rank: int | None, demand: Demand) -> Layout:
-    """A layout with the values of the moves and, where `demand` says that they are observed, their strides."""
+    """A layout that gives the same values as the moves, and the same strides if `demand` requires that."""
     copies = [index for index, move in enumerate(moves) if move.memory != "view"]
     pads = [index for index in copies if moves[index].memory != "clone"]
     frames = _frames(moves)
@@ -25,7 +25,7 @@ def normalize(moves: Sequence[Move], rank: int | None, demand: Demand) -> Layout
     if not copies:
         return Layout(rank, steps=tuple(_merged(placed)), after=_between({}, frames[-1]))
 
-    # The last pad decides in which order the axes lie in memory. Where nothing minds, one permutation is enough.
+    # The last pad decides the order of the axes in memory. If strides do not matter, one permutation is enough.
     frame = frames[(pads or copies)[-1]]
     mirrors = [index for index in pads if moves[index].pad_axes]
     if demand < Demand.OBSERVED and frame and not (mirrors and len(pads) == 1):
@@ -88,7 +88,7 @@ def _merged(groups: Iterable[list[Step]]) -> list[Step]:
 
 
 def _crops_pass_a_mirror(moves: Sequence[Move], groups: list[list[Step]], window: list[Step]) -> bool:
-    """Whether a crop that came after a pad other than constant may now act before it, and leave it an empty tensor."""
+    """Whether a crop may have moved in front of a non-constant pad, which could then get an empty tensor."""
     mirrored: set[int] | None = None
     for move, group in zip(moves, groups, strict=True):
         if move.pad_axes:

@@ -33,6 +33,6 @@ def in_stages(steps: Sequence[Step]) -> tuple[list[Crop], list[Stage]]:
 
 
 def amounts_of(stage: Stage) -> tuple[int, ...]:
-    """As F.pad takes them: before and after, from the last axis on."""
+    """The stage's amounts as F.pad takes them: before and after for each axis, starting with the last axis."""
     pads = {step.axis: (step.before, step.after) for step in stage if isinstance(step, Pad)}
     return tuple(amount for axis in range(-1, min(pads) - 1, -1) for amount in pads.get(axis, (0, 0)))

@@ -1,4 +1,4 @@
-"""What is done along one axis, and the rules by which two such steps become one. Each rule holds at every size."""
+"""Crops and pads along one axis, and the rules that merge two of them. Each rule holds at every size."""
 
 from __future__ import annotations
 
@@ -48,7 +48,10 @@ Step: TypeAlias = Crop | Pad
 
 
 def commute(first: Step, second: Step) -> bool:
-    """Steps on different axes do, except two fills: where they meet in a corner, the later wins."""
+    """Whether two steps can swap.
+
+    They need different axes, and two constant pads need the same fill for the corners.
+    """
     if first.axis == second.axis:
         return False
     if isinstance(first, Pad) and isinstance(second, Pad) and first.mode == second.mode == "constant":
@@ -57,7 +60,7 @@ def commute(first: Step, second: Step) -> bool:
 
 
 def append(steps: list[Step], new: Step) -> None:
-    """Add a step, merged into the earlier ones on its axis as far as the rules go."""
+    """Add a step, and merge it with the earlier steps on its axis where a rule allows."""
     for index in reversed(range(len(steps))):
         if new.does_nothing:
             return
@@ -84,7 +87,7 @@ def append(steps: list[Step], new: Step) -> None:
 
 
 def merge_crops(first: Crop, second: Crop) -> Crop | None:
-    """None where the bounds count from different ends, as in `x[1:][-3:]`."""
+    """One crop that does both, or None if their bounds count from different ends, as in `x[1:][-3:]`."""
     start: int | None = None
     stop = first.stop
     ends_from_the_back = stop is None or stop < 0
@@ -109,7 +112,7 @@ def merge_crops(first: Crop, second: Crop) -> Crop | None:
 
 
 def merge_pads(first: Pad, second: Pad) -> Pad | None:
-    """A border that is all one value only grows, when the second pad adds that value or reads nothing else."""
+    """One pad that does both, or None. The first must make a border of one value, which the second only widens."""
     if first.mode not in ("constant", "replicate"):
         return None
     sides = ((first.before, second.before), (first.after, second.after))
@@ -129,7 +132,7 @@ def merge_pads(first: Pad, second: Pad) -> Pad | None:
 
 
 def trim(pad: Pad, crop: Crop) -> tuple[Pad, Crop]:
-    """The pad without what the crop takes off it again, and the rest of the crop."""
+    """Cancel a crop against the padding that it removes. Return the smaller pad and the rest of the crop."""
     if pad.mode == "symmetric":
         return pad, crop
     start, stop = crop.start, crop.stop

@@ -1,9 +1,10 @@
-"""Recognise a mirror that repeats the edge, which torch has no mode for.
+"""Recognise symmetric padding (a mirror that repeats the edge) that is written as slices, flips and `cat`.
 
     before:  torch.cat([x[:2].flip(0), x, x[-1:].flip(0)])
     after:   one symmetric pad by (2, 1), which can join a chain
 
-The borders must be taken from `x` as it is when they are joined, and be read by nothing else.
+Torch has no pad mode for this. `x` must not change between the slices and the `cat`, and the borders must have no other
+reader.
 """
 
 from __future__ import annotations
@@ -65,7 +66,7 @@ def _ops_between(source: Arg, part: Arg) -> list[Op]:
 
 
 def _width(ops: list[Op], axis: int, rank: int | None, at_front: bool) -> int:
-    """How much of that end of the source the ops mirror, or 0 if they do something else."""
+    """The width of the border that the ops mirror at this end of the source, or 0 if they do something else."""
     width, flipped = 0, False
     for op in ops:
         if op.kind == "aten::flip":

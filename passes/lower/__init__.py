@@ -29,18 +29,19 @@ from unjit.passes.small.pairs import without_complex
 from unjit.passes.small.quantized import tidied
 from unjit.passes.small.simplify import settled
 
-# Makes the call that takes these tensors, and returns its results.
+# Calls the model with these input tensors, and returns its results.
 Run: TypeAlias = Callable[[Any, Sequence[Tensor]], Any]
-# The name of each free axis, by the number of its input and its own.
+# The name of each free axis, keyed by (input index, axis).
 AxisNames: TypeAlias = Mapping[tuple[int, int], str]
 
 
 def lower(
     program: Program, run: Run, examples: Sequence[Sequence[Tensor]], free: AxisNames, *, with_blocks: bool
 ) -> Graph:
-    """In the small op set. `run` returns a list of tensors and numbers. Raises a `Refusal` where it cannot go on.
+    """Lower the program to the small op set. Raises a `Refusal` for what cannot be lowered.
 
-    `with_blocks`, branches and loops on values become nodes (`control.py`).
+    `run` returns a list of tensors and numbers. If `with_blocks` is set, branches and loops that depend on tensor
+    values become nodes (`control.py`).
     """
     tape = Tape(len(examples))
     # In inference mode, ops such as `linear` and `lstm` arrive whole.
@@ -53,7 +54,7 @@ def lower(
 def lower_python(
     model: nn.Module, run: Callable[[Sequence[Tensor]], Any], examples: Sequence[Sequence[Tensor]], free: AxisNames
 ) -> Graph:
-    """The same for a module that has no IR, and which `run` calls. A branch or a loop on values is refused."""
+    """Like `lower`, for a Python module without an IR, which `run` calls. Control flow on values is refused."""
     tape = Tape(len(examples))
     with torch.inference_mode(), torch.random.fork_rng(devices=[]):
         return _finished(tape, PythonRecorder(tape, model).results_of(run, tape.inputs(examples, free)))
@@ -67,7 +68,7 @@ def _finished(tape: Tape, results: Sequence[Any]) -> Graph:
 def lower_whole(
     program: Program, run: Run, examples: Sequence[Sequence[Tensor]], free: AxisNames, keeper: Keeper
 ) -> Graph:
-    """With each op as it is. The graph has one output, whose `args` are what `run` returned."""
+    """Lower the program with each op kept whole. The graph has one output, whose `args` are what `run` returned."""
     tape, effects = Tape(len(examples)), Effects(program)
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         whole = Whole(tape, effects, [observed(effects, run, inputs) for inputs in examples[1:]], keeper)

@@ -1,7 +1,7 @@
-"""Branches and loops that depend on values, as nodes.
+"""Lowers branches and loops that depend on tensor values to `if` and `loop` nodes.
 
-Each side of a branch is run on the example, and so is one turn of a loop, and their writes are undone again. The graph
-stays flat: what a block computes is among the inputs of its `if` or `loop` node, and has the block in its origin.
+Both sides of a branch, or one iteration of a loop, are run on the example, and their writes are then undone. The graph
+stays flat: the nodes that a block computes are inputs of its `if` or `loop` node, and their origin names the block.
 """
 
 from __future__ import annotations
@@ -27,11 +27,11 @@ from unjit.passes.small.graph import Node, Obstacle, Refusal, stamp
 Body = Callable[[Sequence[Any]], Sequence[Any]]  # runs a block on its parameters
 _DTYPES = {int: torch.int64, float: torch.float64, bool: torch.bool}
 _MOST_TURNS = 100_000  # on the example
-_MOST_ATTEMPTS = 6  # to find what a loop changes
+_MOST_ATTEMPTS = 6  # runs of a loop's body, to find all that it changes
 
 
 class _Item(NamedTuple):
-    """A tensor, a number or anything else that a block gave."""
+    """One leaf of a block's results: a tensor, a number or any other object."""
 
     given: Any
     node: Node | None
@@ -72,7 +72,7 @@ class Control:
             with tape.guards.within(assumed), self._memory.undone() as writes:
                 yield writes
         except (RuntimeError, IndexError, ValueError, ArithmeticError) as error:
-            case = f"a part that the example does not reach, and fails in: {str(error).partition(chr(10))[0][:100]}"
+            case = f"code that the example skips, and that fails on it: {str(error).partition(chr(10))[0][:100]}"
             raise Refusal(Obstacle(origin, case)) from None
         finally:
             self._own.pop()
@@ -90,7 +90,7 @@ class Control:
         return _Item(x, stamp(make.cast(x, dtype), self._tape.origin) if dtype else None, example(x))
 
     def _holding(self, node: Node, like: Any, is_free: Sequence[bool], *, is_length: bool = False) -> Any:
-        """What the model gets for a node: a tensor or a number, as `like` is."""
+        """Bind the node to a tensor or a number, whichever `like` is, and return that for the model to use."""
         stamp(node, self._tape.origin)
         if not isinstance(like, Tensor):
             return self._tape.value(node, [like] * self._tape.guards.examples, is_length=is_length)
@@ -144,7 +144,7 @@ class Control:
     def loop(
         self, op: Op, trips: Any, condition: Any, start: int, carried: Sequence[Any], bodies: Sequence[Body]
     ) -> Any:
-        """The rest of a loop, from the turn `start` on. The second of the `bodies` runs it without a record."""
+        """Lower the rest of a loop, from iteration `start` on. `bodies` has a recording and a non-recording body."""
         first = self._outcome(carried, {})
         initial = [item for items in first.items for item in items]
         changing: dict[int, list[bool]] = {}  # for each item that changes, whether each of its sizes does
@@ -153,7 +153,7 @@ class Control:
             mark = self._tape.mark()
             parameters, outcome = self._turn(first, changing, written, start, bodies[0])
             if outcome.specs[1:] != first.specs:
-                raise Limit("a list whose length depends on the number of turns")
+                raise Limit("a list whose length depends on the number of iterations")
             (goes_on,), *rest = outcome.items
             last = [item for items in rest for item in items]
             found = _changes(initial, last, changing, dict(zip(changing, parameters[1:], strict=False)))
@@ -162,7 +162,7 @@ class Control:
             changing, written = found, outcome.writes | written
             self._tape.rewind(mark)
         else:
-            raise Limit("a loop whose tensors cannot be followed from turn to turn")
+            raise Limit("a loop whose tensors cannot be tracked from one iteration to the next")
         limits = make.cast(2**62 if trips is None else trips - start, torch.int64), make.cast(condition, torch.bool)
         starts = [*(initial[at].node for at in changing), *(write.old for write in written.values())]
         ends = [*(last[at].node for at in changing), *(outcome.writes[owner].new for owner in written)]
@@ -181,13 +181,13 @@ class Control:
             if isinstance(final, Tensor) and not _is_fresh(op, at):
                 self._memory.entangle(final, initial[at].given)
             if isinstance(final, Tensor) and self._memory.is_shared(last[at].given, outcome.tensors):
-                self._memory.entangle(final, last[at].given, *first.tensors)  # a turn may hand one of them on
+                self._memory.entangle(final, last[at].given, *first.tensors)  # an iteration may pass one of these on
         return _unflattened(leaves, first)
 
     def _turn(
         self, first: _Outcome, changing: dict[int, list[bool]], written: dict[Owner, Write], start: int, body: Body
     ) -> tuple[list[Node], _Outcome]:
-        """One turn, on new nodes for the counter and for all that is known to change."""
+        """Record one iteration, with new parameter nodes for the counter and for everything known to change."""
         with self._block() as writes:
             initial, parameters = [x for items in first.items for x in items], [Node("parameter", (), (), torch.int64)]
             leaves, turn = [x.given for x in initial], self._holding(parameters[0], 0, [], is_length=True)
@@ -217,7 +217,7 @@ def _changes(
     for at, (before, after) in enumerate(zip(initial, last, strict=True)):
         if at in known or after.given is not before.given:
             if before.node is None or after.node is None:
-                raise Limit("a variable that is neither a tensor nor a number, and changes from turn to turn")
+                raise Limit("a variable that is neither a tensor nor a number, and changes between iterations")
             _require_alike(before.node, after.node)
             differing = _differing(parameters.get(at, before.node), after.node)
             found[at] = list(map(max, differing, known.get(at, differing)))
@@ -229,13 +229,13 @@ def _finished(trips: int | None, goes_on: bool, start: int, carried: Sequence[An
         if not goes_on:
             break
         if turn > start + _MOST_TURNS:
-            raise Limit(f"more than {_MOST_TURNS:,} turns on the example")
+            raise Limit(f"more than {_MOST_TURNS:,} iterations on the example")
         goes_on, *carried = body([turn, *carried])
     return list(carried)
 
 
 def _is_fresh(op: Op, at: int) -> bool:
-    """Whether nothing else can see the tensor that a loop starts from, which is its result if it makes no turn."""
+    """Whether only the loop uses this initial tensor, which is also its result after zero iterations."""
     given = op.args["carried"]
     value = given[at] if all(isinstance(each, Value) and each.type.name == "Tensor" for each in given) else None
     return bool(

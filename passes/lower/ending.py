@@ -1,4 +1,4 @@
-"""Let a lowering end at a module's output."""
+"""Lets the lowering stop at the output of a chosen module."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ ENDS = "ends_here"  # the argument that marks the op
 
 
 def mark_end(program: Program, path: str) -> None:
-    """A print of the module's results keeps the passes from folding them into what follows."""
+    """Add a marked print of the module's results, which keeps the passes from folding them into later ops."""
     module = next(module for module in program.root.walk() if module.path == path)
     if forward := module.methods.get("forward"):
         forward.body.append(Op("prim::Print", {"items": forward.body.results, ENDS: True}, ()))

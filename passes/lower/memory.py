@@ -1,4 +1,4 @@
-"""Which node each tensor of a running model holds, although tensors share memory and are written in place.
+"""Tracks which graph node each tensor of a running model holds, through views and in-place writes.
 
 A view is a function of its parent, applied when it is read. A write to a view gives the parent a new node.
 """
@@ -20,28 +20,29 @@ from unjit.passes.ir.sizes import (
 from unjit.passes.small import make
 from unjit.passes.small.graph import Node
 
-Derive = Callable[[Node], Node]  # a view, from its parent
-PutBack = Callable[[Node, Node], Node]  # the parent, from the view's new value and its own old one
+Derive = Callable[[Node], Node]  # computes a view's node from its parent's node
+# Computes the parent's new node from the view's new node and the parent's old one.
+PutBack = Callable[[Node, Node], Node]
 
 
 @dataclass(eq=False)
 class Owner:
-    """A tensor with memory of its own: a constant, until it has a node."""
+    """A tensor that owns its memory. It counts as a constant until it gets a node."""
 
     constant: Tensor | None
     node: Node | None = None
     depth: int = 0  # how many blocks were open when it was made
-    is_entangled: bool = False  # whether it shares its memory with another depends on values
+    is_entangled: bool = False  # it shares memory with another tensor for some input values only
 
 
 @dataclass
 class Write:
-    """What a block did to a tensor that was there before it."""
+    """A block's write to a tensor that existed before the block."""
 
     memory: UntypedStorage
     old: Node
     new: Node
-    contents: UntypedStorage  # while the block is open, those from before it. Then, those that it left.
+    contents: UntypedStorage  # the data from before the block while the block is open, and then the data that it left
 
 
 @dataclass(eq=False)
@@ -49,7 +50,7 @@ class _View:
     parent: Owner | _View
     derive: Derive
     put_back: PutBack
-    is_free: bool  # as in `table[: x.size(1)]`, a view of a constant need not be one
+    is_free: bool  # the view depends on the inputs even if its parent does not, as in `table[: x.size(1)]`
     last: tuple[Node, Node] | None = None  # the parent's node at the last read, and what was derived from it
 
 
@@ -69,7 +70,7 @@ class Memory:
         return is_traced and (tensor.numel() > 0 or is_free(self._read(self._places[tensor]).shape))
 
     def store(self, tensor: Tensor, name: str) -> None:
-        """A weight that nothing writes to, and that therefore needs no copy."""
+        """Register a weight that nothing writes to, and that therefore needs no copy."""
         self._stored[tensor] = name
 
     def bind(self, tensor: Tensor, node: Node) -> None:
@@ -81,7 +82,7 @@ class Memory:
             self._stored[tensor] = ""
 
     def become(self, tensor: Tensor, other: Tensor) -> None:
-        """For `unsqueeze_` and its like, which turn a tensor into a view of what it was."""
+        """Make `tensor` hold what `other` holds. This is for in-place view ops such as `unsqueeze_`."""
         self._places[tensor] = self._place(other)
         self._constants.pop(tensor, None)
 
@@ -89,12 +90,12 @@ class Memory:
         return self._read(self._places[tensor]) if self.is_traced(tensor) else self._constant(tensor)
 
     def write(self, tensor: Tensor, node: Node) -> None:
-        """Call it before the tensor's memory changes."""
+        """Record a write to the tensor. Call this before the tensor's memory changes."""
         place = self._place(tensor)
         while isinstance(place, _View):
             node, place = place.put_back(node, self._read(place.parent)), place.parent
         if place.is_entangled:
-            raise Limit("a write to a tensor that, for some values, is another one too")
+            raise Limit("a write to a tensor that, for some input values, shares its memory with another tensor")
         self._change(place, node, tensor.untyped_storage())
 
     def _change(self, owner: Owner, node: Node, memory: UntypedStorage) -> None:
@@ -106,7 +107,7 @@ class Memory:
 
     @contextmanager
     def undone(self) -> Iterator[dict[Owner, Write]]:
-        """Open a block, at whose end the tensors from before it are as they were."""
+        """Open a block, and undo its writes to older tensors when it closes."""
         self.blocks.append({})
         try:
             yield self.blocks[-1]
@@ -121,12 +122,12 @@ class Memory:
             write.memory.copy_(write.contents)
 
     def note_new(self, tensor: Tensor) -> None:
-        """A constant that a block makes is none of those whose writes outlast it."""
+        """Note that a constant was created inside the open block, so that writes to it need no undoing."""
         if self.blocks and tensor not in self._places and tensor not in self._stored:
             self._owner(tensor).depth = len(self.blocks)
 
     def is_shared(self, tensor: Tensor, results: Sequence[Tensor]) -> bool:
-        """Whether one of the results of the block that has just been closed can be reached in another way too."""
+        """Whether a result of the block that just closed shares memory with another result or an outside tensor."""
         owner = self._owner(tensor)
         is_repeated = sum(self._owner(each) is owner for each in results) > 1
         return is_repeated or owner.is_entangled or owner.depth <= len(self.blocks)
@@ -142,7 +143,7 @@ class Memory:
         return place
 
     def forget_constants(self) -> None:
-        """One of them has been written to."""
+        """Drop the cached nodes of constants, after a write to a constant."""
         self._constants.clear()
 
     def _place(self, tensor: Tensor) -> Owner | _View:

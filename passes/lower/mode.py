@@ -1,4 +1,4 @@
-"""A dispatch mode that starts at once."""
+"""A dispatch mode that avoids the slow import of torch's compiler."""
 
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -6,4 +6,4 @@ from torch.utils._python_dispatch import TorchDispatchMode
 class Mode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # to skip torch's compiler, it would import it, which takes seconds
+        return False  # True would make torch import its compiler, which takes seconds

@@ -31,7 +31,7 @@ SIZE_QUERIES: dict[str, Callable[..., Any]] = {
 
 
 def _each(op: str, *args: Any) -> Any:
-    """The op takes two numbers, or all those in a list."""
+    """Reduce two numbers, or a list of numbers, with the op."""
     return functools.reduce(partial(apply, op), args[0] if len(args) == 1 else args)
 
 

@@ -1,4 +1,4 @@
-"""Lower a module whose code is Python, such as an edited model.py. It runs, and the recorder sees its ops."""
+"""Lowers a Python module, such as an edited model.py, by running it and recording its ops."""
 
 from __future__ import annotations
 

@@ -31,7 +31,7 @@ class Quantized:
         return (is_quantized or op._schema.name in KERNELS) and any(map(self._memory.is_traced, tensors))
 
     def record(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], twin: Callable[[], Any]) -> Any:
-        """`twin` finds the op that does not write, for one that does."""
+        """Record a quantized op as float ops. For an in-place op, `twin` returns the out-of-place version."""
         name, subject = op._schema.name, args[0]
         if name == "aten::quantize_per_tensor" and any(map(self._memory.is_traced, tensors_in(args[1:]))):
             raise Limit("a scale that is computed from the input")
@@ -80,7 +80,7 @@ class Quantized:
         return weight
 
     def of_onnx(self, name: str, args: dict[str, Any], run: Callable[[dict[str, Any]], Any]) -> Tensor | None:
-        """The helpers that stand for ONNX's quantization. None for all but their 8-bit cases."""
+        """Record a call of one of the helpers for ONNX's quantization ops. Return None unless it is an 8-bit case."""
         if name == "dynamic_matmul" and args["weight"].dim() == 2 and self._memory.is_traced(args["x"]):
             zero = torch.zeros(()) if args["zero"] is None else args["zero"]
             weight = self._tape.weights8.add(args["weight"].T.contiguous(), args["scale"], zero, 0, is_dynamic=True)

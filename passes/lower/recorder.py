@@ -1,4 +1,4 @@
-"""Take the ops that depend on the inputs apart, until each has a rule that gives nodes of the small op set.
+"""Decomposes the ops that depend on the inputs, until each part has a rule that gives nodes of the small op set.
 
 Every op also runs on the example. That gives the dtype of its result, and says whether that shares memory.
 """
@@ -57,7 +57,7 @@ class Recorder(Mode):
     def __init__(self, tape: Tape) -> None:
         super().__init__()
         self._tape, self._memory = tape, tape.memory
-        self._ops: list[OpOverload] = []  # the model's own, then those that it is being taken apart into
+        self._ops: list[OpOverload] = []  # a stack: the model's op, then the ops that it decomposes into
         self._followed: dict[Node, Any] = {}
         self._quantized = Quantized(tape, self._inside)
 
@@ -65,7 +65,7 @@ class Recorder(Mode):
         return self._tape.shape_of(tensor)
 
     def module(self, op: Op, args: dict[str, Any]) -> None:
-        """Every call is followed."""
+        """Keep no module whole: the walk enters every call."""
 
     def tensor_op(self, op: Op, args: dict[str, Any], run: Callable[[dict[str, Any]], Any]) -> Any:
         subject: Any = next(iter(args.values()), None)
@@ -91,7 +91,7 @@ class Recorder(Mode):
             return self._inside(run, args)
 
     def _kept_sizes(self, x: Tensor, sizes: Sequence[Any]) -> list[Any]:
-        """To ONNX's Reshape, 0 stands for the axis's own size. So a size that depends on values may not be 0."""
+        """Resolve the zeros of an ONNX Reshape, which mean "keep this axis". A data-dependent size must not be 0."""
         own = dict(enumerate(self.shape_of(x)))
         for axis, size in enumerate(sizes):
             if _is_counted(size) and size != own.get(axis, size):
@@ -150,7 +150,7 @@ class Recorder(Mode):
         except Limit as limit:
             if len(self._ops) > 1:
                 raise
-            return self._refused(op, args, kwargs, limit)  # and go on, to name all the obstacles at once
+            return self._refused(op, args, kwargs, limit)  # and continue, to report all obstacles at once
         finally:
             self._ops.pop()
 
@@ -158,7 +158,7 @@ class Recorder(Mode):
         obstacle = Obstacle.of(self._tape.origin, limit)
         sources = tuple(self._memory.read(x) for x in tensors_in((args, kwargs)) if self._memory.is_traced(x))
         result = op(*example(args), **example(kwargs))
-        # An empty result would pass for a constant, although its other sizes may be free.
+        # Stop at an empty result: it would be taken for a constant, although its other sizes may be free.
         if op._schema.is_mutable or op.is_view or not min((x.numel() for x in tensors_in(result)), default=0):
             raise Refusal(obstacle)
         for tensor in tensors_in(result):
@@ -191,7 +191,7 @@ class Recorder(Mode):
             if op._schema.is_mutable:
                 self._memory.forget_constants()
             is_unset = "empty" in op._schema.name and "quantized" not in kind
-            return run().zero_() if is_unset else run()  # or a file would get stray memory
+            return run().zero_() if is_unset else run()  # zeroed, so that no uninitialized memory is saved
         if op is aten._local_scalar_dense.default:
             return self.numbers_in(None, self.record(aten.reshape.default, [args[0], []], {}))
         if traits.written_arguments(kind) in (("self",), ("out",)):
@@ -210,9 +210,10 @@ class Recorder(Mode):
         return self._by_torch(op, run, args, kwargs)
 
     def _by_torch(self, op: OpOverload, run: Callable[[], Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """As torch itself takes it apart. Its kernels in C++ do not all take free sizes, and those in Python do."""
+        """Lower the op by torch's own decomposition. If the C++ one rejects free sizes, try the Python one."""
         parts = getattr(op, "impl_aten", None) or decomposition_table.get(op)
-        if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE):  # in C++, or the call would crash
+        # Without a C++ kernel the call crashes.
+        if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE):
             try:
                 return self._inside(partial(op._op_dk, _COMPOSITE), *args, **kwargs)
             except Limit as limit:
@@ -234,7 +235,7 @@ class Recorder(Mode):
     def _instead(
         self, op: OpOverload, run: Callable[[], Any], parts: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        """Record other ops. The model gets the op's own result, whose strides it may rely on."""
+        """Record the ops of a decomposition. The model still gets the original op's result, for its strides."""
         same = self._inside(parts, *args, **kwargs)
         if same is NotImplemented or op.is_view or not tensors_in(same):
             return same
@@ -283,11 +284,11 @@ class Recorder(Mode):
         return list(changed(lambda x: self._memory.read(x) if isinstance(x, Tensor) else x, values))
 
     def _bound(self, result: Any, nodes: Node | Sequence[Node]) -> Any:
-        """A further result, for which there is no node, is refused if it is used."""
+        """Bind each result to its node. A result that has no node is refused if the model uses it."""
         for tensor, node in itertools.zip_longest(tensors_in(result), [nodes] if isinstance(nodes, Node) else nodes):
             if tensor is None:
                 break
-            obstacle = Obstacle(self._tape.origin, "its further results")
+            obstacle = Obstacle(self._tape.origin, "a use of its additional results")
             node = (
                 _like(node, tensor.shape, tensor.dtype)
                 if node
@@ -309,10 +310,10 @@ class Recorder(Mode):
 
         self._memory.bind_view(view, parent, derive, put_back, is_free=is_free)
         if self._memory.is_traced(view):
-            self._memory.read(view)  # what it assumes of the sizes holds even if nothing reads it
+            self._memory.read(view)  # record the view's guards even if nothing reads the view
 
     def _write(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
-        """Any op in place is its functional twin, followed by a copy."""
+        """Record an in-place op as its out-of-place version, followed by a copy."""
         others = {name: arg for name, arg in kwargs.items() if name != "out"}
         target: Tensor = kwargs.get("out", args[0])
         if op is aten.copy_.default:
@@ -331,7 +332,7 @@ class Recorder(Mode):
 
 
 def _like(node: Node, shape: Sequence[int], dtype: torch.dtype) -> Node:
-    """A rule need not get the dtype right, nor a shape that is fixed."""
+    """Give a rule's node the dtype, and the shape if that is fixed, that the op's result has on the example."""
     if not is_free(node.shape):
         return make.reshape(make.cast(node, dtype), shape)
     if example(node.shape) != tuple(shape):
@@ -352,7 +353,7 @@ def _functional(op: OpOverload) -> Any:
 
 
 class _WithoutReads(TorchFunctionMode):
-    """Python code could read a tensor's memory without going through an op, and so take the example's values."""
+    """Refuses reads of a tensor that bypass the ops, such as `tolist`. They would bake in the example's values."""
 
     def __init__(self, is_traced: Callable[[Tensor], bool]) -> None:
         super().__init__()

@@ -1,7 +1,7 @@
 """Let torch's own code compute with free sizes.
 
 Composite ops and decompositions ask a tensor for its sizes. So they get a stand-in, whose sizes are `torch.SymInt`s.
-Torch hands all that is done to such a number to its node, and ours answers with the sizes of `ir/sizes.py`.
+Torch passes every operation on a `SymInt` to its node. `_Node` implements them with the sizes of `ir/sizes.py`.
 """
 
 from __future__ import annotations
@@ -32,13 +32,13 @@ _CLASSES: dict[type, Any] = {int: torch.SymInt, float: torch.SymFloat, bool: tor
 
 
 class _Node:
-    """Torch's `SymNode`, as far as its ops use one."""
+    """Implements the part of torch's `SymNode` interface that torch's ops use."""
 
     constant = _hint = None
 
     def __init__(self, value: Any) -> None:
         self.value = self.expr = value
-        self.shape_env = self  # for `guard_or_false` and its kin
+        self.shape_env = self  # for `guard_or_false` and similar functions
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name in _METHODS:
@@ -68,7 +68,7 @@ class _Node:
         return False
 
     def has_hint(self) -> bool:
-        return self.is_constant()  # or torch would decide from the example what it need not decide at all
+        return self.is_constant()  # given a hint, torch would add needless guards based on the example
 
     def maybe_as_int(self) -> int | None:
         return self.value if type(self.value) is int else None
@@ -96,7 +96,7 @@ class _Node:
         return None if isinstance(condition, Symbolic) else condition
 
     def evaluate_sym_node(self, node: _Node, *, fallback_value: bool, **_: Any) -> bool:
-        """Torch asks so where the fallback leads to code that is right either way."""
+        """The condition's value if known, else the fallback. Torch calls this where the fallback is always safe."""
         known = self._maybe_evaluate_static(node.value)
         return fallback_value if known is None else known
 
@@ -115,14 +115,14 @@ class _Node:
 
 
 class StandIn(Tensor):
-    """It has no memory, and claims to be contiguous. Only a dispatch mode can run an op on it."""
+    """A tensor with symbolic sizes and no memory. It claims to be contiguous, and needs a dispatch mode to run ops."""
 
     example: Tensor
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
-        raise Limit("a read of its memory")
+        raise Limit("a direct read of a tensor's memory")
 
 
 def stand_in(tensor: Tensor, shape: Shape) -> StandIn:
@@ -139,7 +139,7 @@ def for_torch(value: Any) -> Any:
 
 
 def from_torch(value: Any) -> Any:
-    """The example's tensor for a stand-in, and our own number for torch's."""
+    """Unwrap a stand-in to the example's tensor, and a torch symbolic number to ours."""
     if isinstance(value, StandIn):
         return value.example
     return value.node.value if type(value) in _CLASSES.values() else value

@@ -43,7 +43,7 @@ class Tape:
         return tensors
 
     def free(self, node: Node, axis: int, values: Sequence[int], name: str = "", *, from_data: bool = False) -> None:
-        """Make an axis of a new node a leaf of the sizes."""
+        """Make an axis of a new node a free size, with a new leaf term."""
         node.shape = make.with_size(node.shape, axis, self.reading(node, axis, values, name, from_data=from_data))
 
     def reading(self, node: Node, axis: int, values: Sequence[int], name: str = "", *, from_data: bool = False) -> Size:
@@ -52,13 +52,13 @@ class Tape:
         return value_of(leaf)
 
     def value(self, node: Node, values: Sequence[Any], *, from_data: bool = True, is_length: bool = False) -> Any:
-        """The one element of a node, as a leaf of the sizes."""
+        """Make the value of a one-element node a symbolic number, with a new leaf term."""
         leaf = self.guards.leaf("", values, is_length=is_length, from_data=from_data)
         self.readings[leaf] = stamp(node, self.origin)
         return value_of(leaf)
 
     def begin(self, op: str, module: str, *, on_tensors: bool) -> None:
-        """What follows comes from this op of the IR."""
+        """Set this IR op as the origin of the nodes and guards that are recorded next."""
         self.origin = self.guards.origin = Origin(op, module, self._turns[op, module], self._last, self.origin.scope)
         if on_tensors:
             self._last = self.origin._replace(after=None)
@@ -71,7 +71,7 @@ class Tape:
         return len(self.readings)
 
     def rewind(self, mark: int) -> None:
-        """Drop the sizes and numbers that were read since then."""
+        """Drop the sizes and numbers that were read since the mark."""
         self.guards.drop(leaves := list(self.readings)[mark:])
         for leaf in leaves:
             del self.readings[leaf]
@@ -91,7 +91,7 @@ class Tape:
 
 
 def changed(change: Callable[[Any], Any], value: Any) -> Any:
-    """The value with `change` applied to all that is no list, tuple or dict."""
+    """Apply `change` to every leaf of nested lists, tuples and dicts."""
     if isinstance(value, dict):
         return {key: changed(change, item) for key, item in value.items()}
     if isinstance(value, list | tuple):

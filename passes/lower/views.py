@@ -1,4 +1,4 @@
-"""Views in the small op set: those that no rule describes, and the way back from any view to its parent."""
+"""Lowers views that have no rule of their own, and writes through a view back into its parent."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from unjit.passes.small.graph import Node, in_order
 
 
 def by_strides(view: Tensor, parent: Tensor) -> Derive:
-    """Any view of fixed sizes picks elements from fixed places, which the strides of the two tell."""
+    """Lower any view with fixed sizes as a lookup of elements, whose indices follow from the strides."""
     theirs, ours = ((x.shape, x.stride(), x.storage_offset()) for x in (parent, view))
     length, is_plain = (
         parent.untyped_storage().nbytes() // parent.element_size(),
@@ -30,14 +30,14 @@ def by_strides(view: Tensor, parent: Tensor) -> Derive:
         numbers = torch.arange(int(product_of(x.shape))).view(theirs[0])
         memory = torch.full((length,), -1).index_put_((torch.arange(length).as_strided(*theirs),), numbers)
         if not is_plain or ((places := memory.as_strided(*ours)) < 0).any():
-            raise Limit("a look at the memory behind a tensor")
+            raise Limit("a view that reinterprets a tensor's memory, or reaches outside the tensor")
         return make.take(make.reshape(x, [-1]), 0, make.constant(places))
 
     return derive
 
 
 def put_back(derive: Derive, new: Node, whole: Node) -> Node:
-    """The whole, with `new` in place of a view of it."""
+    """Return `whole` with the view that `derive` takes from it replaced by `new`."""
     parent = Node("input", (), whole.shape, whole.dtype)
     view = derive(parent)
     if 0 in view.shape:
@@ -58,7 +58,7 @@ def put_back(derive: Derive, new: Node, whole: Node) -> Node:
 
 
 def _into_slice(new: Node, view: Node, whole: Node) -> Node:
-    """Where a piece beside the slice would be empty at some sizes, a mask chooses instead."""
+    """Put `new` into a slice by concatenation, or by a mask if the slice is strided or a piece may be empty."""
     axis = next(axis for axis, size in enumerate(view.shape) if size != whole.shape[axis])
     span, size = view["spans"][axis], whole.shape[axis]
     before, after = make.narrow(whole, axis, 0, span.start), make.narrow(whole, axis, span.stop, None)

@@ -45,7 +45,7 @@ _MOST_OPS = 1_000_000
 
 
 class Scribe(Protocol):
-    """What writes the ops down."""
+    """The interface of a recorder: `Recorder` or `Whole`."""
 
     def shape_of(self, tensor: Tensor) -> Shape:
         """The sizes that the model gets when it asks for them."""
@@ -57,7 +57,7 @@ class Scribe(Protocol):
         """The elements of a tensor that depends on the inputs, nested as `tolist` has them."""
 
     def module(self, op: Op, args: dict[str, Any]) -> Sequence[Any] | None:
-        """The results of a call that is kept whole. None if it is to be followed."""
+        """The results of a call that is kept whole, or None if the walk should enter the call."""
 
 
 class Walk(Interpreter):
@@ -107,7 +107,7 @@ class Walk(Interpreter):
                 raise Limit(f"more than {_MOST_OPS:,} ops in one call")
             if ENDS in args:
                 if self._tape.origin.scope:
-                    raise Limit("an end that is reached only for some values")
+                    raise Limit("the module to end at runs only for some input values")
                 raise Ended(args["items"])
             if op.kind == "prim::RaiseException" and self._tape.origin.scope:
                 raise Limit("an error that, at the example's sizes, is raised for some values")
@@ -124,7 +124,7 @@ class Walk(Interpreter):
             raise Refusal(Obstacle(self._tape.origin, "")) from None
 
     def _controlled(self, control: Control, op: Op, args: dict[str, Any], values: dict[Value, Any]) -> Any:
-        """The results, if the op is one that has to do with blocks."""
+        """Run a loop, a branch on tensor values, or an op that creates a container. Return None for other ops."""
         if op.kind == "prim::Loop":
             return self._loop(control, op, args, values)
         if (
@@ -146,7 +146,7 @@ class Walk(Interpreter):
         return None
 
     def _loop(self, control: Control, op: Op, args: dict[str, Any], values: dict[Value, Any]) -> list[Any]:
-        """It is followed turn by turn for as long as it is certain that there is another."""
+        """Unroll the loop while its condition is known, and lower the remaining iterations to a `loop` node."""
         trips, condition, carried, module = args["trips"], args["condition"], args["carried"], self._module
         body, plain = functools.partial(self.run_block, op.blocks[0], values=values), Interpreter(self.effects)
         plain.state, plain.copies = self.state, self.copies
@@ -169,7 +169,7 @@ class Walk(Interpreter):
         return list(carried)
 
     def _branch(self, op: Op, condition: Any) -> bool:
-        """A branch that only raises is a check, which may also look at values."""
+        """Choose the side to follow. If the other side only raises, the condition becomes a guard, even on values."""
         if not isinstance(condition, Symbolic):
             return condition
         taken, *_ = condition.values
@@ -207,7 +207,7 @@ class Walk(Interpreter):
 
     def _builtin(self, op: Op, name: str, args: dict[str, Any]) -> Any:
         if any(isinstance(leaf, Tensor) and self._tape.memory.is_traced(leaf) for leaf in pytree.tree_leaves(args)):
-            if not isinstance(next(iter(args.values())), dict):  # whose keys go by their identity
+            if not isinstance(next(iter(args.values())), dict):  # a dict compares tensor keys by identity
                 raise Limit(READS_VALUES)
         elif is_free(args) and name in numbers.BUILTINS:
             result = numbers.BUILTINS[name](*args.values())

@@ -1,8 +1,8 @@
-"""Write down each op that depends on the inputs as it is, for a format that has torch's own ops and layers.
+"""Records each op that depends on the inputs without decomposing it, for formats that have torch's ops and layers.
 
-An op is a `call` node, which has the IR's `op` and its `args`, and each of its results is a `result` node. No rule is
-asked for a size. A node's shape has a new leaf where the examples differ. They may also agree by chance, so where the
-model asks for a size that could follow from a free one, it always gets a leaf.
+An op becomes a `call` node, which holds the IR's `op` and its `args`, and each of its results becomes a `result` node.
+No shape rules are used: an axis is a free size where the examples differ. Examples may also agree by chance, so when
+the model reads a size that could depend on a free one, that size is always made free.
 """
 
 from __future__ import annotations
@@ -31,10 +31,10 @@ from unjit.passes.lower.tape import Tape, changed, shares_memory, tensors_in
 from unjit.passes.ops import is_uneven
 from unjit.passes.small.graph import Node, Shape
 
-# For a call of a module: the function that runs it, and its arguments. It gives what the writer wants to know of
-# the module, if that is to be one node.
+# Decides whether a module's call is kept as one node. It gets the module, a function that runs it, and the arguments.
+# It returns what the writer needs to know about the module, or None to enter the call.
 Keeper: TypeAlias = Callable[[Module, Callable[[dict[str, Any]], list[Any]], dict[str, Any]], Any]
-Seen: TypeAlias = dict[Value, list[Any]]  # each time that a value was made on one example: its sizes, or its number
+Seen: TypeAlias = dict[Value, list[Any]]  # on one example, a value's sizes or number each time it was computed
 
 _SAME_VALUES = re.compile(r"contiguous|detach|alias|lift_fresh|resolve_conj|resolve_neg|to|cpu|positive|\w*dropout")
 _RESHAPES = ("view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze")
@@ -96,7 +96,7 @@ class Whole:
         if written and not _SAME_VALUES.fullmatch(short):
             return self._write(op, args, run)
         result = run(example(args))
-        if builtins.only_moves_items(op.kind):  # one of several tensors, which is picked by a value
+        if builtins.only_moves_items(op.kind):  # a tensor that is picked from a container by a tensor's value
             result = result.clone()
         if not tensors_in(result):
             return self._number(op, args, result, seen) if _reads_values(op) and self._is_traced(args) else result
@@ -123,7 +123,7 @@ class Whole:
         return self._tape.value(node, [value, *(each[0] for each in seen)], from_data=call["from_data"])
 
     def _next(self, op: Op) -> list[list[Any]]:
-        """What the op's results were at this turn, on each of the other examples."""
+        """The op's results on each of the other examples, for the same execution of the op."""
         turn = self._turns[op]
         self._turns[op] += 1
         return [[each for value in op.results for each in _listed(seen[value][turn])] for seen in self._others]
@@ -235,7 +235,8 @@ class Whole:
             return False
         if name == "slice":
             return not args["start"] and args["end"] is None and args["step"] == 1
-        if name == "div" and isinstance(by, Tensor) and by.dtype == torch.bool:  # no row is hidden
+        # Fuse_attention's check for masked rows.
+        if name == "div" and isinstance(by, Tensor) and by.dtype == torch.bool:
             return not self._memory.is_traced(by) and bool(by.all()) and subject.shape == result.shape
         return bool(_SAME_VALUES.fullmatch(name))
 
@@ -245,7 +246,7 @@ def _listed(found: Any) -> list[Any]:
 
 
 def _reads_values(op: Op) -> bool:
-    """Of an op that gives no tensor. The others ask for a dtype, a device or the like."""
+    """For an op without tensor results: whether it reads tensor values, and not just a dtype or a device."""
     return traits.has_tag(op.kind, torch.Tag.data_dependent_output)
 
 

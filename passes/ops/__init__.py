@@ -38,7 +38,7 @@ FAMILIES = (
     views, layout, indexing, creation, arithmetic, functions, activations, reductions, ordering, products, attention,
     convolutions, norms, pools, resizing, regions, recurrent, packing, spectra, losses,
 )  # fmt: skip
-# By the op's name, or by one of its overloads. Without a namespace, the name is aten's.
+# Keyed by the op's name, or by one of its overloads. A name without a namespace is in `aten`.
 RECORDS: dict[str, Record] = {
     name if "::" in name else f"aten::{name}": record for family in FAMILIES for name, record in family.RECORDS.items()
 }
@@ -53,7 +53,7 @@ LAYERS = {
 
 @cache
 def record_of(kind: str, *, or_its_twin: bool = False) -> Record:
-    """The twin of an op that works in place is the one that does not."""
+    """The op's record. With `or_its_twin`, an in-place op without one gets that of its out-of-place version."""
     base = traits.base_of(kind)
     twin = RECORDS.get(base.removesuffix("_")) if or_its_twin else None
     return RECORDS.get(kind) or RECORDS.get(base) or twin or OP

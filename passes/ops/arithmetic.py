@@ -65,7 +65,7 @@ def _pow(out: Result, base: Any, exponent: Any) -> Node:
 
 
 def _integer_power(base: Node, exponent: Node) -> Node:
-    """By squaring, one bit of the exponent after the other. A square that is not needed is not made."""
+    """Exponentiation by squaring. Squares that the exponent does not need are skipped, so they cannot overflow."""
     one, result, exponent = make.cast(1, base.dtype), make.cast(1, base.dtype), make.bounded(exponent, 0, 63)
     for _ in range(6):
         result = make.mul(result, make.where(make.binary("eq", make.binary("remainder", exponent, 2), 1), base, one))

@@ -23,7 +23,7 @@ from unjit.passes.small.graph import Node
 
 
 def _attention(out: Result, query: Node, key: Node, value: Node, mask: Node | None, *settings: Any) -> Node:
-    """A query that may attend to nothing gives zeros. The softmax gets such a row unmasked, so that it makes no NaN."""
+    """A fully masked query gives zeros. Its row goes into the softmax unmasked, so that no NaN arises."""
     dropout, is_causal, scale, is_grouped = settings
     if dropout:
         raise Limit("random numbers")
@@ -54,7 +54,7 @@ def _for_each_head(x: Node, heads: Dim) -> Node:
 
 
 def _multi_head(query: Tensor, key: Tensor, value: Tensor, width: int, heads: int, *rest: Any) -> tuple[Tensor, Tensor]:
-    """A mask is true where it hides. That of the kind 1 is for the keys of each sample."""
+    """The mask is true at the positions to hide. A mask of kind 1 is a key padding mask."""
     weight, bias, out_weight, out_bias, mask, _, averages, mask_kind = rest
     query, key, value = (
         F.linear(*operands).unflatten(-1, (heads, -1)).transpose(1, 2)

@@ -36,7 +36,7 @@ def _convolution(out: Result, x: Node, weight: Node, bias: Node | None, *geometr
         borders = [(-amount, more - amount) for amount, more in zip(padding, extra, strict=True)]
     else:
         borders = [(amount, amount) for amount in padding]
-    # What the output padding adds has nothing but the bias.
+    # The positions that output padding adds hold only the bias, so there the bias is added after the padding.
     adds_later = bias is not None and (
         bias.data is None or weight.data is None or (is_transposed and max(after for _, after in borders) > 0)
     )

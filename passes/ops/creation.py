@@ -30,7 +30,7 @@ def _filled(out: Result, shape: Sequence[Dim], value: Any) -> Node:
 
 
 def _fill(value: float | None) -> dict[str, Callable[..., Node]]:
-    """The rules for a new tensor of given sizes, for one like another, and for one of another's dtype."""
+    """Three lowering rules, for the forms `zeros`, `zeros_like` and `new_zeros` of an op."""
 
     def rule(out: Result, shape: Any, *rest: Any) -> Node:
         return _filled(out, shape.shape if isinstance(shape, Node) else shape, rest[0] if value is None else value)
@@ -39,7 +39,7 @@ def _fill(value: float | None) -> dict[str, Callable[..., Node]]:
 
 
 def _arange(out: Result, *args: Any) -> Node:
-    numbers = args[:-4]  # the others say what kind of tensor it is
+    numbers = args[:-4]  # the last four are dtype, layout, device and pin_memory
     start, end, step = (0, *numbers, 1) if len(numbers) == 1 else (*numbers, 1)[:3]
     if all(kind_of(number) is int for number in numbers):
         count = -((start - end) // step)

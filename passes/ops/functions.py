@@ -1,4 +1,4 @@
-"""Mathematical functions of each element. The decompositions keep their digits near zero and far from it."""
+"""Elementwise mathematical functions. The decompositions stay accurate for both tiny and huge arguments."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ from unjit.passes.ops.record import (
 from unjit.passes.small import make
 from unjit.passes.small.graph import Node
 
-_NEAR_ZERO = 0.03  # below this, four terms of a series have more digits than a difference from 1 has in float32
+_NEAR_ZERO = 0.03  # below this, four terms of a series are more accurate in float32 than a difference from 1
 _NEAR_ZERO_IN_FLOAT64 = 1e-3
-_FAR_FROM_ZERO = 1e9  # from where 1 counts for nothing beside a square
+_FAR_FROM_ZERO = 1e9  # beyond this, x * x + 1 rounds to x * x
 
 
 def unary(op: str, out: Result, x: Node) -> Node:
@@ -36,7 +36,7 @@ def _floats(x: Tensor) -> Tensor:
 
 
 def _series_near_zero(x: Tensor, coefficients: Sequence[float], otherwise: Tensor) -> Tensor:
-    """The coefficients are those of x, its square and so on."""
+    """Use a power series near zero, and `otherwise` elsewhere. The coefficients are those of x, x**2 and so on."""
     x, reach = x.to(otherwise.dtype), _NEAR_ZERO_IN_FLOAT64 if otherwise.dtype == torch.float64 else _NEAR_ZERO
     near = x.clamp(-reach, reach)
     series = near * coefficients[-1]
@@ -61,12 +61,12 @@ def _asinh(x: Tensor) -> Tensor:
 
 
 def _logaddexp(first: Tensor, second: Tensor) -> Tensor:
-    distance = torch.where(first == second, 0, (first - second).abs())  # two infinities are no distance apart
+    distance = torch.where(first == second, 0, (first - second).abs())  # inf - inf would be NaN
     return first.maximum(second) + (-distance).exp().log1p()
 
 
 def _erfc(x: Tensor, *, scaled: bool = False) -> Tensor:
-    """`1 - erf(x)` cancels for a large x, where the continued fraction converges."""
+    """For a large x, `1 - erf(x)` loses its digits, so a continued fraction is used there."""
     far, near = _floats(x).clamp_min(2), _floats(x).clamp_max(2)
     fraction = functools.reduce(lambda rest, depth: far + depth / 2 / rest, range(20, 0, -1), far)
     tail, head = 1 / math.sqrt(math.pi) / fraction, 1 - near.erf()
@@ -78,7 +78,7 @@ def _signbit(x: Tensor) -> Tensor:
 
 
 def _magnitude(x: Tensor) -> Any:
-    """Of a complex number. Dividing by the larger part keeps the squares from overflowing."""
+    """The absolute value of a complex number. Dividing by the larger part keeps the squares from overflowing."""
     if not x.is_complex():
         return NotImplemented
     larger, smaller = x.real.abs().maximum(x.imag.abs()), x.real.abs().minimum(x.imag.abs())
@@ -120,7 +120,7 @@ RECORDS = {
     "sinh": OP(decompose=lambda x: _series_near_zero(x, (1, 0, 1 / 6), torch.sub(*_halves_of_exp(x)))),
     "cosh": OP(decompose=lambda x: torch.add(*_halves_of_exp(x))),
     "asinh": OP(decompose=_asinh),
-    # The root is NaN below 1.
+    # The added root makes the result NaN below 1.
     "acosh": OP(decompose=lambda x: _inverse_hyperbolic(x, -1) + (x.clamp_max(1) - 1.0).sqrt()),
     "atanh": OP(decompose=lambda x: (x.log1p() - (-_floats(x)).log1p()) / 2),
 }

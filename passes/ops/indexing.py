@@ -1,4 +1,4 @@
-"""Ops that read or write elements at the places that a tensor names."""
+"""Ops that read or write elements at indices given by a tensor."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _COMBINATIONS = {"sum": "add", "add": "add", "prod": "mul", "multiply": "mul", "
 
 
 def _without_masks(indices: Sequence[Tensor | None]) -> Any:
-    """With the places at which each mask is true, if there is one."""
+    """The indices, with each mask replaced by the positions where it is true. None if there is no mask."""
     if not any(index is not None and index.dtype in _MASKS for index in indices):
         return None
     is_mask = [index is not None and index.dtype in _MASKS for index in indices]
@@ -70,9 +70,10 @@ def _put_by_masks(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, a
 
 
 def _merged(x: Node, indices: Sequence[Node | None]) -> tuple[Node, list[int], int, Node]:
-    """The node with the indexed axes as one, the order of its axes before that, that axis, and the places along it."""
+    """Merge the indexed axes into one. Return the new node, the axis order used, the merged axis and its indices."""
     axes = [axis for axis, index in enumerate(indices) if index is not None]
-    at = axes[0] if axes[-1] - axes[0] < len(axes) else 0  # those that lie apart come first
+    # As in NumPy, indexed axes that are not adjacent move to the front.
+    at = axes[0] if axes[-1] - axes[0] < len(axes) else 0
     others = [axis for axis in range(x.rank) if axis not in axes]
     order, places = [*others[:at], *axes, *others[at:]], None
     for axis, index in zip(axes, filter(None, indices), strict=True):
@@ -139,7 +140,7 @@ def _without_own_values(x: Tensor, dim: int, index: Tensor, values: Tensor, redu
         return total / counts if x.is_floating_point() else total // counts
     if keeps:
         return NotImplemented
-    # An extreme may start from any of its own values.
+    # For amax and amin, any one of the scattered values is a valid starting value.
     start = (
         x.scatter(dim, index, values) if reduce in ("amax", "amin") else x.scatter(dim, index, int(reduce == "prod"))
     )
@@ -147,7 +148,7 @@ def _without_own_values(x: Tensor, dim: int, index: Tensor, values: Tensor, redu
 
 
 def _by_rows(scatter: Callable[..., Tensor], x: Tensor, dim: int, index: Tensor, values: Tensor, alpha: Any = 1) -> Any:
-    """Torch's own decomposition would count a negative index from the end."""
+    """Express the op as a scatter. Torch's own decomposition would wrongly accept negative indices."""
     if not x.dim() or values.dim() != x.dim():
         return NotImplemented
     places = index.long().reshape([-1 if axis == dim % x.dim() else 1 for axis in range(x.dim())]).expand_as(values)
@@ -178,7 +179,7 @@ def _one_hot(out: Result, x: Node, classes: Dim) -> Any:
 
 
 def _owners(count: Any, ends: Tensor) -> Tensor:
-    """For each of so many elements, how many runs end before it."""
+    """For each of `count` elements, the index of the run that it belongs to, given the runs' end positions."""
     return (torch.arange(count)[:, None] >= ends).sum(1)
 
 
@@ -197,7 +198,7 @@ def _embedding_bag(table: Tensor, ids: Tensor, offsets: Tensor, *settings: Any) 
     padding = settings[5] if len(settings) > 5 else None
     rows, bags = F.embedding(ids, table), _owners(ids.size(0), offsets) - 1
     rows = rows if weights is None else rows * weights[:, None]
-    if padding is not None:  # such rows go into one more bag, as do those behind the last
+    if padding is not None:  # padding rows go into an extra bag that is dropped, like the rows after the last bag
         bags = torch.where(ids == padding % table.size(0), offsets.size(0), bags)
     start, how = table.new_zeros(offsets.size(0) + 1, table.size(1)), ("sum", "mean", "amax")[mode]
     return [start.scatter_reduce(0, bags[:, None].expand_as(rows), rows, how, include_self=False)[: -1 - has_end]]

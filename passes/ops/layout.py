@@ -42,7 +42,7 @@ def _pad(out: Result, x: Node, amounts: Sequence[Dim], mode: str, value: Any = N
 
 
 def require_room(size: Dim, amounts: tuple[Dim, Dim], mode: str) -> None:
-    """Require the length that a pad needs of its axis."""
+    """Require that the axis is long enough for a pad of these amounts and this mode."""
     if not any(isinstance(amount, Symbolic) and amount.from_data for amount in amounts):
         require("ge", size + amounts[0] + amounts[1], int(mode in ("reflect", "replicate")))
     for amount in amounts if mode != "constant" else ():
@@ -80,7 +80,7 @@ def _roll(out: Result, x: Node, shifts: Sequence[Dim], dims: Sequence[int]) -> N
     for shift, dim in zip(shifts, dims or [0], strict=True):
         axis = axis_of(rolled, dim)
         size = rolled.shape[axis]
-        if is_free(size, shift):  # neither half may be empty
+        if is_free(size, shift):  # slice a doubled tensor, since a half could be empty at some sizes
             rolled = make.part(make.concat([rolled, rolled], axis), axis, -shift % size, size)
         else:
             halves = [make.narrow(rolled, axis, -shift % size, None), make.narrow(rolled, axis, 0, -shift % size)]
@@ -110,7 +110,7 @@ def _triangle(test: str, out: Result, x: Node, offset: Dim) -> Node:
 
 
 def _unfold(x: Tensor, kernel: Sequence[int], dilation: Any, padding: Any, stride: Any) -> Tensor:
-    """Along each axis in turn, what every window has at one tap becomes further channels."""
+    """`F.unfold` by slices: along each axis, one strided slice for each kernel position is stacked as channels."""
     x = F.pad(x, [amount for amount in reversed(padding) for _ in range(2)])
     for axis, taps, gap, step in zip((-2, -1), kernel, dilation, stride, strict=True):
         span = x.size(axis) - gap * (taps - 1)
@@ -120,10 +120,10 @@ def _unfold(x: Tensor, kernel: Sequence[int], dilation: Any, padding: Any, strid
 
 
 def _fold(x: Tensor, size: Any, kernel: Sequence[int], dilation: Any, padding: Any, stride: Any) -> Tensor:
-    """The way back, on which what overlaps is added up."""
+    """`F.fold`: shift each kernel position's values to their place, and add up the overlaps."""
     geometry = list(zip(size, padding, make.reach_of(kernel, dilation), stride, strict=True))
     x = x.unflatten(-1, [(own + 2 * edge - reach) // step + 1 for own, edge, reach, step in geometry])
-    for axis in (1, 0):  # each is made the last one
+    for axis in (1, 0):  # the transpose below makes each axis the last in turn
         own, edge, _, step = geometry[axis]
         spread = (F.pad(x[..., None], (0, step - 1)).flatten(-2) if step > 1 else x).unflatten(-3, (-1, kernel[axis]))
         starts = [tap * dilation[axis] - edge for tap in range(kernel[axis])]

@@ -18,7 +18,7 @@ REDUCTIONS = ("none", "mean", "sum")  # by the number that stands for each in an
 
 
 def _settings(a: Args) -> Settings | None:
-    """A loss with weights would need them for its constructor."""
+    """The loss layer's settings. None for a loss with weights, since the constructor would need those tensors."""
     return None if a.get("weight") or a.get("pos_weight") else {"reduction": REDUCTIONS[a["reduction"]]}
 
 

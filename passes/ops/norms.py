@@ -66,7 +66,7 @@ def _batch_norm(is_instance: bool, out: Result, x: Node, weight: Node | None, bi
         channels = make.swap(x, 0, 1)
         rows = make.normalize(make.reshape(channels, (x.shape[1], -1)), epsilon)
         return _affine(make.swap(make.reshape(rows, channels.shape), 0, 1), weight, bias, _per_channel(x))
-    # Of constants, this is worked out at once, and in float64.
+    # If all operands are constants, the scale and the shift are folded now, in float64.
     wide = torch.float64 if all(own.data is not None for own in (weight, bias, mean, variance) if own) else x.dtype
     scale = make.mul(make.unary("rsqrt", make.add(make.cast(variance, wide), epsilon)), make.cast(weight or 1, wide))
     shift = make.sub(make.cast(bias or 0, wide), make.mul(scale, mean))
@@ -74,7 +74,7 @@ def _batch_norm(is_instance: bool, out: Result, x: Node, weight: Node | None, bi
 
 
 def _updating(is_instance: bool, x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Any:
-    """The running statistics move towards those of the input."""
+    """A norm in training mode, which also updates its running statistics from the input."""
     measures, momentum, epsilon = rest[:3]
     if not measures or mean is None:
         return NotImplemented
@@ -92,7 +92,7 @@ def _rms_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, epsilon: f
 
 
 def _channels(a: Args) -> int | None:
-    """A norm without weights keeps no trace of its width, and runs at any. The convolution before it tells."""
+    """The norm's number of channels. A norm without weights does not store it, so a preceding convolution is asked."""
     if sized := a["weight"] or a.get("running_mean"):
         return weight_shape(sized)[0]
     source = a["input"]

@@ -35,7 +35,7 @@ def _sort(out: Sequence[Result], x: Node, *settings: Any) -> list[Node]:
 
 
 def _unique(out: Sequence[Result], x: Node, axis: int | None) -> list[Node]:
-    """The values, which of them each element is, and how often each occurs."""
+    """The unique values, the inverse indices and the counts."""
     count = out[0].unknown(axis or 0)
     shapes = (
         [(count,), (product_of(x.shape),)] if axis is None else [make.with_size(x.shape, axis, count), (x.shape[axis],)]
@@ -45,7 +45,7 @@ def _unique(out: Sequence[Result], x: Node, axis: int | None) -> list[Node]:
         for part, (own, shape) in enumerate(zip(out, [*shapes, (count,)], strict=False))
     ]
     nodes[1] = make.reshape(nodes[1], x.shape) if axis is None else nodes[1]
-    # What was not asked for is empty.
+    # Torch returns an empty tensor for each result that was not requested.
     return [
         node if own.shape != (0,) or node is nodes[0] else make.full([0], 0, own.dtype)
         for node, own in zip(nodes, out, strict=True)

@@ -1,4 +1,4 @@
-"""Packed sequences: the steps of a batch that are within their sequence's length, as rows in the order of time."""
+"""Packed sequences, which hold a batch's steps without the padding, as rows in time order."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def _pack(out: Sequence[Result], x: Node, lengths: Node, batch_first: bool) -> l
     before = make.part(make.pad_axis(lengths, 0, (1, 0), "replicate"), 0, 0, count)
     lengths = make.sub(before, make.bounded(make.sub(before, lengths), 0, steps, "lengths that are not in order"))
     is_within = make.binary("lt", make.reshape(make.arange(steps), (steps, 1)), lengths)
-    # The model reads the size of its batch from the first of these, which is therefore no computed value.
+    # The model reads its batch size from the first entry of `sizes`, so that entry must not depend on values.
     later = make.reshape(make.reduce("sum", make.cast(is_within, torch.int64), [1]), [steps])
     later = make.part(make.pad_axis(later, 0, (0, 1)), 0, 1, steps)
     sizes = make.concat([make.full([1], count, torch.int64), later], 0)
@@ -38,7 +38,7 @@ def packed(x: Node, is_within: Node, rows: Dim) -> Node:
 
 
 def steps_within(batch_sizes: Node) -> Node:
-    """For each time and each sequence of the batch as it was before it was packed, whether that step is there."""
+    """A (time, batch) mask of the steps that are within their sequence's length."""
     if batch_sizes.op != "slice" or (sizes := batch_sizes.inputs[0]).op != "concat":
         raise Limit("a sequence that the model has not packed itself")
     first = sizes.inputs[0]

@@ -31,7 +31,7 @@ from unjit.passes.small.graph import Node
 from unjit.passes.small.make import Steps
 from unjit.passes.small.windows import taps_of
 
-_MOST_BINS = 32  # of an axis that are sliced out one by one
+_MOST_BINS = 32  # with a free size, up to this many bins of an axis are sliced out one by one
 
 
 def _batched(x: Node, axes: int) -> Node:
@@ -39,12 +39,12 @@ def _batched(x: Node, axes: int) -> Node:
 
 
 def _like(x: Node, result: Node) -> Node:
-    """The result has no batch axis if the input had none."""
+    """Drop the result's batch axis if the input had none."""
     return make.reshape(result, result.shape[result.rank - x.rank :])
 
 
 def _geometry(axes: int, *settings: Any) -> list[tuple[Any, ...]]:
-    """The first is the kernel, which also stands for a stride that is left out."""
+    """Expand each setting to one value per axis. An empty stride defaults to the first setting, the kernel size."""
     return [per_axis(settings[0] if each == [] else each, axes) for each in settings]
 
 
@@ -57,7 +57,7 @@ def _is_one_window(x: Node, kernel: Sequence[Dim], padding: Sequence[int]) -> bo
 
 
 def _window_padding(x: Node, reach: Steps, stride: Steps, padding: Steps, rounds_up: bool) -> list[tuple[int, int]]:
-    """With enough at the end for the last window, which `ceil_mode` may add."""
+    """The padding of each axis, with enough at the end for the extra window that `ceil_mode` may add."""
     amounts = []
     for size, window, step, edge in zip(x.shape[2:], reach, stride, padding, strict=True):
         after = max(min(edge + step - 1, window - 1), edge) if rounds_up else edge
@@ -118,7 +118,7 @@ def _avg_pool(axes: int, out: Result, given: Node, *settings: Any) -> Node:
     result = make.pool("avg_pool", make.pad(x, amounts), kernel, stride)
     if divisor is not None:
         return _like(given, make.mul(result, math.prod(kernel) / divisor))
-    # Torch leaves what lies beyond the padding out of the divisor, and perhaps the padding too.
+    # Torch's divisor never counts positions beyond the padding, and counts the padding only with `count_include_pad`.
     counted = [edge * counts_padding for edge in padding]
     left_out = [(before - own, after - own) for (before, after), own in zip(amounts, counted, strict=True)]
     if any(map(any, left_out)):
@@ -131,7 +131,7 @@ def _avg_pool(axes: int, out: Result, given: Node, *settings: Any) -> Node:
 
 
 def _bins(size: Dim, count: int) -> list[tuple[Dim, Dim]]:
-    """The start and the length of each."""
+    """The start and the length of each bin of an adaptive pool."""
     return [(start := at * size // count, -(-(at + 1) * size // count) - start) for at in range(count)]
 
 
@@ -160,7 +160,8 @@ def _pooled_along(x: Node, axis: int, count: Dim, reduction: str) -> Node:
     if reduction == "amax" or not is_free(size, count) or (isinstance(count, int) and count <= _MOST_BINS):
         bins = [make.part(x, axis, *each) for each in _bins(size, int(count))]
         return make.concat([make.reduce(reduction, each, [axis]) for each in bins], axis)
-    # A place is in a bin if the two overlap, on a line that has `count` steps for each place.
+    # Scaled by `count`, element i covers `count` steps and a bin covers `size` steps. An element is in each bin that it
+    # overlaps.
     places, starts = make.mul(make.reshape(make.arange(size), (size, 1)), count), make.mul(make.arange(count), size)
     ahead = make.sub(places, starts)
     is_in = make.mul(

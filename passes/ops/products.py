@@ -44,7 +44,7 @@ def _matmul(out: Result, first: Node, second: Node) -> Node:
 
 
 def _with_offset(offset: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
-    """With a beta of 0, not even a NaN in the offset counts."""
+    """`beta * offset + alpha * product`. As in torch, a beta of 0 ignores the offset, even a NaN."""
     product = product if alpha == 1 else product * alpha
     return product if beta == 0 else product.add(offset, alpha=beta)
 

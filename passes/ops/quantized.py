@@ -1,4 +1,4 @@
-"""What each of torch's quantized kernels computes, in floats. It gets its quantized operands as floats too."""
+"""Float equivalents of torch's quantized kernels. Each gets its quantized operands as floats."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ Floats = Callable[..., Tensor]  # gives a quantized weight's float value
 
 
 def kernel_of_layer(layer: Module) -> tuple[Any, list[Any]]:
-    """The op that one of torch's quantized convolutions or linear layers runs, and its arguments behind the input."""
+    """The op that one of torch's quantized convolutions or linear layers runs, and its arguments after the input."""
     assert layer.recipe
     (kind, settings), ops = layer.recipe, torch.ops.quantized
     weight, bias, scale, zero_point = (
@@ -37,7 +37,7 @@ def kernel_of_layer(layer: Module) -> tuple[Any, list[Any]]:
 
 
 def _convolution(floats: Floats, x: Tensor, packed: Any, *_: Any) -> Tensor:
-    """Over one axis, the packed weights are those of an image of height 1."""
+    """For a 1-d convolution, torch packs the weights as those of a 2-d one with height 1."""
     (weight, bias), is_transposed = packed.unpack(), packed.transpose()
     first = weight.dim() - x.dim()
     weight = floats(weight).squeeze(2) if first else floats(weight)
@@ -62,7 +62,7 @@ def _recurrent(cell: Any, floats: Floats, x: Tensor, state: Any, layers: Any, *s
 
 
 def _plain(function: Callable[..., Tensor], count: int = 1) -> Callable[..., Tensor]:
-    """It takes so many of the arguments. The others give the result's scale and zero point."""
+    """Wrap a function that takes the first `count` arguments. The others are the result's scale and zero point."""
     return lambda floats, *args: function(*args[:count])
 
 

@@ -23,20 +23,20 @@ Reader: TypeAlias = Callable[[Args], Settings | None]
 
 class Trait(enum.Flag):
     # Aliasing. A composite op may return its input whatever its schema says, as `dropout` and `einsum` do.
-    FRESH = enum.auto()  # it never does
+    FRESH = enum.auto()  # the result never aliases an input
     UNDECLARED_VIEW = enum.auto()
-    FORGETS_ITS_RESULT = enum.auto()  # its gradient does not need it, so it may be overwritten
+    FORGETS_ITS_RESULT = enum.auto()  # its gradient does not need its result, so the result may be overwritten
     # Strides
-    ORDER_BLIND = enum.auto()  # each element is copied or correctly rounded, so it is the same in any order of work
-    ROUNDS_ONCE = enum.auto()  # the same, in its plain cases
+    ORDER_BLIND = enum.auto()  # each element is copied or correctly rounded, so strides cannot change the values
+    ROUNDS_ONCE = enum.auto()  # like ORDER_BLIND, but only in the simple cases that `ignores_strides` checks
     CONTIGUOUS = enum.auto()
     KEEPS_CONTIGUOUS = enum.auto()
     DENSE = enum.auto()  # its result fills its memory, in some order of the axes
     # Sizes
-    UNEVEN = enum.auto()  # those of its result depend on values, although it is not tagged so
-    TAKES_INTEGERS_AS_DATA = enum.auto()  # and not as sizes, counts or a mask
+    UNEVEN = enum.auto()  # the result's sizes depend on values, although torch does not tag the op so
+    TAKES_INTEGERS_AS_DATA = enum.auto()  # integer tensors are plain data to it, not sizes, counts or a mask
     READS_ONLY_SIZES = enum.auto()
-    GIVES_PIECES = enum.auto()  # a list of tensors that have one rank and dtype
+    GIVES_PIECES = enum.auto()  # returns a list of tensors that have the same rank and dtype
 
 
 class Layer(NamedTuple):
@@ -45,24 +45,26 @@ class Layer(NamedTuple):
     name: str
     copied: str = ""  # the arguments that are settings, as `name` or `setting=name`
     computed: Reader = lambda _: {}  # further settings, or None if the layer cannot run this op
-    endings: tuple[str, ...] = ("",)  # of the op's kind: an overload such as `.int`, or `_` for in place
-    guess: Reader | None = None  # for a layer that never runs: settings that give it the tensors it has
+    endings: tuple[str, ...] = ("",)  # suffixes of the op's kind: an overload such as `.int`, or `_` for in place
+    guess: Reader | None = None  # for a layer that never runs: settings that match its stored tensors
 
 
 IN_PLACE_TOO = ("", "_")
 
 
 class Result(NamedTuple):
-    """What a tensor that an op gave on the first example looks like."""
+    """The shape and dtype of an op's result on the first example."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    unknown: Callable[..., Size]  # a new size for an axis whose length depends on values, and perhaps a node has it
+    # Makes a size for an axis whose length depends on values; takes the axis and optionally a node that holds the
+    # length.
+    unknown: Callable[..., Size]
 
 
 @dataclass(frozen=True)
 class Record:
-    """Every field may be left out. The analyses then assume nothing, and torch's own decomposition is lowered.
+    """What is known about one op. Without a field, the analyses assume nothing and torch's decomposition is lowered.
 
     `lower` gets the op's `Result`, or a list of them, and then its arguments in the order of the schema, with a node
     for each tensor. It returns nodes of the small op set, which are cast to the result's dtype.
@@ -90,7 +92,7 @@ OP = Record()
 
 
 def each(names: str, record: Record) -> dict[str, Record]:
-    """The same is known of all these ops."""
+    """Give the same record to all these space-separated ops."""
     return dict.fromkeys(names.split(), record)
 
 
@@ -111,6 +113,6 @@ def axis_of(x: Any, dim: int) -> int:
 
 
 def per_axis(setting: Any, axes: int) -> tuple[Any, ...]:
-    """One number stands for the same on every axis."""
+    """Expand a setting to one value per axis. A single number applies to every axis."""
     values = tuple(setting) if isinstance(setting, list | tuple) else (setting,)
     return values * (axes // len(values))

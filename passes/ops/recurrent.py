@@ -40,7 +40,7 @@ def _layers(cell: str, x: Node, is_within: Node | None, state: Any, parameters: 
     has_bias, layers, _, _, is_bidirectional = settings
     states, directions = state if cell == "lstm" else [state], 1 + is_bidirectional
     if len(parameters) != layers * directions * (2 + 2 * has_bias):
-        raise Limit("a projection")
+        raise Limit("an LSTM with proj_size")
     if any(parameter.data is None for parameter in parameters):
         raise Limit("weights that are computed from the input")
     remaining, finals = iter(parameters), []
@@ -58,7 +58,10 @@ def _layers(cell: str, x: Node, is_within: Node | None, state: Any, parameters: 
 
 
 def _one_way(cell: str, x: Node, is_within: Node | None, first: list[Node], parameters: list[Tensor]) -> list[Node]:
-    """The outputs, and the last states. Behind a sequence's end, one more feature makes an LSTM hold its cell."""
+    """Run one direction of one layer, and return the outputs and the last states.
+
+    For packed sequences, an LSTM gets an extra input feature that freezes its cell state after a sequence's end.
+    """
     steps, (weight, own_weight, *biases) = x.shape[0], parameters
     if is_within and cell == "lstm":
         is_there = make.reshape(make.cast(is_within, x.dtype), (*is_within.shape, 1))
@@ -79,7 +82,7 @@ def _at_times(x: Node, times: Node) -> Node:
 
 
 def _reversed(x: Node, is_within: Node | None) -> Node:
-    """Each sequence within its own length."""
+    """Reverse each sequence in time, within its own length."""
     if is_within is None:
         return make.flip(x, 0)
     return _at_times(x, make.binary("maximum", make.sub(_last_times(is_within), make.places_along(is_within, 0)), 0))

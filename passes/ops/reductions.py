@@ -1,4 +1,4 @@
-"""Ops along axes: sums, extremes, spreads, softmax."""
+"""Ops along axes: sums, minima and maxima, variances, softmax."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from unjit.passes.small.graph import Node
 
 
 def _axes(x: Any, dims: Any) -> list[int]:
-    """No dims mean all. An overload without them has its dtype in their place."""
+    """The axes to reduce: all of them if no dims are given. Overloads without dims pass their dtype as `dims`."""
     dims = [dims] if isinstance(dims, int) else dims if isinstance(dims, list | tuple) else None
     return [axis_of(x, dim) for dim in dims or range(len(x.shape)) if len(x.shape)]
 
@@ -53,7 +53,7 @@ def _argmax(out: Result, x: Node, dim: int | None, keeps: bool) -> Node:
 
 
 def reversed_order(x: Node) -> Node:
-    """Values whose greatest are the node's least."""
+    """Negate the values, so that the smallest become the largest."""
     return make.unary("neg", x if x.dtype.is_floating_point else make.cast(x, torch.int64))
 
 
@@ -73,7 +73,7 @@ def _extreme(name: str, x: Tensor, dim: Any = None, keepdim: bool = False) -> An
 def _spread(is_root: bool, out: Any, x: Node, *settings: Any) -> Any:
     """A variance or a standard deviation, and perhaps the mean."""
     if len(settings) != 3 or isinstance(settings[1], bool) or x.dtype.is_complex:
-        return NotImplemented  # an older overload, which torch leads here
+        return NotImplemented  # an older overload, which torch decomposes into the one handled here
     dims, correction, keeps = settings
     axes = _axes(x, dims)
     count = apply("sub", product_of(x.shape[axis] for axis in axes), 1 if correction is None else correction)
@@ -91,7 +91,8 @@ def _vector_norm(x: Tensor, order: float, dims: Any, keepdim: bool, dtype: torch
 
 def _log_softmax(x: Tensor, dim: int, *_: Any) -> Tensor:
     shifted = x - x.amax(dim, keepdim=True)
-    return shifted - shifted.exp().sum(dim, keepdim=True).clamp_min(1).log()  # it is 1 or more already
+    # The clamp only states a bound: the sum is >= 1.
+    return shifted - shifted.exp().sum(dim, keepdim=True).clamp_min(1).log()
 
 
 _REDUCTION = OP(rank=ranks.reduce)

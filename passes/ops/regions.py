@@ -30,13 +30,13 @@ def _nms(out: Result, boxes: Node, scores: Node, overlap: float) -> Node:
     require("eq", boxes.shape[0], scores.shape[0])
     if overlap < 0:
         raise Limit("a threshold below zero")
-    starts = make.part(boxes, 1, 0, 2)  # runtimes turn an inverted box round, where torchvision finds it empty
+    starts = make.part(boxes, 1, 0, 2)  # runtimes flip an inverted box, but torchvision treats it as empty
     boxes = make.concat([starts, make.binary("maximum", make.part(boxes, 1, 2, 2), starts)], 1)
     return Node("nms", (boxes, scores), (out.unknown(0),), torch.int64, {"overlap": overlap})
 
 
 def _of_boxes(op: str, x: Node, boxes: Node, scale: float, height: int, width: int, **attrs: Any) -> Node:
-    """A row of `boxes` has the number of an image, and two corners."""
+    """Each row of `boxes` holds an image index and two corners."""
     return Node(op, (x, boxes), (boxes.shape[0], x.shape[1], height, width), x.dtype, {"scale": scale, **attrs})
 
 

@@ -34,7 +34,7 @@ UPSAMPLE_MODES = {
 
 
 def _upsample(mode: str, out: Result, x: Node, new: Sequence[Dim] | None, *settings: Any) -> Node:
-    """Unless it is to nearest, the settings start with whether corners are aligned. Then come the scales."""
+    """The settings are `align_corners`, which the nearest modes lack, and then the scales."""
     aligns, *scales = (False, *settings) if "nearest" in mode else settings
     old = x.shape[2:]
     scales = [pinned(scale) for scale in per_axis(scales[0] if len(scales) == 1 else scales, len(old))]

@@ -20,7 +20,7 @@ from unjit.passes.ops.record import (
 from unjit.passes.small import fourier, make, pairs
 from unjit.passes.small.graph import Node
 
-_LONGEST_BY_CONVOLUTION = 1024  # of an STFT's window. Its weights then have 4 MB.
+_LONGEST_BY_CONVOLUTION = 1024  # the longest STFT window that becomes a convolution, whose weights then take 4 MB
 
 
 def _stacked(real: Node, imaginary: Node) -> Node:
@@ -36,7 +36,7 @@ def _conjugate(x: Node) -> Node:
 
 
 def _transformed(x: Node, axes: Sequence[int], *, forwards: bool) -> Node:
-    """Without scaling. The inverse is the same transform, with the two parts exchanged before and after it."""
+    """An unscaled FFT. The inverse is the forward one, with real and imaginary parts swapped before and after."""
     order = 1 if forwards else -1
     both = _stacked(*pairs.parts_of(x)[::order])
     for axis in axes:
@@ -46,7 +46,7 @@ def _transformed(x: Node, axes: Sequence[int], *, forwards: bool) -> Node:
 
 
 def _scaled(x: Node, count: Dim, how: int) -> Node:
-    """Not at all, by the root of the count, or by the count."""
+    """Divide by 1, sqrt(count) or count, for `how` of 0, 1 or 2."""
     if not how:
         return x
     factor = apply("pow", count, -0.5 * how)
@@ -102,7 +102,7 @@ def _stft(x: Tensor, length: int, hop: int | None, width: int | None, window: Te
 
 
 def _overlapped(frames: Tensor, hop: int) -> Tensor:
-    """The sum of the columns, each a hop later than the one before."""
+    """Overlap-add: sum the columns, each shifted by one hop more than the one before."""
     length, count = frames.shape[-2:]
     pieces = F.pad(frames, (0, 0, 0, -length % hop)).split(hop, -2)
     rows = functools.reduce(torch.add, (F.pad(each, (at, len(pieces) - 1 - at)) for at, each in enumerate(pieces)))

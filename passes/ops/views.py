@@ -1,4 +1,4 @@
-"""Ops that give another look at a tensor's memory, or a plain copy of it."""
+"""Ops that return a view of a tensor, or a plain copy of it."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def _unchanged(out: Result, x: Node, *_: Any) -> Node:
 def _reshape(out: Result, x: Node, shape: Any, *_: Any) -> Any:
     if isinstance(shape, torch.dtype):
         if shape != x.dtype:
-            raise Limit("a look at the memory behind a tensor")
+            raise Limit("a view of a tensor's memory as another dtype")
         return x
     result = make.reshape(x, shape.shape if isinstance(shape, Node) else shape)
     for size in result.shape:
@@ -125,7 +125,7 @@ def _chunk(x: Tensor, count: int, dim: int) -> list[Tensor]:
 
 
 def _tensor_split(x: Tensor, places: Any, dim: int) -> Any:
-    """Torch reads a tensor of places straight from its memory, where the recorder would not notice."""
+    """Convert a tensor of split points to ints. Torch would read its memory directly, bypassing the recorder."""
     if not isinstance(places, Tensor):
         return NotImplemented
     return x.tensor_split(list(map(int, places)) if places.dim() else int(places), dim)

@@ -1,4 +1,4 @@
-"""Give control flow its jumps back.
+"""Restore early `return`, `break` and `continue` statements.
 
 TorchScript has no early `return`, `break` or `continue`: a branch sets a flag, and what follows
 tests it. Here every branch whose flags lead straight to a jump takes that jump itself, after which
@@ -22,7 +22,7 @@ RETURN, BREAK, CONTINUE = "jump::return", "jump::break", "jump::continue"
 
 
 def restore_jumps(method: Method, context: Context) -> int:
-    """Adds the jumps, and the ops that hold them, to `context.effectful`."""
+    """Rewrite the method with jumps, and add those and the ops that contain them to `context.effectful`."""
     effectful = context.effectful
     for loop in method.walk("prim::Loop"):
         condition, *carried = loop.blocks[0].results
@@ -31,7 +31,7 @@ def restore_jumps(method: Method, context: Context) -> int:
     while True:
         while _simplify(method.body) or _thread(method.body):
             pass
-        # What only fed a flag may have stood between a branch and its jump.
+        # Dropping the code that only computed a flag may let another branch reach its jump.
         size = sum(1 for _ in method.walk())
         _drop_dead_state(method, effectful)
         if size == sum(1 for _ in method.walk()):
@@ -133,7 +133,7 @@ def _simplify_branch(op: Op) -> bool:
 
 
 def _spread_condition(op: Op, onward: list[Block]) -> bool:
-    """The test often serves as a flag itself. Inside a branch it is known, and so it is after a guard."""
+    """Replace other uses of the condition by True or False: inside each side, and after a side that jumps away."""
     test, uses = op.args["condition"], getattr(op.args["condition"], "use_count", 0)
     if uses < 2:
         return False
@@ -158,7 +158,7 @@ def _replace_flags_by_tests(method: Method) -> None:
 
 
 def _hoist(op: Op, block: Block) -> None:
-    """Move the block's ops behind the branch, and let its results stand for the branch's."""
+    """Move the block's ops to just after the branch, and use the block's results in place of the branch's."""
     if not ends(block):
         for result, given in zip(op.results, block.results, strict=True):
             result.replace_with(given)
@@ -180,7 +180,7 @@ def _is_made_in(arg: Arg, op: Op) -> bool:
 
 
 def _simplify_loop(loop: Op) -> bool:
-    """Replace what is carried round unchanged by its first value."""
+    """Replace a loop-carried value that never changes by its initial value."""
     jumps = jumps_of(loop)
     for index, (first, param, result) in enumerate(
         zip(loop.args["carried"], loop.blocks[0].params[1:], loop.results, strict=True)
@@ -201,7 +201,7 @@ def _is_one_of(arg: Arg, keys: set[object]) -> bool:
 
 
 def _thread(body: Block) -> bool:
-    """Let one branch take the jump that its results lead to. Inner ones come first."""
+    """Find one branch whose results lead straight to a jump, and move the jump into it. Inner branches go first."""
     for op in body.ops:
         if any(map(_thread, op.blocks)):
             return True
@@ -233,7 +233,7 @@ def _feeds_return(op: Op) -> bool:
 class _Jump(NamedTuple):
     kind: str
     args: dict[str, Arg]
-    is_decided: bool  # a flag led here
+    is_decided: bool  # a known flag decided a branch on the way to this jump
 
 
 def _tests_around(block: Block | None) -> dict[Value, Arg]:
@@ -252,7 +252,7 @@ def _leave_loop(jump: Op, values: tuple[Arg, ...], known: dict[Value, Arg]) -> _
 
 
 def _follow(op: Op, results: tuple[Arg, ...], known: dict[Value, Arg]) -> _Jump | None:
-    """The jump that control reaches from behind the op without computing anything."""
+    """The jump that is reached right after the op, with nothing but tests of known flags in between."""
     known = known | dict(zip(op.results, rename(results, known), strict=True))
     block, following, decided = op.block, op.next, False
     while block:
@@ -277,7 +277,7 @@ def _follow(op: Op, results: tuple[Arg, ...], known: dict[Value, Arg]) -> _Jump 
 
 
 def _drop_dead_state(method: Method, effectful: set[Op]) -> None:
-    """Drop what branches give and loops carry but nothing needs, even if it feeds itself round a loop."""
+    """Drop unused results of branches and loops, including loop-carried values that only feed themselves."""
     _mark_jumps(method, effectful)
     live: set[Value] = set()
     pending: list[Arg] = []

@@ -71,7 +71,7 @@ def _anchor(op: Op, method: Method) -> Arg:
 
 
 def _latest_version(param: Value, op: Op) -> Value:
-    """What the author's variable holds at this op, so that its first value need not be kept."""
+    """The latest value of the parameter's variable at this op, so that the original need not be kept alive."""
     before: Op | None = op
     while before and param.name:
         owner = before.block.owner if before.block else None

@@ -14,7 +14,7 @@ from unjit.passes.ir import Arg, Attribute, Block, Method, Op, Value, builtins, 
 from unjit.passes.ir.schemas import arguments_of, make_op
 from unjit.passes.ir.types import FLOAT, Type
 
-CONVERT = "python::convert"  # gives its argument with each number made the float or complex that its type says
+CONVERT = "python::convert"  # an op that converts each number in its argument to the declared float or complex
 
 _SHORT = (torch.float16, torch.bfloat16)
 _GIVE_THE_SAME = ("div", "Int", "sqrt", "exp", "log", "floor", "ceil", "len")
@@ -23,7 +23,7 @@ _TAKE_ANY_NUMBER = traits.names("add sub rsub mul div add_ sub_ mul_ div_ eq ne 
 
 
 def holds_floats(type: Type) -> bool:
-    """TorchScript converts no member of a union, which could be meant as it is."""
+    """Whether TorchScript converts ints in an argument of this type to floats. It does not inside a union."""
     if type.name == "Union" or (type.definition and type.definition.kind != "namedtuple"):
         return False
     items = type.definition.fields.values() if type.definition else type.items
@@ -31,7 +31,7 @@ def holds_floats(type: Type) -> bool:
 
 
 def find_float_arguments(method: Method, context: Context) -> int:
-    """TorchScript makes a float of an int that is passed for one. This marks the parameters where that shows."""
+    """Mark the float parameters where Python would behave differently on an int, which TorchScript converts."""
     if method.owner is context.program.root:
         method.converted = [param for param in method.body.params if _shows(param, context, set())]
     return 0
@@ -58,7 +58,7 @@ def _shows(value: Value, context: Context, seen: set[Value]) -> bool:
 
 
 def _following(user: Op | Block, value: Value, context: Context) -> list[Value] | None:
-    """The values that may then be ints too. None if the user could tell."""
+    """The values that the user may turn into ints if `value` is an int. None if its behaviour could differ."""
     if not isinstance(user, Op) or "complex" in str(value.type):
         return None
     if isinstance(user.callee, Method):
@@ -105,7 +105,7 @@ def round_factors(method: Method, context: Context) -> int:
 
 
 def refuse_nan(method: Method, context: Context) -> int:
-    """For the sorts that no call of `torch.ops` can stand for, and for the keys of dicts."""
+    """Add a NaN check before dict keys, and before sorts that cannot be emitted as a call of `torch.ops`."""
     count = 0
     for op in method.walk():
         subject = next(iter(op.args.values()), None)
@@ -125,7 +125,7 @@ def refuse_nan(method: Method, context: Context) -> int:
 
 
 def _may_be_nan(type: Type, *, is_key: bool = False) -> bool:
-    """A tensor is a key by its identity."""
+    """Whether a value of this type can hold a NaN. A tensor used as a key cannot, since it is compared by identity."""
     return type.name == "float" or (type.name == "Tensor" and not is_key) or any(map(_may_be_nan, type.items))
 
 

@@ -1,4 +1,4 @@
-"""Give `F.normalize` its name back. A trace holds only the four ops that it runs."""
+"""Restore calls of `F.normalize`, which a trace records as four separate ops."""
 
 from __future__ import annotations
 

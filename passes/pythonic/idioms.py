@@ -1,4 +1,4 @@
-"""Where TorchScript expands a Python idiom, or does something that Python would not."""
+"""Restores Python idioms that TorchScript expands, and spells out what TorchScript does implicitly."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _NEED_LISTS = ("aten::add.t", "aten::eq.int_list", "aten::ne.int_list")
 
 @whole_program
 def copy_changed_arguments(context: Context) -> int:
-    """TorchScript works on copies of the lists and dicts that it is passed, and makes a list of a tuple."""
+    """Copy list and dict arguments where it matters. TorchScript copies them on entry, and makes tuples lists."""
     program, effects, count = context.program, context.effects, 0
     ops = [op for method in program.methods() for op in method.walk()]
     writers = [
@@ -41,7 +41,7 @@ def copy_changed_arguments(context: Context) -> int:
 
 
 def restore_tuples_as_lists(method: Method, context: Context) -> int:
-    """A tuple that is passed as a list is taken apart and put together again."""
+    """Pass a tuple directly where TorchScript unpacks it only to rebuild it as a list."""
     count = 0
     for op in method.walk("prim::Unpack"):
         items, reader = tuple(op.results), op.results[0].only_user if op.results else None
@@ -62,7 +62,7 @@ def restore_tuples_as_lists(method: Method, context: Context) -> int:
 
 
 def restore_divisions(method: Method, context: Context) -> int:
-    """`2 / x` runs as `x.reciprocal() * 2`."""
+    """Restore `2 / x`, which torch runs as `x.reciprocal() * 2`."""
     count = 0
     for op in method.walk("aten::mul.Scalar"):
         inverse, before = op.args["self"], op.previous
@@ -87,7 +87,7 @@ def restore_assigned_numbers(method: Method, context: Context) -> int:
 
 
 def _assigned_number(op: Op) -> Arg:
-    """`x[i] = 1` runs as `x[i] = torch.tensor(1, dtype=x.dtype, device=x.device)`."""
+    """The number in `x[i] = 1`, which torch runs as `x[i] = torch.tensor(1, dtype=x.dtype, device=x.device)`."""
     tensor = op.args.get("values", op.args.get("src"))
     if isinstance(tensor, Attribute) and tensor.role == "constant" and tensor.value.dim() == 0 and "values" in op.args:
         return tensor.value.item()  # in a trace; `index_put_` takes only values of the tensor's own dtype

@@ -1,4 +1,4 @@
-"""Python takes a 0-d tensor in an index for a number. TorchScript does not.
+"""Python treats a 0-d tensor in an index as a number, but TorchScript does not.
 
 So `x[i]` would be a view where it was a copy, and `x[i, :, j]` could put the axes of `j` in another place.
 """
@@ -19,7 +19,7 @@ _INDICES = list_of(Type("Optional", (TENSOR,)))
 
 
 def keep_tensor_indices(method: Method, context: Context) -> int:
-    """Copy such a row where anything could tell. An op whose axes could move gets a list, and so no subscript."""
+    """Clone `x[i]` where a view would behave differently. Where axes could move, avoid the subscript syntax."""
     demands, count = Demands(method, context), 0
     for op in method.walk(*_READS, *_WRITES):
         indices = op.args["indices"]
@@ -47,5 +47,5 @@ def _may_be_a_number(index: Arg, context: Context) -> bool:
 
 
 def _may_move_axes(places: list[int], numbers: list[int]) -> bool:
-    """The axes of indices that lie apart come first. Without the numbers, those that are left may lie together."""
+    """Whether dropping the numbers may reorder the result. Indexed axes move to the front unless they are adjacent."""
     return places[-1] - places[0] >= len(places) and (places[0] > 0 or 0 in numbers)

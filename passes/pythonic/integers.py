@@ -1,4 +1,4 @@
-"""Make Python's ints wrap around at 64 bits, where one can get that far and something would notice."""
+"""Make Python's ints wrap around at 64 bits as TorchScript's do, where an overflow is possible and would matter."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from unjit.passes.ir.schemas import arguments_of, make_op
 from unjit.passes.ir.types import INT
 
 _GROWING = ("add", "sub", "mul", "neg", "abs", "__lshift__", "factorial")
-# The low 64 bits of the result follow from those of the operands, so one wrap at the end serves them all.
+# For these ops, the result's low 64 bits depend only on the operands' low 64 bits. So one final wrap is enough.
 _MODULAR = ("add", "sub", "mul", "neg", "__lshift__", "__and__", "__or__", "__xor__")
 
 
@@ -33,10 +33,10 @@ def wrap_integers(context: Context) -> int:
                 beyond.add(op.result)
             elif not all(_refuses_more(user, op.result) for user in op.result.users):
                 wrapped.append(op)
-    for op in shifts:  # as processors do
+    for op in shifts:  # processors take the shift count modulo 64
         op.set("b", make_op("aten::remainder.int", op.args["b"], 64, types=[INT]).insert_before(op).result)
     for op in wrapped:
-        bits = {"bits": 32} if op.kind == "aten::sum.int" else {}  # it adds up in a C int
+        bits = {"bits": 32} if op.kind == "aten::sum.int" else {}  # TorchScript sums in a 32-bit C int
         wrap = context.call_of_helper("wrap_around", {"number": None} | bits, op.result.type).insert_after(op)
         op.result.replace_with(wrap.result)
         wrap.set("number", op.result)
@@ -49,7 +49,7 @@ def _is_arithmetic(op: Op) -> bool:
 
 
 def _takes_low_bits(op: Op) -> bool:
-    """As `n & 255` and `n % 256` do."""
+    """Whether the op keeps only low bits, as `n & 255` and `n % 256` do."""
     mask = next((arg for arg in list(op.args.values())[::-1] if type(arg) is int), -1)
     if op.kind == "aten::remainder.int":
         return type(op.args["b"]) is int and mask > 0 and mask.bit_count() == 1
@@ -63,7 +63,7 @@ def _goes_on(op: Op, number: Value) -> bool:
 
 
 def _refuses_more(user: Op | Block, number: Value) -> bool:
-    """Whether it goes to a tensor op as a size or an axis, for which Python raises on more than 64 bits."""
+    """Whether the user is a tensor op that takes the number as a size or axis, and so raises beyond 64 bits."""
     if not isinstance(user, Op) or not traits.is_dispatched(user.kind) or user.kind == "aten::slice.Tensor":
         return False
     formals = (formal for formal in arguments_of(user.kind) if number in leaves(user.args[formal.name]))

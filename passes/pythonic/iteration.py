@@ -1,9 +1,9 @@
 """Recover the `for` loops that TorchScript lowered to counters.
 
-A `prim::Loop` may gain two arguments here. `range` is (start, stop, step), and the index is then
-the number in that range. `over` lists what is iterated in step; its block then takes one further
-parameter per list. Containers of modules in `over` have none, or one for the child's name:
-the body names their child number `start`, from which on the loop runs.
+A `prim::Loop` may gain two arguments here. `range` is (start, stop, step), and the index is then the number in that
+range. `over` lists the sequences that are iterated together, and the block takes one more parameter per list.
+Containers of modules in `over` add no parameter, or one for the child's name. The body of such a loop refers to the
+child at position `start`, which is the first child that the loop visits.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ def _made_by(arg: Arg, *kinds: str) -> Op | None:
 
 
 def restore_counted_loops(method: Method, context: Context) -> int:
-    """Saving turns a `for` that has a `break` into a `while` with a counter."""
+    """Restore a `for` loop with a `break`, which saving turns into a `while` loop with a counter."""
     count = 0
     for loop in method.walk("prim::Loop"):
         body = loop.blocks[0]
@@ -55,7 +55,7 @@ def _is_positive_test(condition: Arg, trips: Arg) -> bool:
 
 def restore_iterables(method: Method, context: Context) -> int:
     loops = list(method.walk("prim::Loop"))
-    for loop in reversed(loops):  # inner ones first: the effects do not know a new parameter
+    for loop in reversed(loops):  # inner loops first, since `effects` does not know the parameters that are added
         if length := _made_by(loop.args["trips"], "aten::__range_length"):
             _restore_range(loop, *length.args.values())
         elif isinstance(loop.args["trips"], int) and (derived := loop.blocks[0].params[0].only_user):
@@ -110,7 +110,7 @@ def _restore_lists(loop: Op, effects: Effects) -> None:
 
 
 def _may_change(items: Value | Attribute, length: Op, loop: Op, effects: Effects) -> bool:
-    """Whether the list itself, not a tensor in it, may be written from where it is measured to the loop's end."""
+    """Whether the list itself, not a tensor in it, may change between its `len` and the end of the loop."""
     ops = list(loop.blocks[0].walk())
     between = length.next
     while between is not loop:

@@ -1,7 +1,7 @@
 """Standard layers that run several ops, as they look in a trace: each is still a module with its own method.
 
-The class's name says that the code is torch's. The ops must say that nothing else ran, such as a
-hook, and give the settings.
+The class name shows that the module is one of torch's layers. Its ops must show that nothing else ran, such as a hook.
+The layer's settings are read from those ops.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from unjit.passes.ir.traits import base_of
 from unjit.passes.ops.record import Settings
 
 Ops: TypeAlias = Mapping[str, list[Op]]  # by name, in order
-# The settings, the inputs and the outputs. Those that are None are the method's one parameter and its last op's result.
+# (settings, inputs, outputs). Inputs of None mean the method's one parameter, and outputs of None its last result.
 Found: TypeAlias = tuple[Settings, list[Arg] | None, list[Value] | None]
 
 
@@ -64,7 +64,7 @@ def _lstm_cell(ops: Ops) -> Found:
     return settings, inputs, [ops["mul"][-1].result, ops["add_"][-1].result]
 
 
-# By the class's name: the names of the ops that give tensors, and what reads the settings from them.
+# By class name: a pattern for the names of the ops that return tensors, and a function that reads the settings.
 _PATTERNS: dict[str, tuple[str, Callable[[Ops], Found]]] = {
     r"Softsign": (r"abs add div", lambda _: ({}, None, None)),
     r"Tanhshrink": (r"tanh sub", lambda _: ({}, None, None)),
@@ -104,7 +104,7 @@ def _gives_tensors(op: Op) -> bool:
 
 
 def _as_one_op(ops: list[Op], module: Module) -> LayerCall | None:
-    """A root's ops were not inlined, and so are not marked as its own."""
+    """Describe a root module that is a single layer. Its ops were not inlined, so they are tagged temporarily."""
     if module.parent is not None or not ops or ops[-1].block is None:
         return None
     every = ops[-1].block.ops

@@ -12,18 +12,18 @@ from unjit.passes.ir import Method, Op, Value
 
 
 def at_every_rank(op: Op, call: LayerCall, name: str, context: Context) -> LayerCall | None:
-    """A call that gives no other result than the inlined op at any rank that its input can have."""
+    """Adjust the call to match the inlined op at every rank that its input can have. None if that is impossible."""
     if name.startswith("InstanceNorm"):  # the layer would take the batch for the channels
         return None if _may_have(call.inputs[0], int(name[-2]) + 1, context) else call
     is_stateless = name in ("RNN", "LSTM") and call.absorbed
     if is_stateless and _broadcasts_its_state(op, call) and _may_have(call.inputs[0], 2, context):
-        # Given its zeros, the layer refuses a sequence without a batch axis.
+        # With an explicit zero state, the layer rejects an unbatched sequence instead of giving another result.
         return replace(call, inputs=[call.inputs[0], op.args["hx"]], absorbed=[])
     return call
 
 
 def holds_at_every_rank(method: Method, call: LayerCall, name: str, context: Context) -> bool:
-    """The same for a layer that kept its method. Where that reads sizes, it counts their axes from the front."""
+    """Like `at_every_rank`, for a layer that kept its method. Such a method counts axes from the front."""
     if name.startswith("InstanceNorm") or name in ("RNN", "LSTM"):  # the model is that one layer
         (op,) = (op for op in method.walk() if "input" in op.args)
         return at_every_rank(op, call, name, context) is call

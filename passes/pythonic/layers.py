@@ -48,13 +48,13 @@ def _restore_inlined(module: Module, calls: list[tuple[Op, LayerCall]]) -> None:
                 for absorbed in call.absorbed:
                     absorbed.erase()
     elif not module.attributes and not (cls and "container" in cls.__module__):
-        module.recipe = nn.Identity, {}  # it never runs, or a trace kept nothing of it
+        module.recipe = nn.Identity, {}  # the module never runs, or the trace recorded no op for it
     elif cls and _has_only_weights(module) and (guess := guess_settings(module)) is not None:
         module.recipe = cls, guess
 
 
 def _restore_whole(module: Module, callers: dict[Method, list[Op]], context: Context) -> None:
-    """A layer that kept its methods, if each of them is one call of it with the same settings."""
+    """Restore a layer that kept its methods, if each method is one call of that layer with the same settings."""
     cls = layer_class(module)
     calls = {method: call for method in module.methods.values() if (call := describe_method(method, module))}
     if cls is None or len(calls) != len(module.methods) or any(a.role == "plain" for a in module.attributes.values()):
@@ -77,7 +77,7 @@ def _restore_whole(module: Module, callers: dict[Method, list[Op]], context: Con
 
 
 def _can_stand_for(call: LayerCall, method: Method) -> bool:
-    """A trace passes a child's inputs and results in any order. The root's are those that its user sees."""
+    """Whether the call can replace the method. The order of inputs and results matters only for the root."""
     inputs, params, results = list(leaves(tuple(call.inputs))), method.body.params, list(method.body.results)
     if isinstance(method.owner, Module) and method.owner.parent is None:
         return method.name == "forward" and call.inputs == params and call.outputs == results

@@ -1,4 +1,4 @@
-"""Turn the passes' own ops, layouts and checks, into ones that Python can spell."""
+"""Turn the passes' own ops (layouts and checks) into ops that can be written in Python."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def spell_layouts(method: Method, context: Context) -> int:
 
 
 class _Spelling:
-    """Puts the ops of one layout before it."""
+    """Expands one layout op into plain ops, which are inserted before it."""
 
     def __init__(self, op: Op, context: Context) -> None:
         self.op, self.context = op, context
@@ -45,7 +45,8 @@ class _Spelling:
         if stages:
             self.pad(stages)
         elif layout.memory == "pad" and layout.memory_format is None:
-            self.add(make_op("aten::cat", (self.x,)))  # the one other copy that picks its memory format as a pad does
+            # `cat` is the only other copy that picks a memory format as a pad does.
+            self.add(make_op("aten::cat", (self.x,)))
         elif layout.copies:
             self.add(make_op("aten::clone", self.x, memory_format=layout.memory_format))
         self.crop(layout.window)
@@ -103,7 +104,7 @@ class _Spelling:
             self.add(make_op("aten::clone", self.x))
 
     def torch_step(self, stage: Stage) -> tuple[tuple[int, ...], str | float] | None:
-        """The stage as arguments for F.pad, which mirrors only the last axes, behind one or two others."""
+        """The stage as arguments for F.pad, or None. Non-constant modes need one or two unpadded leading axes."""
         first, rank = stage[0], self.layout.rank
         if isinstance(first, Crop) or first.mode == "symmetric":
             return None

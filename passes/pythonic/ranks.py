@@ -1,6 +1,6 @@
 """Keep the proven ranks that change how an op is spelled, as in `n, c = x.shape` and `x[..., 0]`, and forget the rest.
 
-Two methods are one only if these agree, so a rank that is open in one instance of a class is forgotten in all.
+Methods can share a class only if these ranks agree, so a rank that is unknown in one instance is forgotten in all.
 """
 
 from __future__ import annotations

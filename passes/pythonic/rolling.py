@@ -3,7 +3,7 @@
     before:  y = self.layers[0](x, mask);  z = self.layers[1](y, mask)
     after:   for layer in self.layers:  x = layer(x, mask)
 
-The turns must be alike, but for the child that they name, its position and its name.
+The iterations must be identical, except for the child that they use, its position and its name.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from unjit.passes.ir.types import INT, STR
 from unjit.passes.pythonic.chains import is_chain
 from unjit.passes.pythonic.control import BREAK, CONTINUE
 
-_LONGEST_LEAD = 8  # ops of a turn before it first names its module
+_LONGEST_LEAD = 8  # the most ops that an iteration may have before it first uses its module
 
 
 def roll_loops(method: Method, context: Context) -> int:
@@ -34,7 +34,7 @@ def _roll_in(block: Block, owner: Module, effectful: set[Op]) -> int:
 
 
 def _candidates(ops: list[Op], owner: Module, tried: set[Module]) -> Iterator[list[_Turn]]:
-    """Ways to cut the ops into one turn per child of a container."""
+    """Yield ways to split the ops into one iteration per child of a container."""
     first_use: dict[Module, int] = {}
     for position, op in enumerate(ops):
         for module in (m for inner in _within(op) for m in modules_named_by(inner)):
@@ -68,7 +68,7 @@ def _within(op: Op) -> list[Op]:
 
 
 class _Turn:
-    """One turn of the unrolled loop: its structure, and what may differ from turn to turn."""
+    """One iteration of the unrolled loop: its structure, and the values that may differ between iterations."""
 
     def __init__(self, ops: list[Op], number: int, child: Module, owner: Module) -> None:
         self.ops, self.number, self.child, self.owner = ops, number, child, owner
@@ -79,7 +79,7 @@ class _Turn:
         self.structure = Fingerprint(self._place, self._other).of_ops(ops)
 
     def _place(self, module: Module) -> Hashable:
-        """Containers of one length are iterated in step."""
+        """Describe a module relative to this iteration's child. Containers of equal length are iterated together."""
         assert self.child.parent
         step: Module = module
         while step is not self.owner and step.parent:
@@ -140,7 +140,7 @@ def _roll(turns: list[_Turn], effectful: set[Op]) -> bool:
 
 
 def _replace_literals(ops: list[Op], new: Iterator[Arg]) -> None:
-    """Its integers and strings, in the order in which a fingerprint meets them."""
+    """Replace the ops' integers and strings by the items of `new`, in the order that `Fingerprint` visits them."""
 
     def replace(leaf: Arg) -> Arg:
         return next(new) if _may_vary(leaf) and not isinstance(leaf, Value) else leaf
@@ -153,7 +153,7 @@ def _replace_literals(ops: list[Op], new: Iterator[Arg]) -> None:
 
 
 def _find_carried(turns: list[_Turn], columns: list[tuple[Value, ...]]) -> dict[Value, int] | None:
-    """For each value that the first turn takes and later turns take from the one before: which result that is."""
+    """Map each loop-carried input of the first iteration to the position of the result that replaces it."""
     carried: dict[Value, int] = {}
     fixed: set[Value] = set()
     for column in columns:
@@ -171,7 +171,7 @@ def _find_carried(turns: list[_Turn], columns: list[tuple[Value, ...]]) -> dict[
 
 
 def _only_the_carried_escape(turns: list[_Turn], carried: dict[Value, int]) -> bool:
-    """Whether a turn's results are read later only as what is carried: by the next turn, or after the last."""
+    """Whether only carried results are read outside their iteration: by the next one, or after the loop."""
     for turn, following in zip(turns, [*turns[1:], None], strict=True):
         for position, result in enumerate(turn.results):
             later = [user for user in result.users if not turn.holds(user)]

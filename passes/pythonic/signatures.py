@@ -30,7 +30,7 @@ def tidy_signatures(context: Context) -> int:
 
 
 def _drop_returned_arguments(call: Op) -> None:
-    """A trace returns an argument if a cast inside, such as `x.float()`, gave that very tensor back."""
+    """Drop results that are just arguments. A trace returns those when a cast such as `x.float()` did nothing."""
     method: Method = call.callee
     arguments = dict(zip(method.body.params, call.args.values(), strict=True))
     end = method.body.last
@@ -49,7 +49,7 @@ def _drop_returned_arguments(call: Op) -> None:
 
 
 def _gather_lists(calls: list[Op]) -> None:
-    """A trace passes a list item by item, which would make one class per length of a layer that concatenates it."""
+    """Pass a list as one argument. A trace passes its items, which would give one class for each list length."""
     kin: defaultdict[str, list[tuple[Op, Op]]] = defaultdict(list)
     for call in calls:
         params = call.callee.body.params

@@ -35,7 +35,7 @@ def keep_results(op: Op, wanted: list[bool]) -> None:
 
 @whole_program
 def tidy_constants(context: Context) -> int:
-    """Drop the constants that nothing reads, and name the others after the value that they become."""
+    """Drop the constants that nothing reads, and name the others after the argument that they are used as."""
     program = context.program
     first_readers: dict[Attribute, Op | None] = {}
     for method in program.methods():
@@ -65,7 +65,7 @@ def _name_for(constant: Attribute, reader: Op | None) -> str:
 
 @whole_program
 def merge_equal_methods(context: Context) -> int:
-    """A trace has one method per call of a module. Those that do the same become one again."""
+    """Merge the identical methods of a module. A trace has a separate method for each call of the module."""
     same: dict[Method, Method] = {}
     for module in reversed(list(context.program.root.walk())):
         for op in (op for method in module.methods.values() for op in method.walk("prim::Call")):

@@ -1,1 +1,1 @@
-"""Make an int8 graph of a float one, from what it does on examples."""
+"""Quantizes a float graph to int8, calibrated on examples."""

@@ -1,6 +1,6 @@
-"""The values that tensors take on the examples, and the grid that loses the least of them.
+"""Measures the values that tensors take on the examples, and chooses the grid with the least error.
 
-No library fits. onnxruntime's calibrators watch an ONNX session, and torch's observers are deprecated.
+This is not left to a library: onnxruntime's calibrators need an ONNX session, and torch's observers are deprecated.
 """
 
 from __future__ import annotations
@@ -19,11 +19,11 @@ from unjit.passes.small.evaluate import evaluate
 from unjit.passes.small.graph import Graph, Node
 from unjit.passes.small.grids import Grid, grid_over
 
-Counting = Callable[[str, Sequence[Any]], Iterable[Any]]  # goes through the items of a step, and shows how far it is
+Counting = Callable[[str, Sequence[Any]], Iterable[Any]]  # iterates over a step's items and shows progress
 _BINS = 2048
-_ENOUGH = 100_000  # elements of a tensor, to count in one call
-_SHARES = torch.linspace(1, 0.2, 33).tolist()  # of the whole range, that a grid may cover
-_CLIPPING = 4  # times as much as a rounding error counts that of a value cut off, since those do not cancel
+_ENOUGH = 100_000  # larger tensors are subsampled for the histogram
+_SHARES = torch.linspace(1, 0.2, 33).tolist()  # the fractions of the whole range that a grid may cover
+_CLIPPING = 4  # clipping errors weigh this much more than rounding errors, since they do not cancel
 
 
 @dataclass
@@ -33,13 +33,13 @@ class Seen:
     counts: Tensor = field(default_factory=lambda: torch.zeros(_BINS))
 
     def widen(self, x: Tensor) -> bool:
-        """False if that is not possible."""
+        """Widen the range to cover `x`. Return False if `x` is not finite."""
         low, high = map(float, x.aminmax())
         self.low, self.high = min(self.low, low), max(self.high, high)
         return math.isfinite(high - low)
 
     def count(self, x: Tensor) -> None:
-        """Zeros do not count, since they are on every grid."""
+        """Add `x` to the histogram. Zeros are left out, since every grid holds them exactly."""
         x = x.flatten()[:: 1 + 2 * (x.numel() // _ENOUGH)]
         self.counts += x[x != 0].histc(_BINS, self.low, self.high)
 
@@ -56,14 +56,14 @@ class Seen:
 
 
 class Calibrated(NamedTuple):
-    seen: dict[Node, Seen]  # without the nodes that are ever not finite
-    moments: dict[Node, Tensor]  # of the layers, as `weights.py` has them
+    seen: dict[Node, Seen]  # omits the nodes that held an infinity or a NaN
+    moments: dict[Node, Tensor]  # for each layer, the result of `weights.moments` summed over the calls
 
 
 def calibrated(
     graph: Graph, rounded: Sequence[Node], layers: Sequence[Node], calls: Sequence[Call], counting: Counting
 ) -> Calibrated:
-    """One run over the calls finds the ranges of the nodes that are to be rounded, and a second one counts."""
+    """Run the calls twice: first to find the ranges of the `rounded` nodes, and then to fill their histograms."""
     found, generator = Calibrated({node: Seen() for node in rounded}, {}), torch.Generator().manual_seed(0)
     nodes = list(dict.fromkeys([*rounded, *(layer.inputs[0] for layer in layers)]))
     for number, call in enumerate(counting("Calibrating", [*calls, *calls])):

@@ -1,10 +1,11 @@
-"""Bring the channels of a tensor to similar sizes, since they share one grid.
+"""Scale the channels of a tensor to similar magnitudes, since they share one quantization grid.
 
     before:  second(relu(first(x)))
     after:   the same, with each output of `first` divided by a factor, and that input of `second` multiplied by it
 
-That works for all the convolutions that write and read a tensor, across sums and pools, and changes only last digits.
-A linear layer whose input has a few channels far above the rest, as in a transformer, gets a product before it.
+This covers all the convolutions that write and read a tensor, across sums and pools, and changes results only by
+rounding. If a linear layer's input has a few outlier channels, as in a transformer, a multiplication before the layer
+scales them down.
 """
 
 from __future__ import annotations
@@ -20,8 +21,9 @@ from unjit.passes.small import channels, make
 from unjit.passes.small.evaluate import evaluate
 from unjit.passes.small.graph import Graph, Node
 
-_MOST = 16  # times, that a channel is scaled by. One that the examples hardly wake may be louder on other inputs.
-_OUTLYING = 4  # times the usual channel
+# The widest ratio between channel scales; a channel that is quiet on the examples may be large on other inputs.
+_MOST = 16
+_OUTLYING = 4  # a channel this many times larger than the median is an outlier
 
 
 def _by_input(layer: Node) -> Tensor:
@@ -30,13 +32,13 @@ def _by_input(layer: Node) -> Tensor:
 
 
 def _reach(layer: Node) -> Tensor:
-    """For each input, how large its weights are among those of their rows. A depthwise layer has no such limit."""
+    """For each input channel, the size of its weights relative to the largest weight in their rows."""
     weight = _by_input(layer).abs()
     return (weight / weight.amax((2, 3), keepdim=True).clamp_min(1e-30)).square().mean((1, 3)).sqrt().flatten()
 
 
 def _peaks(graph: Graph, layers: Sequence[Node], calls: Sequence[Call]) -> dict[Node, Tensor]:
-    """For each layer, the size of each of its input's channels, as a share of the largest."""
+    """For each layer, the peak of each input channel, as a fraction of the largest peak."""
     peaks = dict.fromkeys(layers, torch.zeros(()))
     for call in calls if layers else ():
         given = dict(zip(graph.inputs, call, strict=True))
@@ -50,7 +52,7 @@ def equalized(graph: Graph, usable: set[Node], calls: Sequence[Call]) -> Graph:
     spaces = channels.spaces(graph, usable, ("relu", "leaky_relu"), joins_depthwise=False)
     linears = [node for node in graph.nodes() if node.op == "linear" and node in usable]
     peaks = _peaks(graph, [*(layer for space in spaces for layer in space.readers), *linears], calls)
-    tamed: dict[Node, Node] = {}  # each input with outliers, once they are divided
+    tamed: dict[Node, Node] = {}  # for each input with outliers, its scaled-down version
     written: dict[Node, Tensor] = {}
     read: dict[Node, Tensor] = {}
     for space in spaces:

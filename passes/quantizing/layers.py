@@ -1,4 +1,4 @@
-"""Which layers become int8: all but those that would spoil the result."""
+"""Chooses which layers become int8: all except those that would add too much error."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ from unjit.passes.small.graph import Graph, Node, in_order
 from unjit.passes.small.grids import Grid, Weights8
 from unjit.passes.small.quantized import CLAMPS, LAYERS, grid_of, tidied
 
-_AIM = 0.004  # of error, for which layers stay float as long as they are small
-_MOST = 0.07  # for which any layer does
-_SPARE = 0.045  # of the weights, that may stay float in a file of 0.3 of the float32 size
-_WORTH = 0.02  # of the error, that a layer must cause to be worth its slower kernel
-_TRIED, _DIRECTIONS = 8, 4  # examples on which the layers' costs are measured, and gradients on each
-_FEWEST_WEIGHTS = 4096  # of a table
-_BETWEEN = ("add", "concat", "mean", "avg_pool", "hardswish")  # which have integer kernels too
+_AIM = 0.004  # above this error, small layers stay float
+_MOST = 0.07  # above this error, layers of any size stay float
+_SPARE = 0.045  # the fraction of weights that may stay float, for a file within 0.3 of the float32 size
+_WORTH = 0.02  # the fraction of the error that a layer must cause to be kept in its slower float kernel
+_TRIED, _DIRECTIONS = 8, 4  # examples used to measure the layers' costs, and random gradients per example
+_FEWEST_WEIGHTS = 4096  # smaller embedding tables stay float
+_BETWEEN = ("add", "concat", "mean", "avg_pool", "hardswish")  # ops between layers that also have integer kernels
 
 
 class Style(NamedTuple):
@@ -50,7 +50,7 @@ class Scale(NamedTuple):
 class Plan(NamedTuple):
     graph: Graph
     floats: list[Node]  # the layers that stay float
-    costs: dict[Node, float]  # the error that each other one would cause alone
+    costs: dict[Node, float]  # the error that each int8 layer would cause alone
 
 
 @dataclass
@@ -60,7 +60,7 @@ class _Unit:
     head: Node
     tail: Node
     is_dynamic: bool = False
-    weight: Tensor | None = None  # as it is once it is quantized
+    weight: Tensor | None = None  # the float value of the quantized weight
 
     @property
     def size(self) -> int:
@@ -77,7 +77,7 @@ class _Unit:
 
 
 class Quantizer:
-    """It calibrates once, for any number of runtimes."""
+    """Quantizes a graph. It calibrates once, and can then make a plan for any number of runtimes."""
 
     def __init__(self, graph: Graph, calls: Sequence[Call], scale: Scale, counting: Counting) -> None:
         self._scale, self._counting, self._tried = scale, counting, calls[:: math.ceil(len(calls) / _TRIED)]
@@ -110,7 +110,7 @@ class Quantizer:
         costs, spare = self._costs(units, style), _SPARE * sum(unit.size for unit in units)
         exact = [simulated(self._graph, call) for call in self._tried]
         factor = 0.0
-        for _ in range(3):  # the costs are estimates, which each simulation scales
+        for _ in range(3):  # the costs are estimates, so each round rescales them by a simulation
             graph = self._quantized(units, style)
             errors = [
                 self._scale.distance(simulated(graph, call, by_rows=style.by_rows), own)
@@ -130,7 +130,7 @@ class Quantizer:
         return Plan(self._quantized(units, style), floats, {head: math.sqrt(costs[head] * factor) for head in kept})
 
     def _costs(self, units: Sequence[_Unit], style: Style) -> dict[Node, float]:
-        """The square of each unit's error at the ends, to the first order. One gradient gives that of all at once."""
+        """Each unit's squared error at the smooth ends, to first order. One backward pass covers all units."""
         total, generator = torch.zeros(len(units)), torch.Generator().manual_seed(0)
         for call in self._counting("Weighing the layers", self._tried):
             with torch.inference_mode(False), torch.enable_grad():
@@ -146,14 +146,14 @@ class Quantizer:
         return {unit.head: float(cost) for unit, cost in zip(units, total, strict=True)}
 
     def _disturbed(self, units: Sequence[_Unit], style: Style, call: Call, shares: Tensor) -> list[Tensor]:
-        """The ends, with a share of each unit's own error added to its result."""
+        """The smooth ends, with each unit's quantization error added to its result, scaled by its entry in `shares`."""
         heads, tails = ({getattr(unit, end): at for at, unit in enumerate(units)} for end in ("head", "tail"))
         rounded: dict[int, Tensor] = {}
 
         def compute(own: Node, node: Node, operands: Sequence[Tensor]) -> Tensor:
             copies = {
                 name: x.clone() for name, x in node.attrs.items() if isinstance(x, Tensor)
-            }  # autograd needs its own
+            }  # autograd cannot save inference-mode tensors
             result = computed(replace(node, attrs=node.attrs | copies), operands)
             if own in heads:
                 rounded[heads[own]] = self._in_integers(units[heads[own]], style, node, [x.detach() for x in operands])
@@ -201,7 +201,7 @@ class Quantizer:
 
 
 def _units(graph: Graph, ends: Sequence[Node]) -> Iterable[_Unit]:
-    """A linear layer on a sequence, or at the end, is dynamic: one grid for all calls would cost it too many digits."""
+    """The graph's units. A linear layer on a sequence or at the end is dynamic, as a fixed grid is too coarse there."""
     nodes, uses = in_order(ends), graph.uses()
     activations = {node.inputs[0]: node for node in nodes if node.op in CLAMPS and uses[node.inputs[0]] == 1}
     before_a_layer = feeding(graph, lambda node: node.op in LAYERS)

@@ -15,12 +15,13 @@ from unjit.passes.small.graph import Graph, Node
 from unjit.passes.small.quantized import LAYERS
 
 Call = Sequence[Tensor]  # a graph's inputs
-Distance = Callable[[Sequence[Tensor], Sequence[Tensor]], float]  # between results and those that they should be
+# The distance between results and the expected results.
+Distance = Callable[[Sequence[Tensor], Sequence[Tensor]], float]
 _CHOOSING = ("top_k", "argmax")
 
 
 def smooth_ends(graph: Graph) -> list[Node]:
-    """The float results of its layers: the outputs, or what a sort, a mask or a branch then chooses by."""
+    """The last float results of the layers: the outputs, or the values that a sort, a mask or a branch chooses by."""
     rough: set[Node] = set()
     learnt: set[Node] = set()
     ends = dict.fromkeys(graph.outputs)
@@ -48,14 +49,14 @@ def is_table(node: Node) -> bool:
 
 
 def dynamically_rounded(x: Tensor, *, by_rows: bool, steps: int = 255) -> Tensor:
-    """To one grid over all its values, or each row to one around zero."""
+    """Round to one grid that covers all of `x`, or with `by_rows` to a symmetric grid for each row."""
     scales = x.abs().amax(-1, keepdim=True) * 2 if by_rows else x.max().relu() + x.min().neg().relu()
     scales = (scales / steps).clamp_min(1e-20)
     return (x / scales).round() * scales
 
 
 def simulated(graph: Graph, call: Call, *, rounds: bool = True, **dynamic: Any) -> list[Tensor]:
-    """Its smooth ends. Without rounding, a `quantize` only clips."""
+    """Compute the graph's `smooth_ends`. If `rounds` is False, a `quantize` node only clips."""
 
     def compute(_: Node, node: Node, operands: Sequence[Tensor]) -> Tensor:
         if node.op == "quantize" and not rounds:
@@ -68,7 +69,7 @@ def simulated(graph: Graph, call: Call, *, rounds: bool = True, **dynamic: Any) 
 
 
 def rounding_noise(graph: Graph, calls: Sequence[Call], distance: Distance, steps: int) -> float:
-    """How far a quantized source is from itself without rounded activations. Its dynamic ones have that many steps."""
+    """How much the rounding of activations changes a quantized source's results. Dynamic grids have `steps` steps."""
     pairs = (
         [simulated(graph, call, rounds=rounds, by_rows=False, steps=steps) for rounds in (False, True)]
         for call in calls

@@ -1,7 +1,7 @@
 """Round a layer's weights so that their errors cancel on the inputs that it usually gets.
 
-The weights of a row are rounded one after the other, and those still to come make up for each error, by least squares.
-That is the method of GPTQ (Frantar and others, 2022), within blocks of neighbouring inputs.
+The weights of a row are rounded one at a time, and the remaining ones are adjusted by least squares to offset each
+error. That is the method of GPTQ (Frantar and others, 2022), within blocks of neighbouring inputs.
 """
 
 from __future__ import annotations
@@ -12,9 +12,9 @@ from torch import Tensor
 
 from unjit.passes.small.graph import Node
 
-_BLOCK = 288  # inputs whose errors make up for each other
-_ROWS = 256  # that are taken from one call
-_DAMPING = 0.02  # of the mean square, for inputs that the examples do not show
+_BLOCK = 288  # inputs per block; errors are offset only within a block
+_ROWS = 256  # input rows that are sampled from each call
+_DAMPING = 0.02  # added to the diagonal, as a fraction of its mean, for inputs that the examples leave at zero
 
 
 def _in_blocks(x: Tensor) -> Tensor:
@@ -24,7 +24,7 @@ def _in_blocks(x: Tensor) -> Tensor:
 
 
 def moments(layer: Node, x: Tensor, generator: torch.Generator) -> Tensor | None:
-    """The products of what the layer's weights are multiplied by, summed over some places of one input."""
+    """The second moments `X.T @ X` of the layer's inputs, per block, over a sample of positions in `x`."""
     if layer.op == "conv" and layer.rank == 4:
         x = F.pad(x, [amount for pair in reversed(layer["padding"]) for amount in pair])
         for axis, taps, gap, step in zip(

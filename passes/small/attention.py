@@ -1,4 +1,4 @@
-"""Find attention among products, for a runtime that has a kernel for it."""
+"""Finds attention among a graph's matmuls, for runtimes that have an attention kernel."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ from unjit.passes.small.graph import Node
 
 
 class Attention(NamedTuple):
-    """`softmax(query @ key.mT + mask) @ value`, on (batch, heads, places, features). The mask has all the places."""
+    """`softmax(query @ key.mT + mask) @ value` on (batch, heads, positions, features).
+
+    The mask may broadcast along its first two axes only.
+    """
 
     query: Node
     key: Node

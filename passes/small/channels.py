@@ -1,4 +1,4 @@
-"""The tensors between convolutions whose channels can be scaled, or added to, without any other op noticing."""
+"""Finds the tensors between convolutions whose channels can be scaled or padded without affecting other ops."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from unjit.passes.small import make
 from unjit.passes.small.graph import Graph, Node
 
 _LANES = 8  # channels that a phone's kernels work on at once
-_FEWEST = 40  # channels, below which the added ones would cost more than they gain
+_FEWEST = 40  # with fewer channels than this, padding costs more than it gains
 
 
 @dataclass(eq=False)
@@ -53,7 +53,7 @@ def spaces(
 
 
 def aligned(graph: Graph) -> Graph:
-    """With zero channels added up to a multiple of 8. A runtime takes 58 channels one by one, and 64 in packs."""
+    """Pad channels with zeros to a multiple of 8. A runtime handles 58 channels one by one, but 64 in SIMD packs."""
     activations = ("relu", "leaky_relu", "clip", "silu", "hardswish", "gelu")
     usable = {node for node in graph.nodes() if not (node.op == "conv" and graph.weights8.of(node["weight"]))}
     more: dict[Node, int] = {}

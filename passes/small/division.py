@@ -1,6 +1,6 @@
-"""Quotients and remainders as torch gives them, from a division that may be a few digits off in its last place.
+"""Computes quotients and remainders exactly as torch does, on a runtime whose division is slightly inexact.
 
-The operands are finite, and the divisor is not zero. One step too few at an exact multiple would change `2 // 2` to 0.
+The operands must be finite, and the divisor not zero. Without a correction, `2 // 2` could come out as 0.
 """
 
 from __future__ import annotations
@@ -12,17 +12,17 @@ from unjit.passes.small import make
 from unjit.passes.small.graph import Node
 from unjit.passes.small.make import add, binary, div, mul, sub, unary
 
-MOST_STEPS = 2.0**22  # that a quotient may have for its remainder to be found
-LARGEST_DIVISOR = 1e30  # beyond which splitting it overflows
+MOST_STEPS = 2.0**22  # the largest quotient for which the remainder is correct
+LARGEST_DIVISOR = 1e30  # above this, `_halves` overflows
 
 
 def is_power_of_two(x: Node) -> bool:
-    """Dividing by these is exact in any runtime."""
+    """Whether the node is a constant of powers of two. Dividing by those is exact in any runtime."""
     return x.data is not None and bool((torch.frexp(x.data.double()).mantissa.abs() == 0.5).all())
 
 
 def rounded_correctly(first: Node, second: Node, quotient: Node) -> Node:
-    """Where the operands are too large for it, or not finite, the quotient stays as it is."""
+    """Correct the rounding of a quotient. If the operands are too large or not finite, it stays as it is."""
     size = unary("abs", second)
     is_usual = binary(
         "lt", binary("maximum", mul(unary("abs", quotient), LARGEST_DIVISOR / 2**24), size), LARGEST_DIVISOR
@@ -39,7 +39,7 @@ def divided(first: Node, second: Node) -> tuple[Node, Node]:
     if is_power_of_two(second):
         return steps, sub(first, mul(steps, second))
     few = make.clip(steps, -2 * MOST_STEPS, 2 * MOST_STEPS)
-    # Only the sign of a residual can be trusted: one just short of the divisor is rounded to it.
+    # Only the sign of a residual is reliable, since a residual just below the divisor rounds up to the divisor.
     rest, next_rest, sign = _residual(first, few, second), _residual(first, add(few, 1), second), _sign(second)
     is_over, is_under = binary("lt", mul(rest, sign), 0), binary("ge", mul(next_rest, sign), 0)
     steps = add(steps, sub(make.cast(is_under, steps.dtype), make.cast(is_over, steps.dtype)))
@@ -47,14 +47,14 @@ def divided(first: Node, second: Node) -> tuple[Node, Node]:
 
 
 def floor_divide_as_floats(node: Node) -> Node:
-    """Of integers, for a runtime that has only floats. Their products are exact."""
+    """Floor division of integers, for a runtime that has only floats. The products involved are exact."""
     first, second = (make.cast(x, torch.float32) for x in _integers(node))
     steps = unary("floor", div(first, second))
     return steps if is_power_of_two(second) else add(steps, _correction(sub(first, mul(steps, second)), second))
 
 
 def floor_divide_by_truncating(node: Node) -> Node:
-    """Of integers, for a runtime whose `div` rounds them towards zero."""
+    """Floor division of integers, for a runtime whose `div` rounds towards zero."""
     first, second = _integers(node)
     steps = div(first, second)
     return add(steps, _correction(sub(first, mul(steps, second)), second))
@@ -67,7 +67,7 @@ def _integers(node: Node) -> tuple[Node, ...]:
 
 
 def _correction(rest: Node, divisor: Node) -> Node:
-    """-1, 0 or 1: what brings the remainder between zero and the divisor."""
+    """The -1, 0 or 1 to add to the quotient, so that the remainder lies between zero and the divisor."""
     sign = _sign(divisor)
     rest, size = mul(rest, sign), mul(divisor, sign)
     return sub(make.cast(binary("ge", rest, size), rest.dtype), make.cast(binary("lt", rest, 0), rest.dtype))

@@ -20,11 +20,11 @@ from unjit.passes.small.resampling import resized
 
 Compute = Callable[
     [Node, Node, Sequence[Tensor]], Tensor
-]  # of a node, that node at the sizes in hand, and its operands
+]  # takes a node, the same node with concrete sizes, and its operands
 
 
 def computed(node: Node, operands: Sequence[Tensor]) -> Tensor:
-    """The node's sizes are fixed."""
+    """Compute one node, whose sizes must be fixed."""
     return FUNCTIONS[node.op](node, *operands)
 
 
@@ -34,7 +34,7 @@ def evaluate(
     compute: Compute = lambda _, node, operands: computed(node, operands),
     instead: Mapping[Node, Node] | None = None,
 ) -> list[Tensor]:
-    """`given` has the inputs, which fix the free sizes. `instead` has other ways to compute some nodes."""
+    """Compute the outputs. `given` holds the inputs, which fix the free sizes. `instead` replaces some nodes."""
     others = instead or {}
     known: dict[Any, Any] = {}
     lengths = {

@@ -51,8 +51,8 @@ def _divided(node: Node, first: Node, second: Node) -> Node:
 
 
 def _round(node: Node, x: Node) -> Node:
-    """To the nearest whole number, and from a half to the even one."""
-    below = unary("floor", make.clip(x, -(2.0**23), 2.0**23))  # from there on, every float is whole
+    """Round to the nearest integer, with ties to even."""
+    below = unary("floor", make.clip(x, -(2.0**23), 2.0**23))  # larger floats are already integers
     rest, is_odd = sub(make.clip(x, -(2.0**23), 2.0**23), below), sub(below, mul(unary("floor", mul(below, 0.5)), 2))
     is_over, is_half = (make.cast(make.binary(test, rest, 0.5), x.dtype) for test in ("gt", "eq"))
     return add(unary("floor", x), add(is_over, mul(is_half, is_odd)))
@@ -75,7 +75,7 @@ def _angle(node: Node, x: Node) -> Node:
 
 
 def _atan2(node: Node, y: Node, x: Node) -> Node:
-    def is_negative(z: Node) -> Node:  # as -0 is too
+    def is_negative(z: Node) -> Node:  # true for -0.0 too
         return make.binary("lt", make.binary("minimum", z, div(1, z)), 0)
 
     rise, run = unary("abs", y), unary("abs", x)
@@ -88,7 +88,7 @@ def _atan2(node: Node, y: Node, x: Node) -> Node:
 
 
 def where_as_floats(node: Node) -> Node:
-    """The branch that is not taken is held down to minus infinity. A product with 0 would spoil infinities."""
+    """`where` by min and max: the unused branch is clamped to -inf. Multiplying it by 0 would turn inf into NaN."""
     condition, yes, no = (make.cast(x, torch.float32) for x in node.inputs)
     ceiling = mul(sub(condition, 0.5), math.inf)
     branches = make.binary("minimum", yes, ceiling), make.binary("minimum", no, unary("neg", ceiling))
@@ -96,7 +96,7 @@ def where_as_floats(node: Node) -> Node:
 
 
 def fewer_axes(node: Node, most: int) -> Node:
-    """An elementwise op on at most so many axes: neighbours that broadcast alike are merged."""
+    """Rewrite an elementwise op with at most `most` axes, by merging neighbouring axes that broadcast alike."""
     alike = itertools.groupby(
         (axis for axis, size in enumerate(node.shape) if size != 1),
         lambda axis: [x.shape[axis] != 1 for x in node.inputs],
@@ -116,7 +116,7 @@ def fewer_axes(node: Node, most: int) -> Node:
 
 
 def on_three_axes(node: Node) -> Node:
-    """An op that has an `axis`, with that as the middle one of three."""
+    """Rewrite an op that has an `axis` on a 3-d tensor, with that axis in the middle."""
     x, axis = around(node.inputs[0], node["axis"]), node["axis"]
     shape = make.with_size(x.shape, 1, node.shape[axis])
     inner = replace(node, inputs=(x, *node.inputs[1:]), shape=shape, attrs={**node.attrs, "axis": 1})
@@ -124,14 +124,14 @@ def on_three_axes(node: Node) -> Node:
 
 
 def along_the_last_axis(node: Node) -> Node:
-    """An op that has an `axis` and keeps the shape, with that as the last one."""
+    """Rewrite an op that has an `axis` and keeps the shape, so that it works on the last axis."""
     x = make.swap(node.inputs[0], node["axis"], node.rank - 1)
     inner = replace(node, inputs=(x,), shape=x.shape, attrs={**node.attrs, "axis": node.rank - 1})
     return make.swap(inner, node["axis"], node.rank - 1)
 
 
 def reduce_in_turn(node: Node) -> Node:
-    """Each axis on its own, as the middle one of three."""
+    """Reduce one axis at a time, each as the middle axis of a 3-d tensor."""
     x = node.inputs[0]
     for axis in node["axes"]:
         x = make.reshape(make.reduce(node.op, around(x, axis), [1]), make.with_size(x.shape, axis, 1))
@@ -139,12 +139,12 @@ def reduce_in_turn(node: Node) -> Node:
 
 
 def _argmax(node: Node, x: Node) -> Node:
-    """Of the places that hold the maximum, the one that is furthest from the end."""
+    """The first index of the maximum, found as the largest distance from the end among the maxima."""
     axis, size = node["axis"], x.shape[node["axis"]]
     is_largest = make.cast(make.binary("ge", x, make.reduce("amax", x, [axis])), torch.float32)
     remaining = sub(size, make.places_along(x, axis))
     furthest = make.reduce("amax", mul(is_largest, remaining), [axis])
-    # A kernel's maximum of nothing but minus infinity may be finite. No place holds that, and the answer is 0.
+    # A kernel may return a finite maximum for a row of -inf. Then no element matches, and the answer must be 0.
     return make.cast(mul(sub(size, furthest), make.binary("minimum", furthest, 1)), node.dtype)
 
 

@@ -3,7 +3,7 @@
     before:  linear(x).reshape(...).transpose(...) * 0.125
     after:   the same without the product, and with the weights and the bias an eighth as large
 
-The layer may have no other reader. A constant for each channel has to follow it directly.
+The layer must have no other reader. A per-channel constant must follow the layer directly.
 """
 
 from __future__ import annotations
@@ -16,13 +16,13 @@ from torch import Tensor
 from unjit.passes.small.graph import Graph, Node
 from unjit.passes.small.quantized import LAYERS
 
-_WIDEST = 1e4  # factor, or its inverse, that leaves the weights within float16
+_WIDEST = 1e4  # a factor above this, or below its inverse, could take the weights out of float16's range
 
 
 def folded_into_layers(graph: Graph) -> Graph:
     uses = graph.uses()
     sharing = Counter(node["weight"].data_ptr() for node in uses if node.op in LAYERS)
-    single: set[Node] = set()  # of the new nodes
+    single: set[Node] = set()  # the new nodes that have only one reader
 
     def change(node: Node, old: Node) -> Node:
         if node.op in ("add", "mul") and node.dtype.is_floating_point:

@@ -14,8 +14,8 @@ from unjit.passes.ir.sizes import Dim, is_free
 from unjit.passes.small import make
 from unjit.passes.small.graph import Node
 
-_SHORT = 64  # a length that is not worth splitting
-_LONGEST = 2048  # for one matrix, which then has 64 MB
+_SHORT = 64  # transforms up to this length are not worth splitting
+_LONGEST = 2048  # the longest transform done with one matrix, which then takes 64 MB
 
 
 def turns(rows: int, columns: int, length: int) -> Tensor:
@@ -47,7 +47,7 @@ def _factor_of(length: int) -> int:
 
 
 def _split(node: Node, x: Node, first: int, second: int) -> Node:
-    """Cooley and Tukey's step: transform the columns of a table, turn each element, and transform the rows."""
+    """One Cooley-Tukey step: reshape to a table, transform its columns, apply twiddle factors, transform its rows."""
     table = make.reshape(x, (x.shape[0], first, second, 2))
     columns = replace(node, inputs=(table,), shape=table.shape, attrs={"axis": 1})
     factors = turns(first, second, first * second)

@@ -24,20 +24,20 @@ class Origin(NamedTuple):
     module: str = ""
     turn: int = 0  # how many tensor ops of that name ran in that module before
     after: Origin | None = None  # the last tensor op before it
-    scope: tuple[int, ...] = ()  # the blocks of branches and loops on values that it lies in, from the outermost on
+    scope: tuple[int, ...] = ()  # the enclosing blocks of data-dependent branches and loops, outermost first
 
 
-REFUSED = "refused"  # a node that stands for what an op without a lowering gave. It has an `obstacle`.
+REFUSED = "refused"  # the op of a node that replaces what could not be lowered; it has an `obstacle` attribute
 
 
 class Obstacle(NamedTuple):
     origin: Origin
     case: str
-    free: frozenset[Term] = frozenset()  # the leaves without which the op could be expressed
+    free: frozenset[Term] = frozenset()  # the free sizes that would have to be fixed to express the op
 
     @classmethod
     def of(cls, origin: Origin | None, limit: Limit, by_values: str = SIZED_BY_VALUES) -> Obstacle:
-        """No fixed axis helps where a number depends on values."""
+        """The obstacle for a `Limit`. If a number depends on values, fixing an axis cannot help, so none is named."""
         origin, free = origin or Origin("forward"), leaves_in(limit.free)
         if any(leaf.from_data for leaf in free):
             return cls(origin, str(limit) or by_values)
@@ -58,7 +58,7 @@ class Span(NamedTuple):
 
     @property
     def stop(self) -> Dim:
-        """Just behind the last index."""
+        """One past the last index."""
         return self.start + (self.length - 1) * self.step + 1
 
 
@@ -89,7 +89,7 @@ class Graph:
     inputs: list[Node]
     outputs: list[Node]
     guards: Guards
-    readings: dict[Term, Node]  # for each leaf of the sizes, the node of one element that has its value
+    readings: dict[Term, Node]  # for each leaf term of the sizes, the one-element node that holds its value
     weights8: Weights8 = field(default_factory=Weights8)
 
     def nodes(self) -> list[Node]:
@@ -99,7 +99,7 @@ class Graph:
         return Counter([*self.outputs, *(source for node in self.nodes() for source in node.inputs)])
 
     def rewritten(self, change: Callable[[Node, Node], Node]) -> Graph:
-        """`change` gets each node with its new inputs, and as it was."""
+        """A new graph, in which each node is replaced by `change(node with its new inputs, original node)`."""
         new: dict[Node, Node] = {}
         for old in in_order([*self.inputs, *self.outputs, *self.readings.values()]):
             new[old] = change(replace(old, inputs=tuple(new[source] for source in old.inputs)), old)
@@ -109,7 +109,7 @@ class Graph:
 
 
 def stamp(node: Node, origin: Origin | None) -> Node:
-    """Give the origin to the node, and to all before it that have none."""
+    """Set the origin of the node, and of the nodes that it depends on, where they have none yet."""
     for new in in_order([node], skip=lambda other: other.origin is not None) if origin else ():
         new.origin = origin
     return node
@@ -134,9 +134,10 @@ def in_order(
 
 
 def require_known_sizes(graph: Graph) -> None:
-    """Behind a refused op the free sizes are made up, so only the first obstacle that is about those counts.
+    """Raise a `Refusal` if a graph with free sizes has refused ops.
 
-    With fixed sizes a writer can go on, and add what it lacks itself.
+    The free sizes after a refused op are unreliable, so at most one obstacle about free sizes is reported. With fixed
+    sizes the writer can continue, and add its own obstacles.
     """
     found: list[Obstacle] = [node["obstacle"] for node in graph.nodes() if node.op == REFUSED]
     if found and graph.readings:

@@ -1,7 +1,7 @@
 """Quantization in the small op set.
 
-A quantized tensor is a float one whose values lie on a grid: a `quantize` node rounds to it. A quantized weight is its
-float value too, and the graph's `Weights8` knows the integers behind it. So every analysis holds as it is, and a
+A quantized tensor is a float tensor whose values lie on a grid, to which a `quantize` node rounds. A quantized weight
+is also stored as floats, and the graph's `Weights8` holds its integers. So the analyses need no special cases, and a
 writer chooses an integer kernel wherever a layer's operands allow one.
 """
 
@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_LARGEST_BIAS = 2**30  # in steps of the sum, which has 32 bits
+_LARGEST_BIAS = 2**30  # in steps of the 32-bit accumulator
 
 
 class Grid(NamedTuple):
@@ -23,7 +23,7 @@ class Grid(NamedTuple):
 
     @property
     def steps(self) -> tuple[int, int]:
-        """From zero to either end."""
+        """The lowest and the highest integer, counted from the zero point."""
         info = torch.iinfo(self.dtype)
         return info.min - self.zero_point, info.max - self.zero_point
 
@@ -44,7 +44,7 @@ class Grid(NamedTuple):
 
 
 def grid_over(low: float, high: float, *, is_symmetric: bool = False) -> Grid:
-    """The finest that has zero and both bounds."""
+    """The finest grid that covers zero and both bounds."""
     low, high = min(low, 0), max(high, 0)
     scale = torch.tensor(max(-low, high) / 127 if is_symmetric else (high - low) / 255).clamp_min(1e-20).item()
     return Grid(scale, 0, torch.int8) if is_symmetric else Grid(scale, min(round(-low / scale), 255), torch.uint8)
@@ -57,7 +57,7 @@ class Weight8(NamedTuple):
     scales: Tensor
     zero_points: Tensor
     axis: int
-    is_dynamic: bool  # its layer rounds its input to a grid that it finds in each call
+    is_dynamic: bool  # the layer quantizes its input dynamically, on each call
 
     def spread(self, values: Tensor) -> Tensor:
         return values.view([-1 if at == self.axis else 1 for at in range(self.integers.dim())])
@@ -67,13 +67,13 @@ class Weight8(NamedTuple):
         return (self.integers.float() - self.spread(self.zero_points)) * self.spread(self.scales)
 
     def symmetric(self) -> Weight8:
-        """From -127 to 127 around zero, as the edge runtimes want. A channel with a zero point is rounded again."""
+        """The weight on -127 to 127 with zero point 0, as edge runtimes need. Other zero points mean rounding again."""
         weight = self.floats
         widest = weight.abs().movedim(self.axis, 0).reshape(len(self.scales), -1).amax(1) / 127
         return self._at(torch.where((self.zero_points != 0) & (widest > 0), widest, self.scales))
 
     def with_bias(self, bias: Tensor, given: Grid) -> tuple[Weight8, Tensor]:
-        """The bias in int32. A channel whose weights are next to nothing gets coarser steps, so that its bias fits."""
+        """The weight and the int32 bias. A channel with tiny weights gets a larger scale, so that its bias fits."""
         least = bias.abs() / (given.scale * _LARGEST_BIAS)
         weight = self if (self.scales >= least).all() else self.symmetric()._at(self.symmetric().scales.maximum(least))
         return weight, (bias.double() / (weight.scales.double() * given.scale)).round().int()
@@ -95,7 +95,7 @@ class Weights8:
     def add(
         self, integers: Tensor, scales: Tensor, zero_points: Tensor, axis: int, *, is_dynamic: bool = False
     ) -> Tensor:
-        """Returns the float weight. There may be one scale and one zero point for all."""
+        """Register a quantized weight, and return it as floats. A single scale and zero point apply to all channels."""
         shift, count = 128 * (integers.dtype == torch.uint8), integers.size(axis)
         integers, zero_points = ((x.int() - shift).to(torch.int8).contiguous() for x in (integers, zero_points))
         scales, zero_points = (x.flatten().expand(count).contiguous() for x in (scales.detach().float(), zero_points))
@@ -105,7 +105,7 @@ class Weights8:
         return floats
 
     def of(self, view: Tensor, axis: int | None = 0) -> Weight8 | None:
-        """None unless it is quantized, with scales that change only along this axis, or along any one."""
+        """The view's integers, if it is quantized with scales along `axis` only. An `axis` of None allows any."""
         if (known := self._known.get(view.untyped_storage().data_ptr())) is None or not view.dim():
             return None
         whole = known[1]

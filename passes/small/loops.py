@@ -13,7 +13,7 @@ from unjit.passes.small.make import add, mul, sub, unary
 
 
 def next_state(cell: str, given: Node, state: Sequence[Node], weight: Tensor, bias: Tensor | None) -> list[Node]:
-    """`given` is the step's input, after its own weights. The first of the state is also the step's output."""
+    """One step of a cell. `given` is the input, already multiplied by its weights. `state[0]` is also the output."""
     held, size = make.linear(state[0], weight, bias), weight.size(1)
 
     def gates(row: Node) -> list[Node]:
@@ -40,7 +40,7 @@ def unrolled(node: Node, x: Node, *first: Node) -> Node:
 
 
 def as_gru(node: Node) -> Node:
-    """A plain RNN with tanh is a GRU whose two gates are held open and shut."""
+    """Rewrite a tanh RNN as a GRU, with the reset gate forced to 1 and the update gate to 0."""
     weight, own_weight, bias, own_bias = node["parameters"]
     held = torch.tensor([40.0, -40.0]).repeat_interleave(len(bias))
     matrices = [torch.cat([each.new_zeros(len(held), each.size(1)), each]) for each in (weight, own_weight)]
@@ -50,7 +50,7 @@ def as_gru(node: Node) -> Node:
 
 
 def last_cell(node: Node, outputs: Node) -> Node:
-    """An LSTM's last cell state, from its outputs: what each step admitted, times the share that later ones kept."""
+    """Recover an LSTM's last cell state from its outputs: each step's input times all later forget gates, summed."""
     (x, first, cell), (weight, own_weight, bias, own_bias), size = node.inputs, node["parameters"], node.shape[2]
     before = make.part(make.concat([first, outputs], 0), 0, 0, x.shape[0])
     gates = add(make.linear(x, weight, bias), make.linear(before, own_weight, own_bias))

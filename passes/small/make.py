@@ -1,8 +1,8 @@
 """The small op set: one function makes each kind of node, and works out its shape.
 
-Axes are torch's, and never negative. The operands of an elementwise op have one dtype and one rank, and broadcast
-along axes of the fixed size 1. Weights are attributes, not inputs. A function may return its input if it has nothing
-to do. Sizes that have to fit together are required to.
+Axes are in torch's order, and never negative. The operands of an elementwise op have the same dtype and rank, and
+broadcast along axes of the fixed size 1. Weights are attributes, not inputs. A function may return its input if it has
+nothing to do. Where sizes must match, the function adds a guard.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ REDUCTIONS = ("sum", "mean", "prod", "amax", "amin")
 LAYOUT = ("reshape", "transpose", "slice", "pad", "concat")
 WEIGHTS = ("weight", "bias", "parameters")  # the attributes that hold tensors
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-_FOLDED = {*BINARY, *COMPARISONS, "where"} - {"div"}  # which rounds integers in a runtime
+_FOLDED = {*BINARY, *COMPARISONS, "where"} - {"div"}  # not div: runtimes truncate integers, and torch does not
 _NODE_OPS = {"truediv": "div", "floordiv": "floor_divide", "mod": "remainder", "min": "minimum", "max": "maximum"}
 
 
@@ -54,7 +54,7 @@ def with_size(shape: Sequence[Dim], axis: int, *new: Dim) -> Shape:
 
 
 def fixed(values: Sequence[Dim]) -> Steps:
-    """Raises a `Limit` for a free one."""
+    """The sizes as plain ints. Raises a `Limit` if one is free."""
     return tuple(map(int, values))
 
 
@@ -79,7 +79,7 @@ def full(shape: Sequence[Dim], value: Operand, dtype: torch.dtype) -> Node:
 
 
 def _number(x: Symbolic, floats: torch.dtype) -> Node:
-    """An integer stays whole until it is written. What is computed from it in floats becomes nodes at once."""
+    """A node for a symbolic number. An integer expression stays one node, while float arithmetic is taken apart."""
     if not isinstance(x, Term) or x.op == LEAF:
         dtype = {int: torch.int64, float: floats, bool: torch.bool}[x.kind]
         return Node("number", (), (), dtype, {"value": x})
@@ -127,12 +127,12 @@ def move(x: Node, axis: int, place: int) -> Node:
 
 
 def crop(x: Node, spans: Sequence[Span]) -> Node:
-    """Keep a span of each axis. It lies within the axis, unless it is empty."""
+    """Keep a span of each axis. A span must lie within its axis, unless it is empty."""
     spans = [span._replace(step=1) if span.length == 1 else span for span in spans]
     shape = tuple(span.length for span in spans)
     if 0 in shape and not is_free(shape):
         return constant(torch.empty(fixed(shape), dtype=x.dtype))
-    if x.op == "slice" and shape == (1,) and spans[0].start == 0:  # a first element is often known
+    if x.op == "slice" and shape == (1,) and spans[0].start == 0:  # this often reaches a constant part of a concat
         return part(x.inputs[0], 0, x["spans"][0].start, 1)
     if x.op == "concat" and shape == x.inputs[0].shape and all(span[::2] == (0, 1) for span in spans):
         return x.inputs[0]
@@ -146,7 +146,7 @@ def part(x: Node, axis: int, start: Dim, length: Dim, step: int = 1) -> Node:
 
 
 def from_end(index: Dim, size: Dim) -> Dim:
-    """An index that counts from the end if it is negative."""
+    """Resolve an index that counts from the end if it is negative."""
     is_negative = apply("lt", index, 0)
     if isinstance(is_negative, Term) and (is_negative.from_data or len(set(is_negative.values)) > 1):
         return index + size * apply("int", is_negative)
@@ -162,10 +162,10 @@ def narrow(x: Node, axis: int, start: Dim | None, stop: Dim | None, step: int = 
 
 
 def pad(x: Node, amounts: Amounts, mode: str = "constant", value: float = 0) -> Node:
-    """The mode is constant, reflect, replicate or circular. The amounts of the last axes are enough.
+    """Pad in the mode constant, reflect, replicate or circular. `amounts` may cover only the last axes.
 
-    No runtime can be trusted with a negative amount, so that becomes a slice, and comes last since a mirror sees
-    what is cut off.
+    Runtimes are unreliable with negative amounts, so those become a slice. The slice comes after the pad, since a
+    reflection also reads the part that is cut off.
     """
     amounts = [(0, 0)] * (x.rank - len(amounts)) + list(amounts)
     grow = tuple((most(before, 0), most(after, 0)) for before, after in amounts)
@@ -215,7 +215,7 @@ def flip(x: Node, axis: int) -> Node:
 
 
 def take(x: Node, axis: int, indices: Node) -> Node:
-    """The node has a vector of indices, none of them negative."""
+    """Select along an axis by indices that are not negative. The `take` node gets them as a vector."""
     flat, shape = reshape(indices, [product_of(indices.shape)]), with_size(x.shape, axis, *indices.shape)
     if x.data is not None and flat.data is not None:
         x = constant(x.data.index_select(axis, flat.data.long()))
@@ -253,7 +253,7 @@ def scatter(x: Node, axis: int, indices: Node, values: Node, how: str = "none") 
 
 
 def bounded(x: Node, low: Dim, high: Dim, case: str = "") -> Node:
-    """Integers that are rejected outside these bounds. `case` says what such a one means, if it is no index."""
+    """Check that the integers lie within the bounds. `case` is the error message, if they are not indices."""
     if 0 in x.shape:
         return x
     if (extent := _extent(x)) is None:
@@ -333,7 +333,7 @@ def div(first: Operand, second: Operand) -> Node:
 
 
 def where(condition: Node, yes: Node, no: Node) -> Node:
-    """No node is two of its operands, on which LiteRT's GPU accelerator crashes."""
+    """Select by a condition. The three operands are kept distinct, since LiteRT's GPU accelerator crashes otherwise."""
     yes, no = (cast(truth, torch.bool) if x is condition else x for x, truth in ((yes, True), (no, False)))
     result = _broadcast("where", [condition, yes, no], yes.dtype)
     return expand(yes, result.shape) if yes is no else result
@@ -360,7 +360,7 @@ def _broadcast(op: str, operands: Sequence[Node], dtype: torch.dtype) -> Node:
 
 
 def quantize(x: Node, grid: Grid) -> Node:
-    """Floats, rounded to the grid. `int_repr` has their integers."""
+    """Round floats to the grid. The result is still float, and an `int_repr` node gives its integers."""
     return like("quantize", x, x.shape, grid=grid)
 
 
@@ -381,7 +381,7 @@ def argmax(x: Node, axis: int) -> Node:
 
 
 def top_k(x: Node, axis: int, count: Dim) -> Node:
-    """The places of so many greatest elements, from the greatest on. Of equal ones, the first comes first."""
+    """The indices of the `count` largest elements, largest first. Equal elements keep their order."""
     require("le", count, x.shape[axis])
     if count == 0 or x.shape[axis] == 1:
         return full(with_size(x.shape, axis, count), 0, torch.int64)
@@ -389,12 +389,12 @@ def top_k(x: Node, axis: int, count: Dim) -> Node:
 
 
 def along(op: str, x: Node, axis: int, **attrs: bool) -> Node:
-    """softmax or cumsum. A softmax `is_alive` if each row is known to have a finite number."""
+    """A softmax or a cumsum. `is_alive` marks a softmax in which every row is known to have a finite number."""
     return like(op, x, x.shape, axis=axis, **attrs)
 
 
 def normalize(x: Node, epsilon: float, weight: Tensor | None = None, bias: Tensor | None = None) -> Node:
-    """To mean 0 and variance 1 along the last axis. It has both a weight and a bias, or neither."""
+    """Normalize the last axis to mean 0 and variance 1. Give both a weight and a bias, or neither."""
     return like("normalize", x, x.shape, epsilon=epsilon, weight=weight, bias=bias)
 
 
@@ -408,7 +408,7 @@ def linear(x: Node, weight: Tensor, bias: Tensor | None = None) -> Node:
 
 
 def matmul(first: Node, second: Node) -> Node:
-    """The node's operands have the same batch axes."""
+    """A matrix product. The operands are expanded to the same batch axes."""
     if second.data is not None and second.rank == 2 and second.dtype.is_floating_point:
         return linear(first, second.data.T)
     require("eq", first.shape[-1], second.shape[-2])
@@ -418,7 +418,7 @@ def matmul(first: Node, second: Node) -> Node:
 
 
 def conv(x: Node, weight: Tensor, bias: Tensor, stride: Steps, padding: Amounts, dilation: Steps, groups: int) -> Node:
-    """Over one to three axes. It pads with zeros."""
+    """A convolution over one to three axes, with zero padding."""
     require("eq", x.shape[1], weight.size(1) * groups)
     shape = (x.shape[0], len(weight), *windows(x, reach_of(weight.shape[2:], dilation), stride, padding))
     geometry = {"stride": stride, "padding": tuple(padding), "dilation": dilation, "groups": groups}
@@ -426,14 +426,14 @@ def conv(x: Node, weight: Tensor, bias: Tensor, stride: Steps, padding: Amounts,
 
 
 def conv_transpose(x: Node, weight: Tensor, bias: Tensor, stride: Steps, dilation: Steps, groups: int) -> Node:
-    """Without padding. The weight is laid out as a convolution's: outputs, inputs of a group, kernel."""
+    """A transposed convolution without padding. The weight's axes are (outputs, inputs of a group, *kernel)."""
     require("eq", x.shape[1], weight.size(1) * groups)
     shape = (x.shape[0], len(weight), *spread(x, reach_of(weight.shape[2:], dilation), stride))
     return like("conv_transpose", x, shape, weight=weight, bias=bias, stride=stride, dilation=dilation, groups=groups)
 
 
 def pool(op: str, x: Node, kernel: Steps, stride: Steps, padding: Amounts | None = None, **dilation: Steps) -> Node:
-    """max_pool, whose padding never wins, or avg_pool, which has none. No window reaches past the padding."""
+    """A max_pool, which ignores its padding, or an avg_pool, which has none. No window reaches past the padding."""
     padding = tuple(padding or [(0, 0)] * len(kernel))
     shape = (*x.shape[:2], *windows(x, reach_of(kernel, dilation.get("dilation", (1,) * len(kernel))), stride, padding))
     return like(op, x, shape, kernel=kernel, stride=stride, padding=padding, **dilation)
@@ -458,14 +458,14 @@ def spread(x: Node, reach: Steps, stride: Steps) -> list[Dim]:
 
 
 def resize(x: Node, new: Sequence[Dim], mode: str, scales: Sequence[float | None], *, align_corners: bool) -> Node:
-    """Along the spatial axes, in one of torch's modes. A scale is None where the two sizes imply it."""
+    """Resize the spatial axes, in one of torch's modes. A scale is None where the old and new sizes imply it."""
     for size in (*x.shape[2:], *new):
         require("ge", size, 1)
     return like("resize", x, (*x.shape[:2], *new), mode=mode, scales=tuple(scales), align_corners=align_corners)
 
 
 def whole_factors(node: Node) -> Steps | None:
-    """Those by which a resize multiplies its sizes, at every size."""
+    """The integer factors by which a resize multiplies its sizes, or None unless they hold at every size."""
     pairs = list(zip(node.inputs[0].shape[2:], node.shape[2:], strict=True))
     factors = tuple(example(new) // example(old) for old, new in pairs)
     is_exact = all(is_certain("eq", old * factor, new) for (old, new), factor in zip(pairs, factors, strict=True))

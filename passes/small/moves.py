@@ -16,10 +16,10 @@ from unjit.passes.small import make
 from unjit.passes.small.graph import Node, Shape
 from unjit.passes.small.make import mul, sub
 
-# These only put elements in other places, so they keep any value, and any range.
+# These ops only move elements, so they preserve every value and every range.
 MOVES = frozenset({*make.LAYOUT, "expand", "flip", "take", "gather", "pixel_shuffle"})
 
-_MOST_PIECES = 256  # that a fixed choice of indices is cut into
+_MOST_PIECES = 256  # the most slices that a `take` with constant indices may become
 
 
 def padded_axes(node: Node) -> list[int]:
@@ -35,13 +35,13 @@ def pad_in_turn(node: Node) -> Node:
 
 
 def _pad(node: Node, x: Node) -> Node:
-    """A free amount may be 0, and no runtime joins an empty piece. So such a border gets one element more."""
+    """A pad as a concat. A free amount may be 0 and runtimes reject empty pieces, so it gets one spare element."""
     axis, *others = padded_axes(node)
     if others:
         return pad_in_turn(node)
     size, spare = x.shape[axis], [int(is_free(amount)) for amount in node["amounts"][axis]]
     before, after = (amount + more for amount, more in zip(node["amounts"][axis], spare, strict=True))
-    if node["mode"] == "reflect":  # that element is the edge, which the middle then goes without
+    if node["mode"] == "reflect":  # the spare element is the edge, so the middle piece leaves that out
         front = make.flip(make.part(x, axis, 1 - spare[0], before), axis)
         back = make.flip(make.part(x, axis, size - 1 + spare[1] - after, after), axis)
         return make.concat([front, make.part(x, axis, spare[0], size - sum(spare)), back], axis)
@@ -56,12 +56,12 @@ def _pad(node: Node, x: Node) -> Node:
 
 
 def around(x: Node, axis: int) -> Node:
-    """As three axes: all before this one, this one, and all behind it."""
+    """Reshape to three axes: all axes before `axis`, `axis` itself, and all axes after it."""
     return make.reshape(x, (product_of(x.shape[:axis]), x.shape[axis], product_of(x.shape[axis + 1 :])))
 
 
 def _slice(node: Node, x: Node) -> Node:
-    """Each axis on its own, as the middle one of three. A step becomes the first of each row of that length."""
+    """Slice one axis at a time on a 3-d tensor. A step of n becomes the first column of rows of length n."""
     for axis, span in enumerate(node["spans"]):
         shape, kept = (
             make.with_size(x.shape, axis, span.length),
@@ -75,7 +75,7 @@ def _slice(node: Node, x: Node) -> Node:
 
 
 def merged_axes(node: Node) -> tuple[Shape, list[int]]:
-    """A transposition's input without its axes of 1, and with those that stay together as one. Then their new order."""
+    """The input shape and order of an equal transpose, with axes of size 1 dropped and adjacent axes merged."""
     (x,) = node.inputs
     order = [axis for axis in node["order"] if x.shape[axis] != 1]
     kept = sorted(order)
@@ -85,7 +85,7 @@ def merged_axes(node: Node) -> tuple[Shape, list[int]]:
 
 
 def _transpose(node: Node, x: Node) -> Node:
-    """With fewer axes, or else by moving one axis at a time."""
+    """Transpose with merged axes if possible, or else move one axis at a time."""
     order, (merged, moved) = node["order"], merged_axes(node)
     if len(merged) < x.rank:
         return make.reshape(make.transpose(make.reshape(x, merged), moved), node.shape)
@@ -108,7 +108,7 @@ def _concat(node: Node, *parts: Node) -> Node:
 
 
 def _expand(node: Node, x: Node) -> Node:
-    """Doubling keeps the number of operands small. A free size is that of a row of ones, by which it is multiplied."""
+    """Expand to a fixed size by repeated doubling, and to a free size by multiplying with a row of ones."""
     for axis, size in enumerate(node.shape):
         if x.shape[axis] == 1 and is_free(size):
             ones = make.reshape(Node("ones", (), (size,), torch.float32), make.with_size([1] * x.rank, axis, size))
@@ -136,7 +136,7 @@ def _take(node: Node, x: Node, indices: Node) -> Node:
 
 
 def _gather(node: Node, x: Node, indices: Node) -> Node:
-    """By each element's place in the whole. If the indices repeat along the axes behind, whole rows are taken."""
+    """A gather as a `take` with flat indices. If the indices repeat along the later axes, whole rows are taken."""
     axis = node["axis"]
     if indices.op == "expand" and x.shape[axis + 1 :] == node.shape[axis + 1 :]:
         own = indices.inputs[0].shape

@@ -1,4 +1,4 @@
-"""Between sizes and the nodes that hold them, in both directions."""
+"""Converts symbolic sizes to nodes, and small tensors that are computed from sizes back to symbolic numbers."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from unjit.passes.ir.sizes import COMPARISONS, LEAF, Size, Symbolic, Term, apply
 from unjit.passes.small import make
 from unjit.passes.small.graph import Node
 
-_MOST_ELEMENTS = 16  # of a tensor that is followed as numbers
+_MOST_ELEMENTS = 16  # the largest tensor that is tracked as symbolic numbers
 _OPS = {op: op for op in ("add", "sub", "mul", "neg", "abs", "pow", "sqrt", "exp", "log", *COMPARISONS)}
 _OPS |= {"div": "truediv", "floor_divide": "floordiv", "remainder": "mod", "minimum": "min", "maximum": "max"}
 
 
 def computed(number: Symbolic, readings: Mapping[Term, Node], node_of: Callable[[Any], Node]) -> Node:
-    """A node of one axis and one element that has the number. `node_of` gives that of a simpler one."""
+    """A node of shape (1,) that computes the number. `node_of` gives the node for each of its operands."""
     term = number.term if isinstance(number, Size) else number
     if not isinstance(term, Term):
         assert isinstance(number, Size)

@@ -1,4 +1,4 @@
-"""Sorting, searching and scattering, out of comparisons and gathers. Each works on rows: a matrix's last axis."""
+"""Sorting, searching and scattering, built from comparisons and gathers. Each works on the rows of a matrix."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from unjit.passes.small import make
 from unjit.passes.small.graph import Node, Span
 from unjit.passes.small.make import add, binary, mul, sub
 
-_FEW = 128  # elements of a row, for which comparing every pair is the cheapest
+_FEW = 128  # up to this row length, comparing every pair is cheapest
 MOST_PAIRED = 4096  # elements for which a matrix of all pairs still fits a phone's memory
 _FEW_WRITES = 4
-_LONGEST = 2**22  # of a free axis that is searched
+_LONGEST = 2**22  # the longest free axis that can be searched
 _COMBINE = {"add": "add", "mul": "mul", "max": "maximum", "min": "minimum"}
 
 
@@ -28,7 +28,7 @@ def holds(test: str, first: make.Operand, second: make.Operand) -> Node:
 
 
 def on_rows(node: Node) -> Node | None:
-    """An op that has an `axis`, on matrices with that as their last. None if it is so already."""
+    """Rewrite an op that has an `axis` to work on the rows of a matrix. None if it already does."""
     axis, last = node["axis"], node.rank - 1
     if (node.rank, axis) == (2, 1):
         return None
@@ -56,12 +56,12 @@ def _top_k(node: Node, x: Node) -> Node:
 
 
 def by_any_top_k(node: Node) -> Node:
-    """For a kernel that leaves equal keys in any order: it sorts again, by each key's rank and then by its place."""
+    """A stable top-k from an unstable kernel: sort a second time, by each key's rank and then its index."""
     if rows := on_rows(node):
         return rows
     x, length, wanted = make.cast(node.inputs[0], torch.float32), node.inputs[0].shape[1], node.shape[1]
     if is_free(wanted) or int(example(length) * wanted) > MOST_PAIRED**2:
-        raise Limit("so many")
+        raise Limit("a top-k whose k is free, or too large for the length of its axis")
     require("le", length * wanted, MOST_PAIRED**2)
     count = length if not is_free(length) and int(length) <= MOST_PAIRED else wanted
     places = Node("any top_k", (x,), (x.shape[0], count), node.dtype)
@@ -93,7 +93,7 @@ def _by_a_network(keys: Node, length: int, count: int) -> Node:
 
 
 def _exchanged(pair: list[Node], gap: int, *, mirrors: bool, drops: bool) -> list[Node]:
-    """The keys and their places, with the better of each two that lie `gap` apart in front."""
+    """One compare-and-swap step on the keys and their indices: of two that lie `gap` apart, the larger goes first."""
     blocks = [make.reshape(x, (-1, 2 * gap)) for x in pair]
     (key, place), back = ([make.part(x, 1, start, gap) for x in blocks] for start in (0, gap))
     other_key, other_place = (make.flip(x, 1) if mirrors else x for x in back)
@@ -113,7 +113,7 @@ def _powers_below(length: Dim) -> list[int]:
 
 
 def last_not_above(ordered: Node, wanted: Node) -> Node:
-    """By bisection: the place of the last integer in a rising row that is not above each wanted one, or else 0."""
+    """Binary search in sorted rows: for each wanted integer, the index of the last one not above it, or else 0."""
     length, found = ordered.shape[1], make.full(wanted.shape, 0, torch.int64)
     for step in reversed(_powers_below(length)):
         tried = binary("minimum", add(found, step), length - 1)
@@ -123,7 +123,7 @@ def last_not_above(ordered: Node, wanted: Node) -> Node:
 
 
 def _scatter(node: Node, x: Node, indices: Node, values: Node) -> Node:
-    """Sort the writes by their places, combine those to one place, and let each element look for its own."""
+    """Sort the writes by index, combine those with the same index, and let each element search for its write."""
     axis, how = node["axis"], node["how"]
     if any(own != size for at, (own, size) in enumerate(zip(indices.shape, x.shape, strict=True)) if at != axis):
         spans = [Span(0, size) for size in make.with_size(indices.shape, axis, x.shape[axis])]
@@ -157,7 +157,7 @@ def _scatter(node: Node, x: Node, indices: Node, values: Node) -> Node:
 
 
 def true_places(truths: Node) -> tuple[Node, Node]:
-    """The places in a vector that are not zero, with the first of them repeated up to its length, and their count."""
+    """The indices of a vector's nonzero elements, padded to its length with the first index, and their count."""
     (length,) = truths.shape
     seen = make.along("cumsum", make.reshape(make.cast(truths, torch.int64), (1, length)), 1)
     count, turns = make.part(seen, 1, length - 1, 1), make.places_along(seen, 1)
@@ -167,9 +167,9 @@ def true_places(truths: Node) -> tuple[Node, Node]:
 
 
 def survivors(boxes: Node, overlap: float, rounds: int) -> Node:
-    """Zeros and ones, for boxes in the order of their scores: 1 if no surviving box before it overlaps it by more.
+    """NMS as a 0/1 mask over boxes sorted by score: 1 unless an earlier kept box overlaps by more than `overlap`.
 
-    Each round settles at least one more box, and usually a whole layer of them. If those are too few, a node rejects.
+    Each round settles at least one more box, and usually many. If the rounds do not suffice, a run-time check fails.
     """
     count = boxes.shape[0]
     if not is_free(count) and int(count) > MOST_PAIRED:
@@ -184,7 +184,7 @@ def survivors(boxes: Node, overlap: float, rounds: int) -> Node:
     union = sub(add(area, make.reshape(area, (1, count))), shared)
     is_earlier = binary(
         "lt", add(mul(area, 0), make.places_along(shared, 0)), make.places_along(shared, 1)
-    )  # no constant
+    )  # `area * 0` keeps this matrix from being stored as a constant
     hides = mul(holds("gt", shared, mul(union, overlap)), make.cast(is_earlier, torch.float32))
     kept = last = make.full((1, count), 1, torch.float32)
     for _ in range(rounds if is_free(count) else min(rounds, int(count))):

@@ -8,9 +8,9 @@ from unjit.passes.small import make
 from unjit.passes.small.graph import Graph, Node
 from unjit.passes.small.make import add, div, mul, sub, unary
 
-PAIR = "pair"  # of a real and an imaginary part, of one shape
+PAIR = "pair"  # a node whose inputs are a real and an imaginary part of the same shape
 
-# These do the same to both parts.
+# These ops apply to the real and the imaginary part separately.
 _LINEAR = {*make.LAYOUT, "expand", "flip", "take", "where", "add", "sub", "neg", "sum", "mean", "cumsum"}
 
 
@@ -20,7 +20,7 @@ def pair(real: Node, imaginary: Node) -> Node:
 
 
 def part_of(x: Node, which: int) -> Node:
-    """The real part is 0, and the imaginary one 1."""
+    """The real part if `which` is 0, and the imaginary part if it is 1."""
     if x.op == PAIR:
         return x.inputs[which]
     if not x.dtype.is_complex:
@@ -35,7 +35,7 @@ def parts_of(x: Node) -> tuple[Node, Node]:
 
 
 def without_complex(graph: Graph) -> Graph:
-    """An op that has no form for pairs keeps its dtype, and no writer takes it."""
+    """Split complex nodes into pairs. An op that cannot be split stays complex, and the writers refuse it."""
     return graph.rewritten(_split) if any(node.dtype.is_complex for node in graph.nodes()) else graph
 
 

@@ -1,4 +1,4 @@
-"""Which nodes lie on a grid, and the forms in which writers want them. `grids.py` explains the idea."""
+"""Finds the nodes that lie on a quantization grid, and rewrites them for the writers. See `grids.py`."""
 
 from __future__ import annotations
 
@@ -29,14 +29,14 @@ def grid_of(node: Node) -> Grid | None:
 
 
 def unrounded(node: Node) -> Node:
-    """For a kernel that rounds its input to the node's grid itself."""
+    """The node without its `quantize`, for a kernel that quantizes its input itself."""
     return node.inputs[0] if node.op == "quantize" else node
 
 
 def tidied(graph: Graph) -> Graph:
-    """A layer's activation comes before its rounding, and what only moves a rounded tensor is marked as rounded too.
+    """Move a layer's rounding after its activation, and mark the results of layout ops on a grid as quantized.
 
-    A `quantize` that `is_idle` changes nothing. It keeps the op before it in integers.
+    A `quantize` node with `is_idle` changes no value. It only keeps the op before it in integers.
     """
     uses = graph.uses()
 
@@ -80,7 +80,7 @@ def integers(node: Node, x: Node) -> Node:
 
 
 def as_convolution(node: Node) -> Node:
-    """A linear layer, for a runtime that has scales by channel only in a convolution."""
+    """A linear layer as a 1x1 convolution, for a runtime that has per-channel scales only in convolutions."""
     (x,), weight = node.inputs, node["weight"]
     image = make.move(make.reshape(x, (1, -1, 1, x.shape[-1])), 3, 1)
     result = make.conv(image, weight[..., None, None], node["bias"], (1, 1), [(0, 0)] * 2, (1, 1), 1)

@@ -22,7 +22,7 @@ _CUBIC = -0.75  # the slope of torch's kernel at its first zero
 
 
 def resized(node: Node, x: Tensor, new: Sequence[int], scales: Sequence[float | None]) -> Tensor:
-    """What the node's mode makes of a tensor in torch."""
+    """Resize a tensor with torch, in the node's mode."""
     mode, axes = node["mode"], len(new)
     if "nearest" in mode:
         name, aligns = f"{'_upsample_nearest_exact' if 'exact' in mode else 'upsample_nearest'}{axes}d", []
@@ -35,13 +35,13 @@ def is_plain(node: Node) -> bool:
     """Whether it is one of the two kinds that every runtime has: bilinear by sizes, or nearest by whole factors."""
     if node.rank != 4 or not node.dtype.is_floating_point or any(node["scales"]):
         return False
-    if node["mode"] == "linear":  # whose kernels read a second row and column
+    if node["mode"] == "linear":  # the linear kernels always read a second row and column
         return all(decide("ge", size, 2) for size in (*node.inputs[0].shape[2:], *node.shape[2:]))
     return node["mode"].startswith("nearest") and make.whole_factors(node) is not None
 
 
 def _along_one_axis(node: Node, rows: Tensor, axis: int) -> Tensor:
-    """Resize each row. The other axes have two elements, since antialiasing skips an image that is one wide."""
+    """Resize each row. The other axes get size 2, since antialiasing skips an image of width 1."""
     axes, at, (count, size) = node.rank - 2, axis - 2, rows.shape
     thin, wide = (make.fixed(make.with_size([other] * axes, at, size)) for other in (1, 2))
     image = rows.view(1, count, *thin).expand(1, count, *wide)
@@ -51,7 +51,7 @@ def _along_one_axis(node: Node, rows: Tensor, axis: int) -> Tensor:
 
 
 def by_matrices(node: Node, x: Node) -> Node:
-    """Every mode is a linear map. At fixed sizes its matrix is what torch makes of the unit vectors."""
+    """Resize by one matrix product per axis. At fixed sizes, the matrix is torch's resize of the identity."""
     if is_free(x.shape[2:], node.shape[2:]) or not x.dtype.is_floating_point or "nearest" in node["mode"]:
         return by_places(node)
     for axis in range(2, x.rank):
@@ -71,7 +71,7 @@ def by_places(node: Node) -> Node:
 
 
 def _places(node: Node, axis: int, offset: float) -> Node:
-    """Where the elements of the result lie in the input. Torch works that out in float32, and its last bit counts."""
+    """The input coordinate of each output element. This must match torch's float32 arithmetic to the last bit."""
     old, new, scale = node.inputs[0].shape[axis], node.shape[axis], node["scales"][axis - 2]
     if node["align_corners"]:
         old, new = old - 1, apply("max", new - 1, 1)
@@ -93,7 +93,7 @@ def _nearest(node: Node, x: Node, axis: int) -> Node:
 
 
 def tap_weights(rest: Node, mode: str) -> Iterator[tuple[int, Node]]:
-    """For a place that is `rest` behind an element: each neighbour's offset from that, and its weight."""
+    """For a coordinate that lies `rest` past an element, yield each neighbour's offset and its weight."""
     for tap in (0, 1) if mode == "linear" else (-1, 0, 1, 2):
         gap = unary("abs", sub(rest, tap))
         if mode == "linear":

@@ -1,4 +1,4 @@
-"""Ops that read an image between its pixels, out of gathers."""
+"""Ops that sample an image between its pixels, built from gathers."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from unjit.passes.small.ordering import holds
 from unjit.passes.small.resampling import tap_weights
 
 Taps = tuple[Node, Node]  # along one axis: the pixels that are read, and their weights, as (taps, images, points)
-_FAR = 2.0**22  # from where a float32 has no place between two pixels
+_FAR = 2.0**22  # coordinates are clamped to this, beyond which float32 can barely resolve fractions of a pixel
 
 
 def _clamped(x: Node, high: Dim) -> Node:
@@ -73,7 +73,7 @@ def _grid_sample(node: Node, x: Node, grid: Node) -> Node:
 
 
 def plain_operands(node: Node) -> tuple[Node, Node]:
-    """For the one kind of `grid_sample` on which all kernels agree. They take places that are near the image."""
+    """The operands for the one kind of `grid_sample` on which all kernels agree, with far coordinates clipped."""
     x, grid = node.inputs
     is_plain = node.rank == 4 and node["mode"] == "linear" and node["padding"] != "reflection"
     if not is_plain or not all(decide("ge", size, 2) for size in x.shape[2:]):
@@ -101,10 +101,10 @@ def _deformable(node: Node, x: Node, weight: Node, offset: Node, bias: Node, mas
 
 
 def _roi_align(node: Node, x: Node, boxes: Node) -> Node:
-    """Rows and columns are sampled apart, so a box's result is its image between two matrices."""
+    """Rows and columns are sampled separately, so each box's result is `rows @ image @ columns.T`."""
     count, channels = node.shape[:2]
     rows, columns = (_bin_weights(node, boxes, axis) for axis in (2, 3))
-    if x.shape[0] != 1:  # the images lie one below the other, and a box has weights only for its own
+    if x.shape[0] != 1:  # the images are stacked vertically, and a box has weights only for its own image
         own = holds("eq", make.reshape(make.part(boxes, 1, 0, 1), (count, 1, 1, 1)), _numbers(x.shape[0], 2))
         rows = mul(make.reshape(rows, (count, node.shape[2], 1, x.shape[2])), own)
     tall = make.reshape(make.transpose(x, (0, 2, 1, 3)), (x.shape[0] * x.shape[2], channels * x.shape[3]))
@@ -124,7 +124,7 @@ def extent_of_boxes(boxes: Node, axis: int, scale: float, *, is_aligned: bool) -
 
 
 def _bin_weights(node: Node, boxes: Node, axis: int) -> Node:
-    """The share that each pixel has in each bin of each box. See `most_samples` for the boxes that this holds for."""
+    """The weight of each pixel in each bin of each box. `most_samples` limits the size of the boxes."""
     size, bins = node.inputs[0].shape[axis], node.shape[axis]
     extent = extent_of_boxes(boxes, axis, node["scale"], is_aligned=node["is_aligned"])
     start, length = (make.reshape(each, (boxes.shape[0], 1, 1, 1)) for each in extent)
@@ -138,7 +138,7 @@ def _bin_weights(node: Node, boxes: Node, axis: int) -> Node:
 
 
 def most_samples(size: Dim, bins: Dim) -> Dim:
-    """In a bin along one axis, if their number goes by the box: enough for a box twice as long as the image."""
+    """The most samples per bin and axis, if their number is adaptive: enough for a box twice the image's length."""
     return 2 * size // bins + 1
 
 

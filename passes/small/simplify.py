@@ -11,7 +11,7 @@ from unjit.passes.small.graph import Graph, Node, Span
 
 
 def settled(graph: Graph) -> Graph:
-    """With each size as simple as the guards make it, and neighbouring layout ops merged."""
+    """Simplify each size by the guards, and merge neighbouring layout ops."""
     uses, current = graph.uses(), graph.guards.current
 
     def change(node: Node, old: Node) -> Node:

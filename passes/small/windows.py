@@ -33,14 +33,14 @@ def as_image(node: Node) -> Node:
 
 
 def batch_as_channels(node: Node) -> Node:
-    """An op that treats each channel alike, on a batch of 1."""
+    """Fold the batch into the channels, for an op that treats each channel alike."""
     (x,) = node.inputs
     given, result = ((1, shape[0] * shape[1], *shape[2:]) for shape in (x.shape, node.shape))
     return make.reshape(replace(node, inputs=(make.reshape(x, given),), shape=result), node.shape)
 
 
 def batch_as_height(node: Node) -> Node:
-    """A convolution on a batch of 1: the samples lie one below the other, with enough zeros between them."""
+    """Run a convolution on a batch of 1, by stacking the samples vertically with enough zeros between them."""
     (x,), step, weight, bias = node.inputs, node["stride"][0], node["weight"], node["bias"]
     reach, height = make.reach_of(weight.shape[2:], node["dilation"])[0], x.shape[2]
     if node.op == "conv":
@@ -61,7 +61,7 @@ def batch_as_height(node: Node) -> Node:
 
 
 def _conv(node: Node, x: Node) -> Node:
-    """Over three axes, as a sum over the kernel's depth of convolutions whose batch is the volume's depth."""
+    """A 1-d or 3-d convolution by 2-d ones. In 3-d, the depth joins the batch and the kernel's slices are summed."""
     if x.rank != 5:
         return as_image(node)
     x = make.swap(make.pad_axis(x, 2, node["padding"][0]), 1, 2)
@@ -88,7 +88,7 @@ def _with_zeros_between(x: Node, stride: make.Steps) -> Node:
 
 
 def _conv_transpose(node: Node, x: Node) -> Node:
-    """Zeros between the elements, then a convolution with the mirrored kernel."""
+    """Insert zeros between the elements, then convolve with the flipped kernel."""
     x = _with_zeros_between(x, node["stride"])
     weight, dilation = node["weight"].flip(list(range(2, x.rank))), node["dilation"]
     padding = [(reach - 1, reach - 1) for reach in make.reach_of(weight.shape[2:], dilation)]
@@ -96,7 +96,7 @@ def _conv_transpose(node: Node, x: Node) -> Node:
 
 
 def _by_computed_weights(node: Node, x: Node, weight: Node) -> Node:
-    """What each tap of the kernel sees becomes further channels, which one product then sums."""
+    """A convolution as im2col: each kernel position's inputs become channels, and one matmul sums them."""
     kernel, groups = make.fixed(weight.shape[2:]), node["groups"]
     if "padding" not in node.attrs:  # it is transposed
         turned = make.swap(make.reshape(weight, (groups, -1, *weight.shape[1:])), 1, 2)
@@ -114,7 +114,7 @@ def _by_computed_weights(node: Node, x: Node, weight: Node) -> Node:
 
 
 def _pool(node: Node, x: Node) -> Node:
-    """Over three axes, as one pool over the last two and one over the first."""
+    """A pool by 2-d pools. A 3-d pool becomes one over the last two axes and one over the first."""
     if "dilation" in node.attrs:
         return max_of_taps(node, -math.inf)
     if x.rank != 5:
@@ -128,14 +128,14 @@ def _pool(node: Node, x: Node) -> Node:
 
 
 def taps_of(pool: Node, padded: Node, axis: int) -> list[Node]:
-    """For each place in the pool's window along one axis, what lies there in every window."""
+    """For each position in the pool's window along one axis, a slice with that element of every window."""
     at, gaps = axis - 2, pool.attrs.get("dilation", [1] * pool.rank)
     starts = range(0, pool["kernel"][at] * gaps[at], gaps[at])
     return [make.part(padded, axis, start, pool.shape[axis], pool["stride"][at]) for start in starts]
 
 
 def max_of_taps(node: Node, fill: float) -> Node:
-    """A max pool as the maximum of shifted slices, along one axis after the other. No value is below the fill."""
+    """A max pool as the maximum of shifted slices, one axis at a time. `fill` must not exceed any value."""
     x = make.pad(node.inputs[0], node["padding"], value=fill)
     for axis in range(2, x.rank):
         x = functools.reduce(functools.partial(make.binary, "maximum"), taps_of(node, x, axis))

@@ -1,1 +1,1 @@
-"""The ranks and dtypes that a tensor can have on any call that the source accepts. No example has a part in it."""
+"""Proves which ranks and dtypes a tensor can have on any call that the source accepts. No example is used."""

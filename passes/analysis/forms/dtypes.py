@@ -1,4 +1,4 @@
-"""How an op's dtypes hang together, and on which ones it raises.
+"""Rules that relate the dtypes of an op's arguments and results, and exclude those for which the op raises.
 
 Products and convolutions of empty tensors check no dtypes. Their results hold no value that could be wrong.
 """
@@ -13,7 +13,7 @@ from unjit.passes.analysis.forms.network import COMPLEX, DTYPES, FLOATING, UNUSU
 from unjit.passes.analysis.forms.site import Rule, Site
 from unjit.passes.ir import Arg, Attribute, Value
 
-# In promotion, a tensor with axes outranks one without, and that a number.
+# An operand's standing in type promotion: a tensor with axes outranks a 0-d tensor, which outranks a number.
 _NUMBER, _NO_AXES, _AXES = range(3)
 _NUMBER_DTYPES = {"bool": torch.bool, "int": torch.int64, "float": torch.float64, "complex": torch.complex128}
 
@@ -23,7 +23,7 @@ def unless_asked(rule: Rule, site: Site) -> None:
     if asked is None:
         rule(site)
     elif site.name == "linalg_vector_norm":
-        return  # its result is real, whatever is asked
+        return  # the result is real even if a complex dtype is requested
     elif isinstance(asked, torch.dtype):
         site.result.is_of(asked)
     elif isinstance(asked, Value) and asked.op and asked.comes_from("prim::dtype"):
@@ -52,7 +52,7 @@ def _unless_whole(dtype: torch.dtype, instead: torch.dtype | Choices) -> torch.d
 
 
 def for_whole(instead: torch.dtype | Choices, site: Site) -> None:
-    """Floating and complex dtypes are kept."""
+    """Integer and bool inputs give the dtype `instead`. Floating and complex dtypes are kept."""
     site.network.relate(site.result.dtype, _unless_whole, site.source.dtype, given=(instead,))
 
 
@@ -84,7 +84,7 @@ def _standing(rank: int) -> int:
 
 
 def _operand(site: Site, arg: Arg) -> tuple[Cell, Cell]:
-    """Its dtype and its standing."""
+    """The operand's dtype and its standing in type promotion."""
     name = arg.type.name if isinstance(arg, (Value, Attribute)) else type(arg).__name__
     if name in _NUMBER_DTYPES or name == "number":
         dtypes = _NUMBER_DTYPES.values() if name == "number" else [_NUMBER_DTYPES[name]]
@@ -172,7 +172,7 @@ def wrapped(site: Site) -> None:
 
 
 def unknown(_site: Site) -> None:
-    """But for its argument `dtype`."""
+    """Nothing is known about the result's dtype, unless the op is given a `dtype` argument."""
 
 
 def real_part(site: Site) -> None:

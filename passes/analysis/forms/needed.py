@@ -1,4 +1,7 @@
-"""Which ops certainly run when their block does. TorchScript drops the others, so what they would refuse may pass."""
+"""Finds the ops that certainly run when their block does.
+
+TorchScript may drop the other ops as dead code, so they prove nothing about their operands.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ from unjit.passes.ir import Arg, Block, Method, Op, Value, builtins, leaves, tra
 
 class Needs(NamedTuple):
     ops: set[Op]
-    values: set[Value]  # its own, and those from outside
+    values: set[Value]  # including those defined outside the block
 
 
 def always_raises(block: Block) -> bool:
@@ -17,7 +20,7 @@ def always_raises(block: Block) -> bool:
 
 
 class Needed:
-    """A container counts as needed only if all of it is."""
+    """Finds and caches the `Needs` of blocks. A container counts as needed only if all its items are."""
 
     def __init__(self) -> None:
         self._found: dict[tuple[Block, tuple[bool, ...]], Needs] = {}
@@ -50,7 +53,7 @@ class Needed:
 
 
 def _is_made_whole(arg: Arg) -> bool:
-    """Whether it is no container, or one that a single op makes of a tensor, as `split` does."""
+    """Whether `arg` is not a container, or is one that a single tensor op returns, as `split` does."""
     if not arg.type.items:
         return True
     op = arg.op if isinstance(arg, Value) else None

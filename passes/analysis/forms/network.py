@@ -16,7 +16,7 @@ RANKS: Choices = frozenset(range(65))
 FLOATING: Choices = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 COMPLEX: Choices = frozenset({torch.complex32, torch.complex64, torch.complex128})
 WHOLE: Choices = frozenset({torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64})
-UNUSUAL = torch.quint8  # stands for all the others: quantized, of eight bits, or wide and unsigned
+UNUSUAL = torch.quint8  # stands for all other dtypes: the quantized ones, float8, and uint16 to uint64
 DTYPES: Choices = FLOATING | COMPLEX | WHOLE | {UNUSUAL}
 
 _MOST_ROUNDS = 4  # stopping early only leaves the sets wider
@@ -49,7 +49,7 @@ class Network:
         self._links.append(((first, second), _same))
 
     def one_of(self, result: Cell, *sources: Cell) -> None:
-        """Nothing flows back to the sources."""
+        """Limit the result to the sources' choices. The sources are not narrowed in return."""
         self._links.append(((result, *sources), _one_of))
 
     def relate(self, result: Cell, function: Callable[..., Any], *sources: Cell, given: Hashable = ()) -> None:
@@ -79,7 +79,7 @@ def _one_of(_result: Choices, first: Choices, *others: Choices) -> Sequence[Choi
 def _supported(
     function: Callable[..., Any], given: tuple[Any, ...], results: Choices, *sources: Choices
 ) -> Sequence[Choices]:
-    """Of each set, the members that occur in some run of the op."""
+    """Narrow the result and each source to the choices that occur in some valid call of the op."""
     made: set[Any] = set()
     runs = []
     for picked in itertools.product(*sources):

@@ -1,4 +1,4 @@
-"""How an op's ranks hang together, and at which ones it raises."""
+"""Rules that relate the ranks of an op's arguments and results, and exclude those for which the op raises."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def _at_least(form: Form, rank: int) -> None:
 
 
 def _has_axes(form: Form, axes: Arg, *, takes_scalar: bool = False) -> None:
-    """Many ops take 0 and -1 as an axis of a 0-d tensor."""
+    """Require a rank that has these axes. `takes_scalar` is for ops that accept axis 0 or -1 of a 0-d tensor."""
     needed = max((axis + 1 if axis >= 0 else -axis for axis in leaves(axes) if type(axis) is int), default=0)
     if needed > takes_scalar:
         _at_least(form, needed)
@@ -133,7 +133,7 @@ def reduce(site: Site) -> None:
 
 
 def _joined(first: int, second: int) -> int | None:
-    """`cat` skips an empty tensor of one axis."""
+    """The rank of two concatenated tensors. The ranks may differ, since `cat` skips an empty 1-d tensor."""
     return max(first, second) if min(first, second) > 0 and (first == second or 1 in (first, second)) else None
 
 
@@ -240,5 +240,5 @@ def matmul(site: Site) -> None:
 
 
 def spatial(axes: int) -> Rule:
-    """With or without a batch axis."""
+    """The rule for an op over this many spatial axes, whose input may or may not have a batch axis."""
     return partial(only, [axes + 1, axes + 2])

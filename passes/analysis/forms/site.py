@@ -14,7 +14,7 @@ from unjit.passes.ir.types import TENSOR
 
 @dataclass
 class Site:
-    """A result that is a list has one form, which all its items share."""
+    """The op and the forms of its arguments and results. A list result has one form, shared by all its items."""
 
     op: Op
     network: Network
@@ -42,7 +42,7 @@ class Site:
         return self.form_of(self.op.args[name])
 
     def listed(self, name: str) -> list[Form]:
-        """The items of a list that is written out. Empty for any other."""
+        """The forms of the items of a list argument, if the list is written out in the op. Otherwise empty."""
         items = self.op.args[name]
         return list(map(self.form_of, items)) if type(items) is tuple else []
 

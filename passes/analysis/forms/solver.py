@@ -2,7 +2,7 @@
 
 Facts flow backwards too: a tensor that reaches a convolution has the dtype of its weights, or the source would have
 raised. That holds only if the op runs whenever the tensor is made. An op in a branch or a loop, and one whose result
-is not needed, gets a stand-in for each operand, which follows the operand and tells it nothing.
+is not needed, gets a copy of each operand's form. Facts flow into that copy, but never back to the operand.
 """
 
 from __future__ import annotations
@@ -62,7 +62,8 @@ def possible_forms(program: Program, effects: Effects) -> dict[Value, Possible]:
     solver.network.solve()
     found: dict[Value, Possible] = {}
     for value, form in solver.forms:
-        possible = Possible(form.rank.choices or RANKS, form.dtype.choices or DTYPES)  # none if it always raises
+        # The sets are empty if the code always raises.
+        possible = Possible(form.rank.choices or RANKS, form.dtype.choices or DTYPES)
         found[value] = found[value].or_else(possible) if value in found else possible
     return found
 
@@ -154,7 +155,7 @@ class _Solver:
         return outcomes[0] if outcomes else [None] * len(op.results)
 
     def step(self, op: Op, own: _Scope, scope: _Scope) -> list[_Entry]:
-        """`scope` is the block's `own`, or one of stand-ins."""
+        """Apply the op's rules. `scope` is `own` if the op certainly runs, and otherwise a scope of one-way copies."""
         args = list(op.args.values())
         if op.kind in ("prim::TupleConstruct", "prim::ListConstruct"):
             return [self.entry(args[0], own)]
@@ -186,14 +187,14 @@ class _Solver:
 
 
 def rules_of(kind: str) -> tuple[Rule | None, Rule | None]:
-    """For its ranks, and for its dtypes."""
+    """The op's rank rule and its dtype rule."""
     record = record_of(kind)
     rank = record.rank or (ranks.broadcast if traits.has_tag(kind, torch.Tag.pointwise) else None)
     return rank, record.dtype and partial(dtypes.unless_asked, record.dtype)
 
 
 def _takes_tensors(op: Op) -> bool:
-    """Or makes one of a number. The built-ins for numbers and lists share their names with other ops."""
+    """Whether the op takes tensors or makes one from a number. Built-ins can share a name with tensor ops."""
     return not builtins.is_builtin(op.kind) or traits.base_of(op.kind) in _FROM_NUMBERS
 
 

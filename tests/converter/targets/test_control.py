@@ -173,7 +173,7 @@ def ranks_differ(x):
 
 @pytest.mark.parametrize(
     ("function", "reason"),
-    [(appends, "a change to a list"), (writes_to_either, "is another one too"), (ranks_differ, "number of axes")],
+    [(appends, "a change to a list"), (writes_to_either, "shares its memory"), (ranks_differ, "number of axes")],
 )
 def test_is_refused(exported, function, reason):
     result = exported("onnx", torch.jit.script(function), torch.randn(3, 4) + 3)
@@ -212,7 +212,7 @@ def older_after_a_turn(x):
 def test_a_write_to_tensors_that_are_one_for_some_values_is_refused(exported, function):
     result = exported("onnx", torch.jit.script(function), torch.rand(3, 4))
     assert result.status == "unsupported"
-    assert "for some values, is another one too" in result.problems[1]
+    assert "for some input values, shares its memory" in result.problems[1]
 
 
 def test_an_error_on_a_side_that_the_example_leaves_out_is_no_crash(exported):
