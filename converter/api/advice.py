@@ -32,7 +32,7 @@ def program_of(source: Source) -> Program:
 def after_a_difference(conversion: Conversion, examples: Sequence[Example], command: Sequence[str]) -> Iterator[str]:
     """`command` is the one that was given, less its targets. It is empty if no command could say the same."""
     if not any(example.is_given for example in examples):
-        yield "Its inputs were made up, and may be none that it is meant for. Give a real one with --example."
+        yield "Its inputs were made up, and may not suit the model. Give a real one with --example."
     if command and conversion.verdict is not None and 0 < (error := conversion.verdict.error) < _NEAR:
         rtol = f"1e{math.ceil(math.log10(max(error * 10, 1e-4)))}"
         words = ["unjit", "check", str(conversion.folder), str(conversion.source), "--rtol", rtol]

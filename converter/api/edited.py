@@ -19,6 +19,7 @@ from unjit.converter.sources.loaded import Loaded
 from unjit.converter.targets.results import TargetResult
 from unjit.converter.values import Call, describe, error_line, map_tensors
 from unjit.converter.verify.judging import load_model
+from unjit.converter.verify.observing import Recording
 from unjit.converter.verify.reference import Reference
 from unjit.passes.ir import Program
 
@@ -76,6 +77,13 @@ class FolderSource(LiveSource):
 
     def load(self, executor: str) -> Loaded:
         return Loaded(loaded_model(self.path))
+
+    def in_recorded_order(self, recording: Recording) -> Recording:
+        """A target lists the model's state in the recording's order, which the earlier targets depend on."""
+        order = dict.fromkeys(path for _, seen in self.reference.recording for path in seen.state)
+        for _, seen in recording:
+            seen.state = {path: seen.state[path] for path in order | seen.state if path in seen.state}
+        return recording
 
     def edition(self) -> str:
         """Tells one state of the model's files from another. It is empty while they are as they were converted."""

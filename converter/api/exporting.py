@@ -62,7 +62,7 @@ def export(
         calls = with_second_size(source, source.calls(inputs, examples, progress), inputs2)
         wish.require_examples(calls)
         progress("Running the model")
-        recording = record_source(source, calls, second_size=not static)
+        recording = source.in_recorded_order(record_source(source, calls, second_size=not static))
         given = {"--input": inputs, "--input2": inputs2, "--example": examples}
         order = replace(wish.order(source, calls, options, given, force=force, verb="export"), from_python=True)
         with scratch_in(folder) as staged:

@@ -41,7 +41,8 @@ def record(
         source = FolderSource(folder)
         reference, calls = source.reference, source.calls(inputs, examples, progress) if inputs or examples else []
         progress("Running the model")
-        reference.recording = record_source(source, calls, second_size=True) if calls else _made_again(source)
+        recording = record_source(source, calls, second_size=True) if calls else _made_again(source)
+        reference.recording = source.in_recorded_order(recording)
         verdict = give_verdict(folder, reference.recording, Tolerance(), source.report.methods)
         if verdict:
             # The check.py of an earlier version may not read all that is recorded today.

@@ -45,7 +45,7 @@ def of_conversion(result: Conversion) -> Iterator[Text]:
     yield row("wrote", ", ".join(wrote))
     if result.stores_examples:
         holders = "reference.pt and the .raw files hold" if any(result.targets) else "reference.pt holds"
-        yield row("stored", f"{holders} the values of your examples, so mind who gets the folder")
+        yield row("stored", f"{holders} the values of your examples, so take care who gets the folder")
     yield from (row("note", note, "yellow") for note in result.notes)
     for target in result.targets:
         yield from of_target(target)
@@ -55,7 +55,7 @@ def of_conversion(result: Conversion) -> Iterator[Text]:
     elif verdict:
         yield Text(f"Check it again with: {shlex.join(['python', str(folder / 'check.py')])}")
     else:
-        yield Text(f"The result is in {folder}/, for study only.")
+        yield Text(f"The result that differs is in {folder}/. Do not use it as it is.")
         yield from map(Text, result.advice)
 
 
@@ -69,7 +69,7 @@ def of_export(result: Export) -> Iterator[Text]:
         yield from of_target(target)
     yield from (row(target.name, f"kept as it was ({target.precision})") for target in result.kept)
     if result.stores_examples and written:
-        yield row("stored", "the .raw files hold the values of your examples, so mind who gets the folder")
+        yield row("stored", "the .raw files hold the values of your examples, so take care who gets the folder")
     yield from (row("note", note, "yellow") for note in result.notes)
 
 
@@ -102,14 +102,14 @@ def of_target(target: TargetResult) -> Iterator[Text]:
     if free := [f"{port.name} [{', '.join(map(str, port.shape))}]" for port in target.inputs if port.example]:
         yield row("", f"it has free sizes: {listed(free, 3)}")
     if nnapi := target.nnapi:
-        level = f"feature level {nnapi.level}" if nnapi.level else f"kept off by {listed(nnapi.obstacles)}"
+        level = f"feature level {nnapi.level}" if nnapi.level else f"not usable, because of {listed(nnapi.obstacles)}"
         relaxed = "fit float16" if nnapi.fits_float16 else "exceed float16, so do not relax the precision"
         yield row("", f"NNAPI, by a static check: {level}; its values {relaxed}")
     if (defaults := target.defaults) is not None:
         error = f"{defaults.error:.1%}" if target.measure == "rms" else closeness(defaults.error, defaults.tolerance)
         yield row("", f"{defaults.how}: error {error}")
     if target.name == "ncnn" and target.precision == "fp32":
-        yield row("", "its layers are marked as float32, and so run on the CPU; --precision fp16 frees those that can")
+        yield row("", "it runs in float32, on the CPU; --precision fp16 lets it use float16 and Vulkan")
     yield from (row("", note) for note in target.notes)
     yield from duties(target)
 
@@ -122,7 +122,7 @@ def _calibrated(target: TargetResult, facts: Calibration) -> Iterator[str]:
         yield size + (f", and {speed:.1f} times as fast here" if speed else "")
     yield f"most of the error comes from {', '.join(f'{name} ({cost:.1%})' for name, cost in facts.costs.items())}"
     if facts.floats:
-        yield f"these would spoil the result, and stay float: {listed(facts.floats, 12)}"
+        yield f"these layers would spoil the result, and stay in floats: {listed(facts.floats, 12)}"
 
 
 def duties(target: TargetResult) -> Iterator[Text]:
@@ -158,7 +158,7 @@ def of_check(verdict: Verdict, folder: Path, source: Path | None) -> Iterator[Te
         yield Text(
             f"If you changed it on purpose, record its new results: {shlex.join(['unjit', 'record', str(folder)])}"
         )
-        yield Text(f"Otherwise, find where they part with: {shlex.join(['unjit', 'check', str(folder), 'SOURCE'])}")
+        yield Text(f"Otherwise, find the first module that differs: {shlex.join(['unjit', 'check', str(folder), 'SOURCE'])}")
 
 
 def outcome(verdict: Verdict | None) -> tuple[str, str]:

@@ -161,7 +161,7 @@ def _time_plot(modules: Sequence[Json]) -> Iterator[Plot]:
         slowest = sorted(times, key=lambda each: -each[1])[:_BARS]
         caption = (
             f"The {counted(len(slowest), 'module')} that take longest in torch, each without its children. "
-            f"The whole call takes {sum(time for _, time in times):,.2f} ms."
+            f"Timed op by op, which is slower than a plain call, all take {sum(time for _, time in times):,.2f} ms."
         )
         yield Plot("Time by layer", caption, _bars(slowest, "{:,.2f} ms"))
 

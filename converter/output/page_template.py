@@ -24,6 +24,7 @@ dt, th, .dim { color: var(--dim); font-weight: normal; }
 .number { text-align: right; font-variant-numeric: tabular-nums; white-space: nowrap; }
 .whole { white-space: nowrap; } .wide { overflow-x: auto; } .wide > * { min-width: 42rem; }
 .row { display: grid; grid-template-columns: 3fr 3fr 3fr 7rem 6rem; gap: 0.6rem; border-top: 1px solid var(--line); }
+.row { align-items: baseline; }
 .row > :first-child { padding-left: calc(var(--depth, 0) * 1.1rem); }
 .row > :first-child::before { content: ""; display: inline-block; width: 1rem; color: var(--dim); }
 summary { cursor: pointer; } summary > :first-child::before { content: "▸" !important; }

@@ -110,6 +110,26 @@ def test_state_becomes_the_callers(converted, target):
     torch.testing.assert_close(run(folder, target, x, level), [x - 0.5 - x.mean(0), torch.tensor(5), 0.5 + x.mean(0)])
 
 
+class TwoStates(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("late", torch.zeros(4))
+        self.early = torch.ones(4)
+
+    def forward(self, x):
+        self.early, self.late = self.early + x, self.late * x + 1
+        return self.early * self.late
+
+
+def test_the_state_keeps_its_order_for_all_targets(converted):
+    result = converted(torch.jit.script(TwoStates()), torch.rand(4), to=["onnx"])
+    (later,) = unjit.export(result.folder, to=["litert"]).targets
+    assert [port.name for port in later.inputs] == [port.name for port in result.targets[0].inputs]
+    assert unjit.check(result.folder)
+    assert unjit.record(result.folder)
+    assert unjit.check(result.folder)
+
+
 def test_a_quantized_folder_is_saved_and_exported(converted, imported):
     model = nn.Sequential(torch.ao.quantization.QuantStub(), nn.Conv2d(3, 4, 3), torch.ao.quantization.DeQuantStub())
     model.qconfig, x = torch.ao.quantization.get_default_qconfig(), torch.rand(1, 3, 8, 8)

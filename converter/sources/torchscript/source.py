@@ -51,7 +51,7 @@ class TorchScriptSource:
         try:
             program = read_program(root, self.left_out)
         except RecursionError as error:
-            raise InputError(f"{self.path} has code that cannot be read", "A function calls itself.") from error
+            raise InputError(f"{self.path} has malformed code", "A function calls itself.") from error
         self.methods = {name: signature for name, signature in self.methods.items() if name not in self.left_out}
         return program
 

@@ -119,7 +119,7 @@ class Unit:
             line = getattr(error, "lineno", None) or getattr(place, "lineno", None)
             cause = "it refers to itself" if isinstance(error, RecursionError) else getattr(error, "msg", error)
             where = f"code/{package.replace('.', '/')}.py" + (f", line {line}" if line else "")
-            raise InputError(f"{self.archive.path} has code that cannot be read", f"in {where}: {cause}") from error
+            raise InputError(f"{self.archive.path} has malformed code", f"in {where}: {cause}") from error
 
     def _first_like(self, package: str) -> str:
         """A trace has a file for each instance of a class. Those that differ only in their numbers are read once."""
