@@ -101,7 +101,7 @@ def test_nothing_patches_code_or_looks_into_frames():
     assert users_of(r"^(traceback\.extract_|inspect\.stack)") == {
         "converter/errors.py",
         "converter/verify/locate.py",
-        "converter/sources/exported/live.py",
+        "converter/sources/exported/following.py",
     }
 
 
@@ -118,6 +118,6 @@ def test_the_helpers_of_model_py_stand_alone():
 
 def test_the_writers_read_the_lowering_and_export_nothing_through_torch():
     assert not users_of(r"^(torch\.onnx|onnxscript|onnx_ir|sympy)\b")
-    exporters = "converter/targets/exported/", "converter/sources/exported/live.py", "converter/api/opening.py"
+    exporters = "converter/targets/exported/", "converter/sources/exported/", "converter/api/opening.py"
     assert not outside(users_of(r"^torch\.(export|fx)\b"), *exporters)
     assert not importers(r"unjit\.passes\.(ops|analysis|lower)\b", "converter/targets/(onnx|ncnn|mnn|litert|paddle)")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from unjit.converter.sources.exported.live import LiveSource
 from unjit.converter.sources.loaded import Loaded
 from unjit.converter.targets.results import TargetResult
 from unjit.converter.values import Call, describe, error_line, map_tensors
-from unjit.converter.verify.judging import load_model
+from unjit.converter.verify.judging import MODEL_MODULE, load_model
 from unjit.converter.verify.observing import Recording
 from unjit.converter.verify.reference import Reference
 from unjit.passes.ir import Program
@@ -40,7 +41,9 @@ def loaded_model(folder: Path) -> torch.nn.Module:
         return load_model(folder)
     except Exception as error:  # it is its owner's to edit
         misfit = "load_state_dict" in repr(error) or "state_dict" in str(error)
-        advice = "Its layers and weights.safetensors must fit. After changing a layer, call unjit.save_weights."
+        advice = (
+            "Its layers must fit the weights. Write a new layer into model.py, and save it with unjit.save_weights."
+        )
         raise InputError(f"{folder / 'model.py'} does not load", error_line(error)[:600], *[advice] * misfit) from error
 
 
@@ -48,6 +51,7 @@ class FolderSource(LiveSource):
     def __init__(self, folder: Path) -> None:
         self.report = Report(folder)
         super().__init__(loaded_model(folder), self.report.options.libraries)
+        self._helpers: list[Path] = vars(sys.modules[MODEL_MODULE])["__helpers__"]
         self.path, self._first = folder, ()
         path = folder / "reference.pt"
         self.reference = read_reference(path) if path.exists() else Reference([], False, [])
@@ -88,6 +92,7 @@ class FolderSource(LiveSource):
     def edition(self) -> str:
         """Tells one state of the model's files from another. It is empty while they are as they were converted."""
         now = [fingerprint(self.path / name) if (self.path / name).is_file() else {} for name in _MODEL_FILES]
+        now += map(fingerprint, self._helpers)
         is_as_converted = now == [self.report.files.get(name, {}) for name in _MODEL_FILES]
         return "" if is_as_converted else "".join(each.get("crc32", "") for each in now)
 

@@ -40,6 +40,8 @@ def measure(program: Program, call: Call) -> Measurement:
     shapes: dict[Value, Any] = {}
     owners = {op: module for module in program.root.walk() for code in module.methods.values() for op in code.walk()}
 
+    clock = 0.0
+
     def shape_of(arg: Arg) -> Any:
         if isinstance(arg, Value | Attribute):
             return shapes.get(arg) if isinstance(arg, Value) else _shape(arg.value)

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
@@ -12,43 +15,85 @@ from torch import Tensor, nn
 from unjit.converter.emitter.weights.safetensors_file import DTYPES, write_safetensors
 from unjit.converter.errors import InputError
 from unjit.converter.output.folder import scratch_in
-from unjit.converter.values import is_ordinary
+from unjit.converter.values import is_ordinary, plain
+from unjit.converter.verify.comparison import identical
+from unjit.converter.verify.judging import load_model
+from unjit.converter.wording import listed
+
+_NAME = "weights.safetensors"
 
 
 def save_weights(model: nn.Module, folder: str | os.PathLike[str]) -> None:
-    """Replace the folder's weights.safetensors, in one step, with the model's `state_dict`.
+    """Replace the folder's weights.safetensors, in one step, with the model's parameters and buffers.
 
-    Beside a `state_dict`, that file holds the model's other tensors, under names that start with a dot. Saving with
-    safetensors itself would lose them. Here they stay as they are, as do quantized and sparse weights.
+    That file also holds tensors that are not in the `state_dict`, which saving with safetensors itself would lose.
+    Raises `InputError`, and replaces nothing, if the folder's `load()` would not give these weights back.
     """
-    path = Path(folder, "weights.safetensors")
+    path, model = Path(folder, _NAME), _unwrapped(model)
     try:
         with safe_open(path, "pt") as file:
             old = {name: file.get_tensor(name) for name in file.offset_keys()}
             strides = json.loads((file.metadata() or {}).get("strides", "{}"))
     except (OSError, SafetensorError) as error:
         raise InputError(f"cannot read {path}: {error}", "Give the folder that the model was loaded from.") from error
-    if shared := [name for name, _ in model.named_parameters() if f".{name}.memory" in old]:
-        raise InputError(f"{shared[0]} shares its memory with another tensor, so it cannot be saved on its own")
+    tensors, keys = _entries(model, old), {name for name in old if not name.startswith(".")}
+    strides = {name: own for name, own in strides.items() if name in tensors and tensors[name].shape == old[name].shape}
+    with scratch_in(path.parent) as staged:
+        write_safetensors(staged / _NAME, tensors, {"strides": json.dumps(strides)} if strides else {})
+        kept = len(keys & tensors.keys())
+        del old, tensors  # which point into the file that is to be replaced
+        if (loaded := _loaded_with(staged, path.parent)) is not None:
+            _require_equal(loaded, model)
+        elif 2 * kept < len(keys):
+            raise InputError(
+                f"this {type(model).__name__} is not the model in {folder}: it has {kept} of its {len(keys)} weights",
+                "Nothing was replaced. If that is on purpose, change model.py first.",
+            )
+        (staged / _NAME).replace(path)
+
+
+def _unwrapped(model: Any) -> nn.Module:
+    """Without the wrappers of `torch.compile` and of parallel training, which change every key."""
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return _unwrapped(model.module)
+    return _unwrapped(model._orig_mod) if hasattr(model, "_orig_mod") else model
+
+
+def _entries(model: nn.Module, old: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A quantized layer keeps its old entries, since `load` builds it from a form of its own."""
+    packed = [name[1:].rsplit(".", 2)[0] + "." for name in old if name[0] == "." and name.endswith(".weight.scales")]
+    tensors = {name: x for name, x in old.items() if name.startswith((".", *packed))}
     state = model.state_dict(keep_vars=True)
-    packed = {name[1:].removesuffix(".scales") for name in old if name[0] == "." and name.endswith(".scales")}
-    layers = {name.rpartition(".")[0] for name in packed}  # which `load` builds from its own form of their state
-    tensors = {name: x for name, x in old.items() if name[0] == "." or name.rpartition(".")[0] in layers}
-    # Of the names of a tied tensor, the file has one.
-    taken = {id(state[name]) for name in old if name in state}
-    for name, value in sorted(state.items()):
-        is_own = name in old or id(value) not in taken
-        if is_own and _is_plain(value) and not any(name.startswith(f"{layer}.") for layer in layers):
+    unsaved = {f".{name}": x for name, x in model.named_buffers() if name not in state and f".{name}" in old}
+    taken = {id(state[name]) for name in old if name in state}  # the file has a tied tensor under one of its names
+    for name, value in sorted((state | unsaved).items()):
+        is_plain = isinstance(value, Tensor) and is_ordinary(value) and value.dtype in DTYPES
+        is_encoded = name not in old and any(other.startswith(f".{name}.") for other in old)
+        if is_plain and (name in old or id(value) not in taken) and not (is_encoded or name.startswith(tuple(packed))):
             tensors[name] = value.detach().cpu()
             taken.add(id(value))
-    strides = {
-        name: each for name, each in strides.items() if name in tensors and tensors[name].shape == old[name].shape
-    }
-    with scratch_in(path.parent) as staged:
-        write_safetensors(staged / path.name, tensors, {"strides": json.dumps(strides)} if strides else {})
-        del old, tensors  # which are in the file that is to be replaced
-        (staged / path.name).replace(path)
+    return tensors
 
 
-def _is_plain(value: object) -> bool:
-    return isinstance(value, Tensor) and is_ordinary(value) and value.dtype in DTYPES
+def _loaded_with(staged: Path, folder: Path) -> nn.Module | None:
+    """The folder's model with the staged weights. None if it does not load, as before model.py gets a new layer."""
+    for file in (path for path in folder.rglob("*.py") if not path.is_relative_to(staged)):
+        (copy := staged / file.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy)
+    try:
+        return load_model(staged)
+    except Exception:  # it is its owner's to edit
+        return None
+
+
+def _require_equal(loaded: nn.Module, model: nn.Module) -> None:
+    def tensors(module: nn.Module) -> dict[str, Any]:
+        found = module.state_dict() | dict(module.named_buffers(remove_duplicate=False))
+        return {name: x.detach().cpu() if isinstance(x, Tensor) else plain(x) for name, x in found.items()}
+
+    theirs = tensors(loaded)
+    if lost := [name for name, x in tensors(model).items() if name not in theirs or not identical(x, theirs[name])]:
+        raise InputError(
+            f"model.py would not load the new values of {listed(lost)}",
+            "Nothing was replaced. model.py ties these weights, spells them out, or lacks them. Change it first.",
+        )

@@ -158,7 +158,9 @@ def of_check(verdict: Verdict, folder: Path, source: Path | None) -> Iterator[Te
         yield Text(
             f"If you changed it on purpose, record its new results: {shlex.join(['unjit', 'record', str(folder)])}"
         )
-        yield Text(f"Otherwise, find the first module that differs: {shlex.join(['unjit', 'check', str(folder), 'SOURCE'])}")
+        yield Text(
+            f"Otherwise, find the first module that differs: {shlex.join(['unjit', 'check', str(folder), 'SOURCE'])}"
+        )
 
 
 def outcome(verdict: Verdict | None) -> tuple[str, str]:

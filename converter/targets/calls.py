@@ -152,7 +152,9 @@ class Calls:
     @contextmanager
     def keeping_the_state(self) -> Iterator[None]:
         """For a call whose tensors must not stay in the model."""
-        before = [(holder, name, holder[name]) for holder, name in (_place(self.model, path) for path in self.state)]
+        before = [
+            (holder, name, holder.get(name)) for holder, name in (_place(self.model, path) for path in self.state)
+        ]
         try:
             yield
         finally:
@@ -277,9 +279,9 @@ def _initial_state(model: nn.Module, calls: Recording) -> tuple[dict[str, Tensor
     same_sizes = [each for call, each in calls if describe(call.args) == describe(calls[0][0].args)]
     for path in {path: None for each in seen + same_sizes for path in each.state}:
         holder, name = _place(model, path)
-        first, second = (each.state.get(path, holder[name]) for each in (seen[0], seen[-1]))
+        first, second = (each.state.get(path, holder.get(name)) for each in (seen[0], seen[-1]))
         if isinstance(first, Tensor) and describe(first) == describe(second):
-            is_ready = outline(holder[name], sizes=True) == outline(first, sizes=True)
+            is_ready = outline(holder.get(name), sizes=True) == outline(first, sizes=True)
             state[path] = holder[name].detach().clone() if is_ready else torch.zeros_like(first)
         elif identical(first, second) and not any(True for _ in tensors(first)):
             holder[name] = settled[path] = first

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import ast
+import importlib
 import math
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,6 +29,7 @@ from unjit.converter.verify.comparison import (
 )
 from unjit.converter.verify.observing import Observation, Recording, Subject
 
+MODEL_MODULE = "unjit_model"  # the name under which model.py runs
 LOAD_FAILURE = "model.py does not load"
 _MOST_DRIFT = 0.05  # of a channel's magnitude
 
@@ -74,16 +77,37 @@ def _left_to_itself(subject: Subject, call: Call, expected: Observation, compari
 def load_model(folder: Path, code: ast.Module | None = None, **names: Any) -> nn.Module:
     """Run model.py, or other code in its place that may use these names, without leaving a cache in its folder."""
     path = folder.resolve() / "model.py"
-    sys.modules["unjit_model"] = module = types.ModuleType("unjit_model")
-    vars(module).update(names, __file__=str(path))
-    sys.path.append(str(path.parent))  # its owner may have split it into several files
-    try:
+    sys.modules[MODEL_MODULE] = module = types.ModuleType(MODEL_MODULE)
+    vars(module).update(names, __file__=str(path), __package__=MODEL_MODULE, __path__=[str(path.parent)])
+    with _fresh_imports(path.parent) as helpers, torch.random.fork_rng(devices=[]):
         exec(compile(code or path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
-    finally:
-        sys.path.remove(str(path.parent))
-    with torch.random.fork_rng(devices=[]):
         model: nn.Module = module.load()
+    vars(module)["__helpers__"] = helpers
     return model
+
+
+@contextmanager
+def _fresh_imports(folder: Path) -> Iterator[list[Path]]:
+    """model.py may import other files of its folder. They are read as they are now, and listed afterwards."""
+    local = {
+        path.stem for path in folder.iterdir() if path.suffix == ".py" or any(path.glob("*.py"))
+    } - sys.stdlib_module_names
+
+    def is_local(name: str) -> bool:
+        return name.partition(".")[0] in local or name.startswith(f"{MODEL_MODULE}.")
+
+    hidden = {name: sys.modules.pop(name) for name in list(sys.modules) if is_local(name)}
+    helpers: list[Path] = []
+    before = sys.path, sys.dont_write_bytecode
+    sys.path, sys.dont_write_bytecode = [str(folder), *sys.path], True
+    importlib.invalidate_caches()
+    try:
+        yield helpers
+    finally:
+        sys.path, sys.dont_write_bytecode = before
+        files = (getattr(sys.modules.pop(name), "__file__", None) for name in list(sys.modules) if is_local(name))
+        helpers += sorted(Path(file) for file in files if file)
+        sys.modules.update(hidden)
 
 
 def judge_folder(

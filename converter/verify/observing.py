@@ -6,12 +6,13 @@ import copy
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from unjit.converter.sources.loaded import Loaded
+from unjit.converter.sources.loaded import Loaded, python_attributes
 from unjit.converter.values import (
     KIND,
     Call,
@@ -65,6 +66,8 @@ class Subject:
             if name not in _BOOKKEEPING
         }
         self._paths = list(self._slots)
+        is_python = loaded.attributes is python_attributes
+        self._names = [(path, module, set(vars(module))) for path, module in model.named_modules() if is_python]
         self.unsaved = {  # the buffers that are no part of the `state_dict`
             f"{path}.{name}" if path else name
             for path, module in model.named_modules(remove_duplicate=False)
@@ -98,10 +101,18 @@ class Subject:
                 seen.views = [_storage(tensor) in inputs for tensor in tensors(result)] if self.has_views else None
             after, before = plain(args), plain(call.args)
             seen.written = {index: arg for index, arg in enumerate(after) if not identical(arg, before[index])}
+            self._add_new_attributes()
             for path, read in self._slots.items():
                 if _has_changed(value := read(), self._initial[path]):
                     seen.state[path] = plain(value)
         return seen
+
+    def _add_new_attributes(self) -> None:
+        """Python code may set an attribute that the model did not have when it was loaded."""
+        for path, module, names in self._names:
+            for name in vars(module).keys() - names if len(vars(module)) != len(names) else ():
+                self._slots[f"{path}.{name}".lstrip(".")] = partial(getattr, module, name, None)
+                self._initial[f"{path}.{name}".lstrip(".")] = None
 
     def attribute(self, path: str) -> Any:
         with self.context():

@@ -26,7 +26,7 @@ def items_of(sequence: Any) -> Any:
 
 
 def _from_list(data: list[Any], dtype: Any, device: Any, *_: Any) -> torch.Tensor:
-    return torch.tensor(data, dtype=decode_enum("ScalarType", dtype), device=device)
+    return torch.tensor(data, device=device).to(dtype=decode_enum("ScalarType", dtype))  # floats pass through float32
 
 
 def _method(name: str) -> Callable[..., Any]:

@@ -20,7 +20,7 @@ class Classifier(nn.Module):
 
     def forward(self, x):
         x = self.body(F.pad(F.pad(x, (1, 0, 0, 1)), (0, 2, 0, 0), mode="reflect")).flatten(2).mean(2)
-        return self.head(self.mix_again(self.mix(x)) + self.table[:, 0].softmax(0)[:4] + x.sum() / 50)
+        return self.head(self.mix_again(self.mix(x)) + (self.table * x.mean()).sum(0) + x.sum() / 50)
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def test_replace_the_head_fine_tune_and_export(folder, imported, cli):
     assert done.status == 0
     assert "the onnx target is older than the model" in done.out
     torch.testing.assert_close(run(folder, "litert", x)[0], model.eval()(x), rtol=1e-4, atol=1e-5)
-    assert {name for name, data in before.items() if contents(folder)[name] != data} == {"report.json"}
+    assert {name for name, data in before.items() if contents(folder)[name] != data} == {"report.json", "report.html"}
 
     assert "unjit record" in cli("check", folder).out
     assert cli("record", folder).status == 0
@@ -138,6 +138,49 @@ def test_a_quantized_folder_is_saved_and_exported(converted, imported):
     unjit.save_weights(imported(folder).load(), folder)
     assert unjit.check(folder)
     assert unjit.export(folder, to=["litert"]).targets[0].measure == "rms"
+
+
+@pytest.mark.parametrize("statement", ["from helper import scale", "from .helper import scale"])
+def test_a_helper_file_is_read_as_it_is_now(folder, statement):
+    edit(folder, "import torch\n", f"import torch\n{statement}\n")
+    edit(folder, "return self.head(", "return scale * self.head(")
+    results, x = [], torch.rand(1, 3, 8, 8)
+    for scale, target in ((1, "litert"), (5, "onnx")):
+        (folder / "helper.py").write_text(f"scale = {scale}")
+        notes = unjit.export(folder, to=[target]).notes
+        results += run(folder, target, x)
+    torch.testing.assert_close(5 * results[0], results[1], rtol=1e-4, atol=1e-4)
+    assert "litert target is older" in notes[0]
+
+
+def test_a_counter_that_an_edit_adds_is_refused(folder):
+    edit(folder, "return self.head(", "self.n = getattr(self, 'n', 0) + 1\n        return (self.n < 30) * self.head(")
+    with pytest.raises(unjit.TargetError, match=r"self\.n changes from call to call"):
+        unjit.export(folder, to=["onnx"])
+
+
+def untie(model):
+    model.mix.weight = nn.Parameter(torch.rand(4, 4))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("change", "message"), [(untie, r"would not load .*mix"), (lambda _: nn.ReLU(), "not the model")]
+)
+def test_weights_that_would_not_come_back_are_not_saved(folder, imported, change, message):
+    before = contents(folder)
+    with pytest.raises(unjit.InputError, match=message):
+        unjit.save_weights(change(imported(folder).load()), folder)
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize("wrap", [nn.DataParallel, lambda model: torch.compile(model, backend="eager")])
+def test_a_wrapped_model_is_saved_with_its_unsaved_buffers(folder, imported, wrap):
+    model, x = imported(folder).load(), torch.rand(1, 3, 8, 8)
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data += 1
+    unjit.save_weights(wrap(model), folder)
+    assert torch.equal(imported(folder).load()(x), model(x))
 
 
 def test_a_failed_export_leaves_the_earlier_target(folder, cli):

@@ -43,6 +43,15 @@ def _survives_float32(arg: Any) -> bool:
     return isinstance(arg, float) and torch.tensor(arg, dtype=torch.float32).item() == arg
 
 
+def _may_lose_digits(arg: Any) -> bool:
+    """Whether a list may hold a float that float32 cannot."""
+    if type(arg) in (tuple, list):
+        return any(map(_may_lose_digits, arg))
+    if isinstance(arg, float):
+        return not _survives_float32(arg)
+    return re.fullmatch(r"(list\[)*float\]*", str(getattr(arg, "type", ""))) is not None
+
+
 def _is_list_of(item: str) -> Callable[[Any], bool]:
     def test(arg: Any) -> bool:
         if type(arg) is tuple:
@@ -57,13 +66,15 @@ def _has_type(python_type: type) -> Callable[[Any], bool]:
 
 
 def _from_numbers(maker: str) -> list[Row]:
-    """TorchScript rounds a lone float to float32 whatever dtype is asked for, and knows the dtype of an empty list."""
+    """TorchScript rounds floats to float32 whatever dtype is asked for, and knows the dtype of an empty list."""
     code = f"torch.{maker}(_0, dtype=dtype, device=device{', requires_grad=requires_grad' * (maker == 'tensor')})"
     from_list = "tensor" if maker == "tensor" else "as_tensor.list"
     is_exact: list[dict[str, Any]] = [{"dtype": None}, {"dtype": torch.float32}, {"t": _survives_float32}]
     return [
         *((f"{maker}.float", code, when) for when in is_exact),
         (f"{maker}.float", f"torch.{maker}(t, device=device).to(dtype=dtype)"),
+        *((from_list, code, {"data": _may_lose_digits, "dtype": dtype}) for dtype in (None, torch.float32)),
+        (from_list, f"torch.{maker}(data, device=device).to(dtype=dtype)", {"data": _may_lose_digits}),
         (from_list, code.replace("=dtype", "=torch.int64"), {"data": _is_list_of("int")}),
         (from_list, code.replace("=dtype", "=torch.bool"), {"data": _is_list_of("bool")}),
         *((kind, code) for kind in (from_list, f"{maker}.int", f"{maker}.bool")),

@@ -114,16 +114,22 @@ class Stored(NamedTuple):
     role: str  # "parameter", "buffer", "unsaved" for any other attribute, or "constant"
 
 
+class InMemory(NamedTuple):
+    """What stands in for the archive's own signature, for a program that was saved only to be read."""
+
+    call: Nest
+    result: Nest
+    names: list[str]  # of the arguments
+    is_own: bool  # unjit exported it, and so torch did not assume that sizes are above 1
+
+
 class ProgramFile:
     """Raises `NotImplementedError` for what it cannot hold, and other errors if the file is damaged.
 
-    `read` gives a record by its name without the archive's root folder. `nests` stands in for the archive's own
-    signature: the call's nest, the result's, and the names of the arguments.
+    `read` gives a record by its name without the archive's root folder.
     """
 
-    def __init__(
-        self, names: Collection[str], read: Callable[[str], bytes], nests: tuple[Nest, Nest, list[str]] | None = None
-    ) -> None:
+    def __init__(self, names: Collection[str], read: Callable[[str], bytes], given: InMemory | None = None) -> None:
         self._names, self._read = names, read
         models = [name for name in names if re.fullmatch(r"models/[^/]*\.json|serialized_exported_program\.json", name)]
         if len(models) != 1:
@@ -145,8 +151,8 @@ class ProgramFile:
         self._read_outputs(module["signature"]["output_specs"])
         signature, tuples = module["module_call_graph"][0]["signature"], module.get("treespec_namedtuple_fields", {})
         call, result = (Nest.read(json.loads(signature[key])[1], tuples) for key in ("in_spec", "out_spec"))
-        self._read_signature(*nests or (call, result, signature.get("forward_arg_names") or []))
-        self.sizes.add_ranges(program["range_constraints"])
+        self._read_signature(*given[:3] if given else (call, result, signature.get("forward_arg_names") or []))
+        self.sizes.add_ranges(program["range_constraints"], is_own=bool(given and given.is_own))
         self.sizes.add_guards(program.get("guards_code") or [])
 
     @classmethod

@@ -1,17 +1,13 @@
-"""Models that are in memory: an `ExportedProgram`, or an `nn.Module`, which `torch.export` makes one of."""
+"""An `nn.Module` in memory as the source of a conversion."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
-import dataclasses
 import inspect
-import io
-import logging
 import re
-import traceback
 import typing
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,94 +16,14 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from unjit.converter.errors import InputError, UnsupportedError
+from unjit.converter.sources.exported.following import ExportError, exported, in_memory, with_known_containers
 from unjit.converter.sources.exported.running import flat_inputs
-from unjit.converter.sources.exported.source import ExportedSource
-from unjit.converter.sources.exported.trees import Nest
 from unjit.converter.sources.interface import Parameter, Signature
 from unjit.converter.sources.loaded import Attributes, Loaded, python_attributes
-from unjit.converter.sources.zipped import Zipped
 from unjit.converter.values import error_line, typed_arguments
 from unjit.passes.ir import Program
-from unjit.passes.ir.limit import READS_VALUES
 
 _MOST_UNNAMED = 32  # arguments of a `forward(*args)`
-_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]), contextlib.__file__, "<")
-
-
-class ExportError(Exception):
-    """torch.export cannot follow a module. `step` is what it was at, and `line` where that is, if that is known."""
-
-    def __init__(self, error: Exception, module: str) -> None:
-        reads_values = "data-dependent" in str(error).lower()
-        self.module, self.step = module, "a branch" if reads_values else "code"
-        self.cause = READS_VALUES if reads_values else f"torch.export cannot follow it ({error_line(error)[:200]})"
-        frames = traceback.extract_tb(error.__traceback__)
-        own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
-        self.line = f"line {own[-1].lineno} of {Path(own[-1].filename).name}" if own else ""
-
-
-def in_memory(program: Any, name: str, libraries: Sequence[str] = ()) -> ExportedSource:
-    """torch cannot save most classes of inputs and outputs, so those are kept beside its archive."""
-    entry, examples = program.module_call_graph[0], program.example_inputs
-    own = entry.signature
-    flat = [pytree.tree_structure(tuple(range(spec.num_leaves))) for spec in (own.in_spec, own.out_spec)]
-    try:
-        entry.signature, program._example_inputs = dataclasses.replace(own, in_spec=flat[0], out_spec=flat[1]), None
-        with quietly():
-            torch.export.save(program, file := io.BytesIO())
-    except Exception as error:  # torch has no one class for what it cannot save
-        raise UnsupportedError(f"torch cannot save the program of {name}", error_line(error)[:300]) from error
-    finally:
-        entry.signature, program._example_inputs = own, examples
-    nests = _nest(own.in_spec), _nest(own.out_spec), own.forward_arg_names or []
-    return ExportedSource(Zipped(Path(name), file), libraries, nests)
-
-
-def _nest(spec: Any) -> Nest:
-    parts = list(map(_nest, spec.children()))
-    if isinstance(spec.context, type) and hasattr(spec.context, "_fields"):
-        return Nest("namedtuple", dict(zip(spec.context._fields, parts, strict=True)), spec.context.__name__)
-    return Nest.of("leaf" if spec.is_leaf() else spec.type.__name__, spec.context, parts)
-
-
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """torch.export prints and logs the graph that it has so far when it fails."""
-    before = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with contextlib.redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(before)
-
-
-def exported(module: nn.Module, args: tuple[Any, ...], sizes: Mapping[int, Mapping[int, Any]]) -> Any:
-    """`sizes` has the `Dim` of each axis that may be free, by the id of its tensor. Raises `ExportError`."""
-    from torch.fx.experimental import _config
-
-    shapes = torch.export.ShapesCollection()
-    for tensor in (leaf for leaf in pytree.tree_leaves(args) if id(leaf) in sizes):
-        shapes[tensor] = sizes[id(tensor)]
-    stack = [""]
-    hooks = [
-        hook
-        for path, part in module.named_modules()
-        for hook in (
-            part.register_forward_pre_hook(lambda *_, path=path: stack.append(path)),
-            part.register_forward_hook(lambda *_: (stack.pop(), None)[1]),
-        )
-        if path
-    ]
-    try:
-        # Or an axis of 1 in the example would stay at 1.
-        with quietly(), _config.patch(backed_size_oblivious=True), torch.random.fork_rng(devices=[]):  # type: ignore[attr-defined]
-            return torch.export.export(module, args, dynamic_shapes=shapes)
-    except Exception as error:  # torch has no one class for what it cannot follow
-        raise ExportError(error, stack[-1]) from error
-    finally:
-        for hook in hooks:
-            hook.remove()
 
 
 def copied(module: nn.Module) -> nn.Module:
@@ -158,7 +74,7 @@ class LiveSource:
         module, args = copied(self._module), self._accepted(calls)
         tensors = (leaf for leaf in pytree.tree_leaves(args) if isinstance(leaf, Tensor))
         try:
-            program = exported(
+            program, self._reads_strides = exported(
                 module, args, {id(x): dict.fromkeys(range(x.dim()), torch.export.Dim.AUTO) for x in tensors}
             )
         except ExportError as error:
@@ -166,7 +82,7 @@ class LiveSource:
             raise UnsupportedError.listing(
                 [(f"{error.cause},", ", ".join(filter(None, [place, error.line])))]
             ) from error
-        self.exported = in_memory(program, str(self.path), self.libraries)
+        self.exported = in_memory(program, str(self.path), self.libraries, is_own=True)
         self.methods, self.libraries = self.exported.methods, self.exported.libraries
 
     def _accepted(self, calls: Sequence[tuple[Any, ...]]) -> tuple[Any, ...]:
@@ -182,21 +98,31 @@ class LiveSource:
         raise InputError(f"{self.path} rejects the first example", *errors[:1])
 
     def program(self) -> Program:
-        return self.exported.program(is_live=True)
+        return self.exported.program(checks="strides" if self._reads_strides else "dtypes")
 
     def load(self, executor: str) -> Loaded:
         """It rejects what the program does not hold for, and gives its result in the same plain containers."""
         module, file, conditions = copied(self._module), self.exported.file, self.exported.conditions
 
         def check(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-            for x, dtype, name in zip(flat_inputs(file, args, conditions), file.dtypes, file.sizes.names, strict=True):
-                if dtype and x.dtype != dtype:
-                    raise TypeError(f"it was exported only for {name} in {dtype}")
+            try:
+                inputs = flat_inputs(file, args, conditions)
+                for x, dtype, name in zip(inputs, file.dtypes, file.sizes.names, strict=True):
+                    if dtype and (x.dtype != dtype or (self._reads_strides and not x.is_contiguous())):
+                        raise ValueError(
+                            f"it was exported only for a {'contiguous ' * (x.dtype == dtype)}{name} in {dtype}"
+                        )
+            except ValueError as error:
+                raise ValueError(
+                    f"torch.export followed the first call, and cannot cover this one too: {error}"
+                ) from None
             return typed_arguments(module.forward, args)
 
         module.register_forward_pre_hook(check, prepend=True)
-        module.register_forward_hook(lambda *call: file.result.filled(iter(pytree.tree_leaves(call[-1]))))
-        return Loaded(module, attributes=_tensor_attributes)
+        module.register_forward_hook(
+            lambda *call: file.result.filled(iter(pytree.tree_leaves(with_known_containers(call[-1]))))
+        )
+        return Loaded(module, _without_fused_attention, _tensor_attributes)
 
     def drop_first_executor(self) -> bool:
         return False
@@ -211,6 +137,17 @@ class LiveSource:
         return {}
 
 
+@contextlib.contextmanager
+def _without_fused_attention() -> Iterator[None]:
+    """Without gradients, torch's attention layers run a fused kernel that no program holds."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
+
+
 def _tensor_attributes(module: nn.Module) -> Attributes:
-    """The program has no others. If one that changes matters, a later result shows it."""
+    """The program has only those that are tensors."""
     return ((name, read) for name, read in python_attributes(module) if isinstance(read(), Tensor))

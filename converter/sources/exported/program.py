@@ -11,7 +11,7 @@ from unjit.converter.sources.exported.builder import Builder, Calls, type_of
 from unjit.converter.sources.exported.file import Named, ProgramFile
 from unjit.converter.sources.exported.graphs import Translator
 from unjit.converter.sources.exported.modules import Tree
-from unjit.converter.sources.exported.signature import Nesting, add_checks, add_parameters
+from unjit.converter.sources.exported.signature import Checks, Nesting, add_checks, add_parameters
 from unjit.converter.sources.flat.classes import name_classes
 from unjit.converter.sources.flat.outline import Outliner
 from unjit.converter.sources.flat.paths import module_at
@@ -19,15 +19,15 @@ from unjit.passes.ir import Block, Method, Program
 
 
 def read_program(
-    file: ProgramFile, tensors: Mapping[str, Tensor], conditions: Sequence[str], *, is_live: bool
+    file: ProgramFile, tensors: Mapping[str, Tensor], conditions: Sequence[str], *, checks: Checks
 ) -> Program:
-    """Raises `UnsupportedError` with every obstacle. A live module may have gone by the dtypes of its inputs too."""
+    """Raises `UnsupportedError` with every obstacle."""
     tree, nesting = Tree(file, tensors), Nesting()
     root = tree.root
     forward = root.methods["forward"] = Method("forward", root)
     b = Builder(forward.body)
     given = add_parameters(b, forward, file, nesting)
-    functions = add_checks(b, file, given, conditions, of_dtypes=is_live)
+    functions = add_checks(b, file, given, conditions, checks=checks)
     values = {x.name: value for x, value in zip(file.inputs, given, strict=True) if isinstance(x, Named)}
     inputs = tree.attributes | values
     translator = Translator(b, tree.calls_of)
@@ -52,7 +52,13 @@ def read_program(
     name_classes(root, {(): tree.class_name})
     classes = list(nesting.classes.values())
     return Program(
-        root, functions, classes, "an exported program", traced=is_straight, hides_numbers=False, checks_inputs=is_live
+        root,
+        functions,
+        classes,
+        "an exported program",
+        traced=is_straight,
+        hides_numbers=False,
+        checks_inputs=checks != "sizes",
     )
 
 

@@ -6,7 +6,7 @@ import functools
 import keyword
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from unjit.converter.sources.exported.builder import Builder, type_of
 from unjit.converter.sources.exported.file import Named, ProgramFile
@@ -16,6 +16,8 @@ from unjit.passes.analysis.effects import GUARD
 from unjit.passes.ir import Arg, Method, Value
 from unjit.passes.ir.types import ANY, BOOL, DTYPE, INT, NONE, TENSOR, Class, Type
 
+# What `forward` checks of its inputs. Each includes those before it. A live module's code may depend on all three.
+Checks = Literal["sizes", "dtypes", "strides"]
 _LONGEST_IN_FORWARD = 120  # characters of conditions
 _ANNOTATIONS = {"tuple": "Tuple", "list": "List", "dict": "Dict"}
 
@@ -105,7 +107,7 @@ def add_parameters(b: Builder, forward: Method, file: ProgramFile, nesting: Nest
 
 
 def add_checks(
-    b: Builder, file: ProgramFile, inputs: Sequence[Value], conditions: Sequence[str], *, of_dtypes: bool
+    b: Builder, file: ProgramFile, inputs: Sequence[Value], conditions: Sequence[str], *, checks: Checks
 ) -> list[Method]:
     """The graph holds only for the inputs that it was exported for, and so rejects the others.
 
@@ -127,10 +129,13 @@ def add_checks(
                 for axis, own in (sizes.shapes[at] or {}).items()
             )
             b.add(GUARD, {"tensor": value, "shape": shape, "name": name}, ())
-            if of_dtypes:
+            if checks != "sizes":
                 dtype = b.op("prim::dtype", value, type=DTYPE)
                 message = f"this model was exported only for {name} in {file.dtypes[at]}"
                 b.require(b.op("aten::eq.int", dtype, file.dtypes[at], type=BOOL), message, "TypeError")
+            if checks == "strides":
+                message = f"this model was exported only for a contiguous {name}"
+                b.require(b.op("aten::is_contiguous", value, type=BOOL), message)
     if sum(map(len, conditions)) <= _LONGEST_IN_FORWARD:
         _require_all(b, conditions, size, sizes)
         return []

@@ -105,12 +105,16 @@ class TakenSizes:
         _compiled(formula := _SYMBOL.sub(lambda found: self._symbols[found[0]], formula))
         return formula
 
-    def add_ranges(self, ranges: Mapping[str, Mapping[str, int | None]]) -> None:
-        """torch writes 2 where it has assumed that a size is neither 0 nor 1, and then takes those all the same."""
+    def add_ranges(self, ranges: Mapping[str, Mapping[str, int | None]], *, is_own: bool) -> None:
+        """torch writes 2 where it has assumed that a size is neither 0 nor 1, and by default still takes those.
+
+        `is_own` says that unjit followed a module. Then a 2 is meant, and torch has silently assumed that no size is 0.
+        """
         for size, bounds in ranges.items():
             if set(re.findall(r"\b[a-z]+\d+\b", size)) <= self._symbols.keys():  # or it depends on values
-                low, high, name = bounds["min_val"] or 0, bounds["max_val"], self._in_names(from_sympy(size))
-                self.conditions += [f"{name} >= {int(low)}"] * (low > 2)
+                low, high = max(bounds["min_val"] or 0, is_own and size.isidentifier()), bounds["max_val"]
+                name = self._in_names(from_sympy(size))
+                self.conditions += [f"{name} >= {int(low)}"] * (low > 0 and (low != 2 or is_own))
                 self.conditions += [f"{name} <= {int(high)}"] if high is not None and high < 2**62 else []
 
     def add_guards(self, guards: Sequence[str]) -> None:

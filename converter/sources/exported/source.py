@@ -13,12 +13,11 @@ from torch import Tensor
 from unjit.converter.errors import InputError, UnjitError, UnsupportedError
 from unjit.converter.inputs.specs import TensorSpec
 from unjit.converter.sources.exported.bounds import shortened_conditions
-from unjit.converter.sources.exported.file import Named, ProgramFile
+from unjit.converter.sources.exported.file import InMemory, Named, ProgramFile
 from unjit.converter.sources.exported.modules import stack_entries
 from unjit.converter.sources.exported.program import read_program
 from unjit.converter.sources.exported.running import load_program
-from unjit.converter.sources.exported.signature import Nesting, annotation, identifiers, leaf_types
-from unjit.converter.sources.exported.trees import Nest
+from unjit.converter.sources.exported.signature import Checks, Nesting, annotation, identifiers, leaf_types
 from unjit.converter.sources.interface import Parameter, Signature
 from unjit.converter.sources.libraries import load_libraries
 from unjit.converter.sources.loaded import Loaded
@@ -30,21 +29,17 @@ from unjit.passes.ir.traits import base_of
 
 
 class ExportedSource:
-    """`nests` has the call's, the result's and the arguments' names, if the archive does not."""
-
     kind = description = "an exported program"
     shares_kernels = True
     executors: Sequence[str] = ("its nodes",)
     port_names: tuple[list[str], list[str]] | None = None
     declared: list[tuple[int | str | None, ...]] | None = None
 
-    def __init__(
-        self, archive: Zipped, libraries: Sequence[str] = (), nests: tuple[Nest, Nest, list[str]] | None = None
-    ) -> None:
+    def __init__(self, archive: Zipped, libraries: Sequence[str] = (), given: InMemory | None = None) -> None:
         self.archive, self.path, self.extra_files = archive, archive.path, archive.extra_files
         self.left_out: dict[str, str] = {}
         with self._reading():
-            self.file = file = ProgramFile(archive.records, archive.read, nests)
+            self.file = file = ProgramFile(archive.records, archive.read, given)
             self.conditions = shortened_conditions(file.sizes)
             self.ops = Counter(base_of(step.target) for step in file.graph.every_step() if "::" in step.target)
             self.methods = {"forward": _signature(file)}
@@ -86,9 +81,9 @@ class ExportedSource:
         with self._reading():
             return self.file.tensors(Mapped(self.archive).bytes_of)
 
-    def program(self, *, is_live: bool = False) -> Program:
+    def program(self, *, checks: Checks = "sizes") -> Program:
         with self._reading():
-            return read_program(self.file, self._tensors(), self.conditions, is_live=is_live)
+            return read_program(self.file, self._tensors(), self.conditions, checks=checks)
 
     def load(self, executor: str) -> Loaded:
         return load_program(self.file, self._tensors())

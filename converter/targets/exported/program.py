@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from unjit.converter.errors import UnsupportedError
 from unjit.converter.sources.exported.file import size_in_file
-from unjit.converter.sources.exported.live import ExportError, exported, in_memory
+from unjit.converter.sources.exported.following import ExportError, exported, in_memory
 from unjit.converter.sources.exported.signature import identifiers
 from unjit.converter.sources.exported.sizes import value_of_formula
 from unjit.converter.sources.exported.source import ExportedSource
@@ -56,10 +56,10 @@ def export_job(job: Job, free: Axes, largest: Callable[[int], int | None]) -> tu
         most = largest(max(sample.inputs[at].size(axis) for sample in job.given_samples))
         sizes.setdefault(id(inputs[at]), {})[axis] = torch.export.Dim.AUTO(max=most)
     try:
-        program = exported(_as_function(job), inputs, sizes)
+        program, _ = exported(_as_function(job), inputs, sizes)
     except ExportError as error:
         raise Refusal(Obstacle(Origin(error.step, error.module), error.cause)) from error
-    source = in_memory(program, "model.py")
+    source = in_memory(program, "model.py", is_own=True)
     _require_the_given_sizes(job, source)
     return program, _described(job, source)
 

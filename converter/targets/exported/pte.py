@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from unjit.converter.sources.exported.live import quietly
+from unjit.converter.sources.exported.following import quietly
 from unjit.converter.targets.app import Lines, Raw
 from unjit.converter.targets.exported.program import export_job
 from unjit.converter.targets.interface import Target, Written

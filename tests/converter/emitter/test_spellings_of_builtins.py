@@ -136,6 +136,8 @@ GROUPS = {
         *("torch.as_tensor(r1)", "torch.as_tensor(f1)", "torch.tensor([l1, l1])", "t1.item()", "abs(t1)", "t1 ** i1"),
         *("torch.tensor(f1, dtype=torch.float64)", "torch.full([2], t1.item())", "f1 / t1", "f1 - t1", "f1 ** t1"),
         *("t1.to(torch.result_type(t1, f1))", "t1.to(torch.promote_types(t1.dtype, t2.dtype))"),
+        *("torch.tensor([f1 / 3, 0.1], dtype=torch.float64)", "torch.as_tensor([[f1 / 3]], dtype=torch.float64)"),
+        *("torch.tensor([0.1], dtype=torch.float64) * f1", "torch.tensor([0.1, f1])"),
         *("torch.as_tensor(l1)", "torch.as_tensor(m1)", "torch.as_tensor(f1, dtype=t1.dtype)", "torch.tensor(i1)"),
         *("torch.einsum(t1, [0, 1], [1])", "torch.is_autocast_enabled()"),
         *("torch.is_grad_enabled()", "torch.jit.is_scripting()", "int(t1.dtype)"),

@@ -14,7 +14,7 @@ import types
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -239,7 +239,7 @@ class ScriptText:
         else:
             made = type(node.name, (_ScriptObject,), {"annotations": annotations, "is_module": base == "Module"})
             self._defined[name] = made
-            made.functions = {f.name: self._function(f) for f in node.body if isinstance(f, ast.FunctionDef)}
+            cast(Any, made).functions = {f.name: self._function(f) for f in node.body if isinstance(f, ast.FunctionDef)}
         made.__qualname__ = name
         return made
 

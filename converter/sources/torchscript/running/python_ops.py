@@ -84,7 +84,7 @@ def _raise(message: str, class_name: str | None = None) -> None:
 
 
 def _tensor(data: Any, *, dtype: int | None = None, **_: Any) -> Tensor:
-    made = torch.tensor(data, dtype=torch.float64 if dtype is not None and "." in str(data) else None)
+    made = torch.tensor(data)  # floats pass through float32, whatever the dtype
     return made if dtype is None else torch.ops.aten.to.dtype(made, dtype)
 
 

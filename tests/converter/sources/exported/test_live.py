@@ -85,14 +85,73 @@ def test_an_exported_program_converts(tmp_path):
     assert program.module()(torch.rand(1, 2, 8)).shape == (1, 3, 6)
 
 
+class Net(nn.Module):
+    def __init__(self, body, layer=None):
+        super().__init__()
+        self.body, self.layer = body, layer
+
+    def forward(self, x):
+        return self.body(self.layer, x)
+
+
+@dataclasses.dataclass
+class Result:
+    value: Tensor
+
+
+@pytest.mark.parametrize(
+    ("body", "other"),
+    [
+        (lambda _, x: x + ((x.size(0) // 16) * (x.size(1) // 16) == 196), torch.ones(224, 224)),
+        (lambda _, x: x.mean(0) if x.numel() else x.new_zeros(x.size(1)), torch.ones(0, 4)),
+        (lambda _, x: x + (1 if x.size(0) > 1 else 2), torch.ones(1, 4)),
+        (lambda _, x: x + (1 if x.is_contiguous() else 2), torch.ones(3, 4).T),
+    ],
+)
+def test_a_rare_branch_that_the_call_did_not_take_is_rejected(tmp_path, imported, body, other):
+    unjit.convert(Net(lambda _, x: body(_, x) * 1.0), tmp_path / "out", inputs=["256x256"])
+    try:
+        got = imported(tmp_path / "out").load()(other)
+    except ValueError as error:
+        assert "exported" in str(error)
+    else:
+        assert torch.equal(got, body(None, other))
+
+
+@pytest.mark.parametrize(
+    ("body", "layer"),
+    [
+        (lambda _, x: x.contiguous().view(-1), None),
+        (lambda _, x: x.contiguous().add_(1) + x, None),
+        (lambda layer, x: layer(x)[0], nn.LSTM(4, 3, batch_first=True)),
+        (lambda layer, x: layer(x)[0], nn.GRU(4, 3, bidirectional=True)),
+        (lambda layer, x: layer(x), nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)),
+        (lambda _, x: Result(x + 1), None),
+    ],
+)
+def test_it_takes_other_sizes_and_strides(tmp_path, imported, body, layer):
+    source, x = Net(body, layer).eval(), torch.rand(7, 3, 4).transpose(0, 1)
+    unjit.convert(source, tmp_path / "out", inputs=["2x5x4"])
+    got, expected = imported(tmp_path / "out").load()(x.clone()), source(x.clone())
+    torch.testing.assert_close(got, vars(expected) if isinstance(expected, Result) else expected)
+
+
 class Gate(nn.Module):
     def forward(self, x):
         return x if x.sum() > 0 else -x
 
 
-@dataclasses.dataclass
 class Unknown:
-    value: Tensor
+    def __init__(self, value):
+        self.value = value
+
+
+class Counter(nn.Module):
+    count = 0
+
+    def forward(self, x):
+        self.count += 1
+        return x * (self.count > 10)
 
 
 class Boxing(nn.Module):
@@ -109,7 +168,8 @@ class Boxing(nn.Module):
             unjit.UnsupportedError,
             r"values.* in 0 \(Gate\), line \d+ of test_",
         ),
-        (Boxing(), {"inputs": ["2"]}, unjit.UnsupportedError, "cannot follow.*Unknown"),
+        (Boxing(), {"inputs": ["2"]}, unjit.UnsupportedError, "a result of class .*Unknown"),
+        (Counter(), {"inputs": ["2"]}, unjit.UnsupportedError, r"self.count changes .*\n.*register_buffer"),
         (Gate(), {}, unjit.InputError, "examples="),
         (nn.Linear(3, 3), {"inputs": ["2"]}, unjit.InputError, "Linear rejects"),
         (torch.relu, {"inputs": ["2"]}, unjit.InputError, "this is a builtin"),
