@@ -37,7 +37,7 @@ lint: .venv/.installed-dev
 	cd .venv/typed && ../bin/mypy --config-file $(CURDIR)/pyproject.toml -p unjit
 	$(BIN)/mypy samples
 
-# Reproduce every figure in docs/benchmarks.md, and draw the README's chart.
+# Reproduce the timed figures in docs/benchmarks.md, and draw its chart.
 benchmarks: target-matrix
 	$(BIN)/python -W ignore benchmarks/conversion.py --chart docs/conversion.svg
 	$(BIN)/python -W ignore benchmarks/onnx_time.py
@@ -52,17 +52,17 @@ benchmarks: target-matrix
 onnx-cases: .venv/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.converter.sources.onnx.node_cases
 
-# Convert every entry of PyTorch's op and layer databases, and print the figures of docs/ops.md.
+# Convert every entry of PyTorch's op and layer databases, and print the figures of docs/benchmarks.md.
 op-coverage: .venv/.installed-dev
 	$(BIN)/python -W ignore -m tests.op_coverage.measure
 
-# Run the networks at full size in every target, and print the figures of docs/targets.md.
+# Run the networks at full size in every target, and print the figures of docs/benchmarks.md.
 target-matrix: .venv/.installed-dev
 	$(BIN)/python -W ignore benchmarks/targets.py
 	$(BIN)/python -W ignore benchmarks/free_sizes.py
 	$(BIN)/python -W ignore benchmarks/shipped.py
 
-# Take every entry of PyTorch's op database to every target, and print the shares of docs/targets.md.
+# Take every entry of PyTorch's op database to every target, and print the shares of docs/benchmarks.md.
 target-coverage: .venv/.installed-dev paddle
 	$(BIN)/python -W ignore -m tests.op_coverage.targets
 

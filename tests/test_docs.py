@@ -15,19 +15,16 @@ from samples import residual_cnn
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+ALL_PAGES = [*PAGES, ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/guides/*.md"))]  # test_guides.py runs the guides
 
 
 def blocks_of(page, language):
-    found = re.findall(r"(?ms)^```(\w*)\n(.*?)^```", page.read_text())
+    found = re.findall(r"(?ms)^```([^\n]*)\n(.*?)^```", page.read_text())
     return [text for marked, text in found if marked == language]
 
 
 def commands_of(page):
-    """Not the synopses, whose placeholders are in capitals."""
-    lines = [line for block in blocks_of(page, "") for line in block.splitlines()]
-    return [
-        shlex.split(line) for line in lines if re.match(r"(unjit|python) ", line) and not re.search(r" [A-Z]{3}", line)
-    ]
+    return [shlex.split(line, comments=True) for block in blocks_of(page, "sh") for line in block.splitlines()]
 
 
 def programs_of(page):
@@ -66,11 +63,9 @@ def test_the_commands_run(page, files, cli):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if programs_of(page)], ids=lambda page: page.name)
-def test_the_programs_run(page, files, cli, tmp_path, imported):
+def test_the_programs_run(page, files, cli):
     assert cli("convert", "model.pt").status == 0
-    imported(tmp_path / "model")
-    for program in programs_of(page):
-        exec(program, {})
+    subprocess.run([sys.executable, "-c", "\n".join(programs_of(page))], check=True)
 
 
 def test_the_readmes_before_and_after_are_real(files, cli, tmp_path):
@@ -81,9 +76,18 @@ def test_the_readmes_before_and_after_are_real(files, cli, tmp_path):
     assert before == saved
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def anchors_of(page):
+    return {
+        re.sub(r"[^\w -]", "", title).lower().replace(" ", "-")
+        for title in re.findall(r"(?m)^#+ (.*)", page.read_text())
+    }
+
+
+@pytest.mark.parametrize("page", ALL_PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_and_paths_exist(page):
     text = page.read_text()
     links = [page.parent / link for link in re.findall(r"\]\((?!http)([^)#]+)", text)]
     paths = [ROOT / path for path in re.findall(r"`((?:converter|passes|tests|benchmarks|samples)/[\w/.]+)`", text)]
     assert [str(place) for place in (*links, *paths) if not place.exists()] == []
+    sections = re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", text)
+    assert [(link, name) for link, name in sections if name not in anchors_of(page.parent / (link or page.name))] == []
