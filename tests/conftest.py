@@ -21,6 +21,8 @@ def _seeded():
     was_enabled = torch.is_grad_enabled()
     torch.set_grad_enabled(True)
     assert was_enabled, "gradients were left switched off"
+    modes = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]
+    assert not modes, "a mode was left switched on, which changes what later tests trace"
 
 
 @pytest.fixture

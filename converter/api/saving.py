@@ -77,9 +77,10 @@ def _entries(model: nn.Module, old: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def _loaded_with(staged: Path, folder: Path) -> nn.Module | None:
     """The folder's model with the staged weights. None if it does not load, as before model.py gets a new layer."""
-    for file in (path for path in folder.rglob("*.py") if not path.is_relative_to(staged)):
-        (copy := staged / file.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, copy)
+    for name in [path.relative_to(folder) for path in folder.rglob("*.py")]:
+        if not any(part.startswith(".") for part in name.parts):  # a scratch folder, or a virtual environment
+            (staged / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(folder / name, staged / name)
     try:
         return load_model(staged)
     except Exception:  # it is its owner's to edit

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from unjit.passes.analysis import standard_layers
+from unjit.passes.analysis import lstm_sizes, standard_layers
 from unjit.passes.analysis.effects import GUARD, LAYOUT, SMALL, Effects
 from unjit.passes.ir import Arg, Attribute, Block, Method, Module, Op, Value, builtins, is_literal, traits
 from unjit.passes.ir.schemas import arguments_of, encode_enum, kernel_of
@@ -35,6 +35,8 @@ def run(method: Method, args: Sequence[Any], effects: Effects, watch: Watcher | 
 
 def call_kernel(kind: str, args: Mapping[str, Any]) -> Any:
     """Call an op that has a schema, with real values for its arguments."""
+    if kind.startswith("aten::lstm") and "batch_first" in args:
+        lstm_sizes.check_lstm(*(args[name] for name in lstm_sizes.ARGUMENTS))
     positional, keywords = _signature(kind)
     given = [*(args[name] for name in positional), *args.get("rest", ())]
     if not traits.is_dispatched(kind):

@@ -64,7 +64,7 @@ def test_replace_the_head_fine_tune_and_export(folder, imported, cli):
     assert cli("record", folder).status == 0
     assert [each.status for each in unjit.check(folder).targets] == ["verified", "failed"]
     assert cli("export", folder, "--to", "onnx").status == cli("check", folder).status == 0
-    edit(folder, "/ 50", "/ 51")
+    edit(folder, "/ 50", "/ 0.5")
     assert not unjit.check(folder)
 
 

@@ -113,7 +113,7 @@ def test_force_in_a_project_replaces_only_what_unjit_writes(saved, tmp_path):
     after = tree(project)
     assert before.items() < after.items()
     added = sorted(after.keys() - before.keys())
-    assert added == ["check.py", "model.py", "reference.pt", "report.json", "weights.safetensors"]
+    assert added == ["check.py", "model.py", "reference.pt", "report.html", "report.json", "weights.safetensors"]
     assert project.stat().st_ino == inode
     assert unjit.check(project, second)
 

@@ -93,6 +93,17 @@ class _KeepingStrides(torch.overrides.TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
+@contextlib.contextmanager
+def _without_stray_modes() -> Iterator[None]:
+    """When a forward raises under torch.export, no hook runs, so `_KeepingStrides` would leave one mode switched on."""
+    depth = torch._C._len_torch_function_stack()
+    try:
+        yield
+    finally:
+        while torch._C._len_torch_function_stack() > depth:
+            torch._C._pop_torch_function_stack()
+
+
 def with_known_containers(result: Any) -> Any:
     """torch.export knows no dataclass that was not registered with it."""
 
@@ -117,12 +128,13 @@ def exported(module: nn.Module, args: tuple[Any, ...], sizes: Mapping[int, Mappi
     with contextlib.ExitStack() as scope:
         for context in (
             quietly(),
+            _without_stray_modes(),
             torch.random.fork_rng(devices=[]),
             _config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]  # or an axis of 1 would stay 1
             _patches.register_lstm_while_loop_decomposition(),  # or a sequence would keep its length
             _patches.register_gru_while_loop_decomposition(),
             module.register_forward_pre_hook(lambda *_: (strides.__enter__(), None)[1]),
-            module.register_forward_hook(lambda *_: strides.__exit__(None, None, None), always_call=True),
+            module.register_forward_hook(lambda *_: strides.__exit__(None, None, None)),
             module.register_forward_hook(lambda *call: with_known_containers(call[-1])),
         ):
             scope.enter_context(context)

@@ -12,7 +12,7 @@ from torch import nn
 from samples import masked_transformer, pad_chains, residual_cnn
 from unjit.converter import build
 
-FILES = ["check.py", "model.py", "reference.pt", "report.json", "weights.safetensors"]
+FILES = ["check.py", "model.py", "reference.pt", "report.html", "report.json", "weights.safetensors"]
 
 
 @pytest.fixture

@@ -93,7 +93,7 @@ def test_a_folder_of_examples_with_a_bar_and_a_summary(saved, tmp_path, folder, 
         "of the size in float32",
         "times as fast",
         "comes from last",
-        "stay float: ",
+        "stay in floats: ",
     ):
         assert words in printed
 
