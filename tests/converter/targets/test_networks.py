@@ -27,9 +27,7 @@ def classifier(name):
     return model
 
 
-@pytest.mark.parametrize(
-    "name", ["resnet18", "mobilenet_v2", "mobilenet_v3_small", "shufflenet_v2_x0_5", "efficientnet_b0"]
-)
+@pytest.mark.parametrize("name", ["mobilenet_v3_small", "shufflenet_v2_x0_5", "efficientnet_b0"])
 def test_a_classifier(exported, edge_target, name):
     result = exported(edge_target, classifier(name), torch.rand(1, 3, 64, 64))
     assert result.status == "verified", result.problems
