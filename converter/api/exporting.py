@@ -89,7 +89,7 @@ def _put_in_place(source: FolderSource, new: list[TargetResult], staged: Path, *
         is_same = (folder / name).is_file() and filecmp.cmp(folder / name, staged / name, shallow=False)
         if (folder / name).is_dir() or not (name in intact or force or is_same):
             raise InputError(
-                f"{folder / name} is in the way: unjit did not write it as it is now",
+                f"{folder / name} is in the way: unjit did not write it, or it has been changed since",
                 "Nothing was replaced. Move it, or add --force, which overwrites the files of these targets.",
             )
         if name == STATE_FILE and not is_same and (sharing := [each.name for each in kept if name in each.files]):

@@ -62,7 +62,7 @@ def _exported(model: Any, libraries: Sequence[str], inputs: Sequence[Any], examp
     calls = given_examples(source, inputs, examples)
     if not calls and source.methods["forward"].required:
         raise InputError(
-            f"{source.path} is converted by following a call, and none is given",
+            f"{source.path} needs an example call, and none is given",
             'Add examples=[(x,)] with real arguments, or inputs=["1x3x224x224"] with their shapes.',
         )
     first = calls[0] if calls else None

@@ -96,5 +96,5 @@ def _require_equal(loaded: nn.Module, model: nn.Module) -> None:
     if lost := [name for name, x in tensors(model).items() if name not in theirs or not identical(x, theirs[name])]:
         raise InputError(
             f"model.py would not load the new values of {listed(lost)}",
-            "Nothing was replaced. model.py ties these weights, spells them out, or lacks them. Change it first.",
+            "Nothing was replaced. model.py shares these weights, has them as constants, or lacks them. Edit it first.",
         )

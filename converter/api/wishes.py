@@ -35,12 +35,12 @@ class Wish:
     def __post_init__(self) -> None:
         require_choice("precision", self.precision, typing.get_args(Precision))
         if self.precision != "fp32" and not self.names:
-            raise InputError("the precision is that of a target, and none is given", "Add one with --to.")
+            raise InputError("--precision applies to targets, and no target is given", "Add one with --to.")
         for flag in ("until", "fix", "image"):
             if getattr(self, flag) and not self.names:
-                raise InputError(f"--{flag} changes only the targets, and none is given", "Add one with --to.")
+                raise InputError(f"--{flag} applies only to targets, and no target is given", "Add one with --to.")
         if self.opset is not None and "onnx" not in self.names:
-            raise InputError("the opset is that of an ONNX file, and none is written", "Add --to onnx.")
+            raise InputError("--opset applies to an ONNX file, and none is being written", "Add --to onnx.")
         if self.opset is not None and self.opset not in OPSETS:
             raise InputError(f"the opset is a whole number from {OPSETS[0]} to {OPSETS[-1]}, not {self.opset!r}")
         self._image = None if self.image is None else parsed_image(self.image)
@@ -51,7 +51,7 @@ class Wish:
             raise InputError(
                 f"--precision int8 is calibrated and judged on real inputs, and {('none', 'one')[count]} is given",
                 "Save each call as a file, with torch.save((x,), 'calls/0.pt') or np.save, and add: --example calls",
-                "Two are the least, and a hundred are better. Scale them as your app will.",
+                "Give at least two, and a hundred if you can. Scale them as your app will.",
             )
 
     def order(

@@ -16,8 +16,8 @@ _TREE_ROWS, _MOST_SIZES = 60, 4
 _RUNNERS = {
     "its text, as Python": "the file's own text, run as Python, since this torch cannot load TorchScript",
     "onnxruntime": "onnxruntime",
-    "onnxruntime at the roundings": "onnxruntime, from its own values at each rounding, which a last bit can flip",
-    "onnxruntime at the layers": "onnxruntime, from its own values at each layer that can amplify a last bit",
+    "onnxruntime at the roundings": "onnxruntime, step by step, since a tiny error can change how a value is rounded",
+    "onnxruntime at the layers": "onnxruntime, layer by layer, since some layers amplify a tiny error",
     "onnx.reference": "ONNX's reference evaluator, since onnxruntime cannot run this file",
 }
 

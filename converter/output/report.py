@@ -100,7 +100,7 @@ class Report:
         except OSError as error:
             raise InputError(f"{folder} is not a folder that unjit wrote: {NAME}: {error.strerror}") from error
         except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise InputError(f"{folder} is not a folder that unjit wrote: its {NAME} is something else") from error
+            raise InputError(f"{folder} is not a folder that unjit wrote: its {NAME} is not unjit's report") from error
 
 
 def foreign_changes(folder: Path) -> str | None:

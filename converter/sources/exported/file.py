@@ -227,7 +227,7 @@ class ProgramFile:
         found = {}
         for path, entry in config.items():
             if entry["use_pickle"]:
-                raise NotImplementedError(f"{path}, which is a pickled object and no plain tensor")
+                raise NotImplementedError(f"{path}, which is a pickled object rather than a plain tensor")
             meta, record = entry["tensor_meta"], f"{folder}/{entry['path_name']}"
             dtype = _decoded({"as_scalar_type": meta["dtype"]})
             sizes, strides = (tuple(map(size_in_file, meta[key])) for key in ("sizes", "strides"))

@@ -114,7 +114,7 @@ class LiveSource:
                         )
             except ValueError as error:
                 raise ValueError(
-                    f"torch.export followed the first call, and cannot cover this one too: {error}"
+                    f"the program that torch.export made from the first call does not take this one: {error}"
                 ) from None
             return typed_arguments(module.forward, args)
 

@@ -86,7 +86,7 @@ class _Compiler(Expressions):
             case ast.Pass():
                 pass
             case _:
-                raise CodeError(f"TorchScript saves no such {_word_for(statement)} statement")
+                raise CodeError(f"TorchScript does not save a {_word_for(statement)} statement of this form")
 
     def _items(self, value: ast.expr, count: int) -> list[Symbol]:
         if isinstance(value, ast.Tuple):
@@ -165,7 +165,7 @@ class _Compiler(Expressions):
         context = self.expression(item.context_expr)
         methods = self.declaration_of(context).methods
         if not {"__enter__", "__exit__"} <= methods.keys():
-            raise CodeError(f"a {context.type} is no context")
+            raise CodeError(f"a {context.type} cannot be used in a with statement")
         node = self.node("prim::With", [context], ())
         with self.inside(Graph([Symbol(methods["__enter__"].result)])) as block:
             if item.optional_vars:
@@ -180,7 +180,7 @@ def _word_for(statement: ast.stmt) -> str:
 
 def _name(target: ast.expr) -> str:
     if not isinstance(target, ast.Name):
-        raise CodeError(f"{ast.unparse(target)[:80]} is no variable")
+        raise CodeError(f"{ast.unparse(target)[:80]} is not a variable")
     return target.id
 
 

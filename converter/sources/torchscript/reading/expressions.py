@@ -70,7 +70,7 @@ class Expressions(Builder):
                 return self._item(self.expression(whole), index, hint)
             case ast.Name(name):
                 raise CodeError(f"{name} is not defined")
-        raise CodeError(f"TorchScript saves no expression such as {ast.unparse(node)[:80]}")
+        raise CodeError(f"TorchScript does not save an expression such as {ast.unparse(node)[:80]}")
 
     def _attribute(self, node: ast.Attribute) -> Symbol:
         name = dotted(node)
@@ -117,7 +117,7 @@ class Expressions(Builder):
 
     def declaration_of(self, owner: Symbol) -> Declaration:
         if owner.type.name not in ("Module", "Class", "Interface"):
-            raise CodeError(f"a {owner.type} is no object")
+            raise CodeError(f"a {owner.type} is not an object")
         return self.unit.declaration(owner.type.qualified)
 
     def _item(self, whole: Symbol, index: ast.expr, hint: ScriptType | None) -> Symbol:
@@ -157,7 +157,7 @@ class Expressions(Builder):
             return [self.add("prim::TupleConstruct", self._arguments(fields, node), type)]
         function = self.expression(node.func).value
         if not isinstance(function, Function):
-            raise CodeError(f"{name} is no function")
+            raise CodeError(f"{name} is not a function")
         args = self._arguments(function.arguments, node)
         if unmangled(function.name) == "torch.functional.stft":
             given = dict(zip((each.name for each in function.arguments), args, strict=True))

@@ -130,7 +130,7 @@ class Store:
     def _object(self, saved: Saved, state: Any) -> Saved:
         if restore := saved.methods.get("__setstate__"):
             if not _is_of(state, restore.arguments[1].type):
-                raise ValueError(f"the state of a {unmangled(saved.class_name)} is no {restore.arguments[1].type}")
+                raise ValueError(f"the state of a {unmangled(saved.class_name)} is not a {restore.arguments[1].type}")
             self.restorer.call(restore, [saved, state])
             state = {name: self._or_blank(saved.fields.get(name, UNKNOWN), type) for name, type in saved.types.items()}
         elif not saved.types and "__init__" in saved.methods:
@@ -138,7 +138,7 @@ class Store:
         saved.fields = {name: state[name] for name in saved.types}
         for name, type in saved.types.items():
             if not _is_of(saved.fields[name], type):
-                raise ValueError(f"the attribute {name} of a {unmangled(saved.class_name)} is no {type}")
+                raise ValueError(f"the attribute {name} of a {unmangled(saved.class_name)} is not a {type}")
         return saved
 
     def _or_blank(self, value: Any, type: ScriptType) -> Any:

@@ -84,7 +84,7 @@ def _run(data: bytes) -> Any:
         elif name == "BINPERSID":
             stack.append(Made("storage", stack.pop()))
         elif name not in ("PROTO", "STOP"):
-            raise ValueError(f"TorchScript writes no {name}")
+            raise ValueError(f"TorchScript does not write {name}")
     (value,) = stack
     return value
 

@@ -62,7 +62,7 @@ def scalar(node: ast.expr) -> Any:
     if isinstance(node, ast.Constant):
         value = node.value
         if isinstance(value, bytes) or (type(value) is int and value > 2**63):
-            raise CodeError(f"{value!r} is no value of TorchScript's")
+            raise CodeError(f"{value!r} is not a TorchScript value")
         # The text is read byte by byte, since an escape in a string stands for one byte.
         return value.encode("latin-1").decode() if isinstance(value, str) else value
     if isinstance(node, ast.Name):

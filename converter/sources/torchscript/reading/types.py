@@ -60,7 +60,7 @@ def read_type(node: ast.expr, named: Callable[[str], ScriptType]) -> ScriptType:
         return _PLAIN[name]
     elif name.startswith("__torch__."):
         return named(name)
-    raise CodeError(f"{ast.unparse(node)} is no type")
+    raise CodeError(f"{ast.unparse(node)} is not a type")
 
 
 def alternatives(type: ScriptType) -> tuple[ScriptType, ...]:

@@ -239,4 +239,4 @@ class Unit:
                     return self._table[int(name[1:])]
             case ast.Attribute() if member := self.member(dotted(node)):
                 return member
-        raise CodeError(f"{ast.unparse(node)[:80]} is no constant")
+        raise CodeError(f"{ast.unparse(node)[:80]} is not a constant")

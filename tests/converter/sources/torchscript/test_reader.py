@@ -182,7 +182,7 @@ def test_an_op_that_writes_a_file_is_refused_before_anything_runs(saved, cli, tm
 def test_a_default_argument_is_not_computed(saved):
     path = saved(FORMS["scripted"]())
     rezip(path, in_code(b"limit: int=3", b"limit: int=torch.len([print(1)])"))
-    with pytest.raises(unjit.InputError, match=r"line \d+: torch.len.* is no constant"):
+    with pytest.raises(unjit.InputError, match=r"line \d+: torch.len.* is not a constant"):
         unjit.inspect(path)
 
 
