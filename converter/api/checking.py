@@ -78,10 +78,13 @@ def _add_targets(verdict: Verdict, folder: Path, report: Report, recording: Reco
 
     verdict.targets, intact = check_again(folder, held, recording, progress), untouched(folder)
     for target in verdict.targets:
+        changed = sorted({*target.files} - intact)
+        if target.status == "not verified" and any(map(_runs, changed)):
+            target.status, target.problems = "failed", [f"{listed(changed)} changed, and no recorded call can test it"]
         if target.status == "failed":
             verdict.agrees = False
             verdict.differences += [f"{target.name}: {problem}" for problem in target.problems]
-        elif changed := sorted({*target.files} - intact):  # not every file of a target can be run here
+        elif changed:  # not every file of a target can be run here
             verdict.warnings.append(f"files of {target.name} have changed since it was written: {listed(changed)}")
 
 

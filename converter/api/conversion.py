@@ -139,7 +139,7 @@ def convert(
                 made.folder,
                 conversion,
                 source_hash=source_hash.result(),
-                methods=list(source.methods),
+                source=source,
                 modules=modules,
                 sizes_given=sizes,
             )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shutil
+from collections.abc import Sequence
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -25,6 +26,7 @@ def keep_targets(
         report = Report(conversion.folder)
     except InputError:
         return
+    conversion.notes += notes_on_replaced(report.targets, conversion.targets)
     written = {target.name for target in conversion.targets if target}
     earlier = [target for target in report.targets if target and target.name not in written]
     if not earlier:
@@ -39,12 +41,22 @@ def keep_targets(
         fault = fault or _fault(target, staged, recording, progress)
         if fault:
             conversion.notes.append(
-                f"dropped the earlier {target.name} target, since {fault}; --to {target.name} writes it"
+                f"dropped the earlier {target.name} target, since {fault}. To write it again, add: {target.flags()}"
             )
             for name in names:
                 (staged / name).unlink()
         else:
             conversion.kept.append(target)
+
+
+def notes_on_replaced(earlier: Sequence[TargetResult], new: Sequence[TargetResult]) -> list[str]:
+    """For each target that has lost its precision or its ends to a new one of the same name."""
+    flags = {target.name: target.flags() for target in new if target}
+    return [
+        f"replaced the earlier {target.name} target, which was written with {target.flags()}"
+        for target in earlier
+        if target and flags.get(target.name, target.flags()) != target.flags()
+    ]
 
 
 def _other_origin(report: Report, conversion: Conversion, staged: Path, source_hash: str) -> str | None:
@@ -59,12 +71,10 @@ def _other_origin(report: Report, conversion: Conversion, staged: Path, source_h
 
 
 def _fault(target: TargetResult, staged: Path, recording: Recording, progress: Progress) -> str | None:
-    """The examples may be others than the target was written for. Without any, its verdict stands."""
+    """The examples may be others than the target was written for. If none of them fits it, its verdict stands."""
     if not recording:
         return None
     from unjit.converter.targets.judging import check_again
 
     (again,) = check_again(staged, [target], recording, progress)
-    if again.status in ("verified", "not installed"):
-        return None
-    return f"it does not hold for these examples: {again.problems[0]}"
+    return f"it is wrong for the new inputs: {again.problems[0]}" if again.status == "failed" else None

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 
 from unjit.converter.errors import InputError
-from unjit.converter.inputs.calls import Example, GivenExample, given_examples
-from unjit.converter.inputs.specs import TensorSpec
+from unjit.converter.inputs.calls import Example, GivenExample, given_examples, spec_of
 from unjit.converter.output.report import Report, fingerprint
 from unjit.converter.progress import Progress
 from unjit.converter.sources.exported.live import LiveSource
@@ -53,13 +52,17 @@ class FolderSource(LiveSource):
         super().__init__(loaded_model(folder), self.report.options.libraries)
         self._helpers: list[Path] = vars(sys.modules[MODEL_MODULE])["__helpers__"]
         self.path, self._first = folder, ()
+        if self.report.ports[1] and self.report.parameters == [
+            each.name for each in self.methods["forward"].parameters
+        ]:
+            self.port_names = self.report.ports[0], self.report.ports[1]
         path = folder / "reference.pt"
         self.reference = read_reference(path) if path.exists() else Reference([], False, [])
         self._recorded = [
             call for call, seen in self.reference.recording if call.method == "forward" and not seen.raised
         ]
         for call in self._recorded[:1]:
-            self.recorded_inputs["forward"] = map_tensors(lambda x: TensorSpec(tuple(x.shape), x.dtype), call.args)
+            self.recorded_inputs["forward"] = map_tensors(spec_of, call.args)
 
     def calls(self, inputs: Sequence[Any], examples: Sequence[GivenExample], progress: Progress) -> list[Example]:
         """Those that are given, or else a recorded one at each of the sizes that the conversion was given."""

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from unjit.converter.api.earlier import notes_on_replaced
 from unjit.converter.api.edited import FolderSource
 from unjit.converter.api.wishes import Wish
 from unjit.converter.errors import InputError, TargetError
@@ -73,6 +74,7 @@ def export(
                 result.edition = edition
             kept = _put_in_place(source, [result for result in results if result], staged, force=force)
     notes = source.notes_on_stale([target for target in kept if target.name not in wish.names])
+    notes += notes_on_replaced(source.report.targets, results)
     done = Export(folder, results, kept, notes, any(call.is_given for call in calls), time.monotonic() - started)
     if not all(results):
         raise TargetError(done)

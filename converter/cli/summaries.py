@@ -12,7 +12,7 @@ from unjit.converter.results import Conversion, Export, Fault, Inspection, Verdi
 from unjit.converter.targets.results import Calibration, TargetResult
 from unjit.converter.wording import counted, in_units, listed
 
-_TREE_ROWS, _MOST_SIZES = 60, 4
+_TREE_ROWS, _MOST_SIZES, _ENOUGH_HELD_OUT = 60, 4, 4
 _RUNNERS = {
     "its text, as Python": "the file's own text, run as Python, since this torch cannot load TorchScript",
     "onnxruntime": "onnxruntime",
@@ -49,7 +49,9 @@ def of_conversion(result: Conversion) -> Iterator[Text]:
     yield from (row("note", note, "yellow") for note in result.notes)
     for target in result.targets:
         yield from of_target(target)
-    yield from (row(target.name, f"kept from the earlier conversion ({target.precision})") for target in result.kept)
+    for target in result.kept:
+        at = f", verified at {target.checked[0]}" if target.checked else ""
+        yield row(target.name, f"kept from the earlier conversion{at} ({target.precision})")
     if verdict is None:
         yield Text(f"Verify it with: {shlex.join(['unjit', 'check', str(folder), str(result.source)])}")
     elif verdict:
@@ -92,8 +94,8 @@ def of_target(target: TargetResult) -> Iterator[Text]:
         yield row(target.name, f"not verified, {target.precision}", "bold yellow")
     else:
         yield _verified(target)
-        beside = f", the source {target.source_milliseconds:,.2f} ms" if target.source_milliseconds else ""
-        yield row("", f"a call takes {target.milliseconds:,.2f} ms{beside}")
+        beside = f", and the source takes {target.source_milliseconds:,.2f} ms" if target.source_milliseconds else ""
+        yield row("", f"a call takes {target.milliseconds:,.2f} ms on this computer{beside}")
     if target.calibration:
         yield from (row("", line) for line in _calibrated(target, target.calibration))
     raws = [name for name in target.files if name.endswith(".raw")]
@@ -107,7 +109,7 @@ def of_target(target: TargetResult) -> Iterator[Text]:
         yield row("", f"NNAPI, by a static check: {level}; its values {relaxed}")
     if (defaults := target.defaults) is not None:
         error = f"{defaults.error:.1%}" if target.measure == "rms" else closeness(defaults.error, defaults.tolerance)
-        yield row("", f"{defaults.how}: error {error}")
+        yield row("", f"{defaults.how}: {'error' if defaults else 'too inexact, with an error of'} {error}")
     if target.name == "ncnn" and target.precision == "fp32":
         yield row("", "it runs in float32, on the CPU; --precision fp16 lets it use float16 and Vulkan")
     yield from (row("", note) for note in target.notes)
@@ -116,13 +118,16 @@ def of_target(target: TargetResult) -> Iterator[Text]:
 
 def _calibrated(target: TargetResult, facts: Calibration) -> Iterator[str]:
     yield f"calibrated on {counted(facts.examples, 'example')}, with {len(facts.held_out)} more kept for the verdict"
+    if len(facts.held_out) < _ENOUGH_HELD_OUT:
+        yield "so few examples say little about the error on other inputs: give about a hundred"
     if facts.bytes and facts.float32_bytes:
         size = f"{in_units(facts.bytes)}, which is {facts.bytes / facts.float32_bytes:.2f} of the size in float32"
         speed = facts.float32_milliseconds and target.milliseconds and facts.float32_milliseconds / target.milliseconds
-        yield size + (f", and {speed:.1f} times as fast here" if speed else "")
+        pace = speed and (f"{speed:.1f} times as fast" if speed >= 1 else f"{1 / speed:.1f} times as slow")
+        yield size + (f", and {pace} here" if pace else "")
     yield f"most of the error comes from {', '.join(f'{name} ({cost:.1%})' for name, cost in facts.costs.items())}"
     if facts.floats:
-        yield f"these layers would spoil the result, and stay in floats: {listed(facts.floats, 12)}"
+        yield f"for accuracy, these layers stay in floats: {listed(facts.floats, 12)}"
 
 
 def duties(target: TargetResult) -> Iterator[Text]:

@@ -13,7 +13,7 @@ import torch
 
 from unjit.converter.errors import InputError, UnsupportedError
 from unjit.converter.inputs.files import examples_in, read_example
-from unjit.converter.inputs.specs import TensorSpec, parse_input
+from unjit.converter.inputs.specs import TensorSpec, parse_input, specs_in
 from unjit.converter.inputs.values import embedding_rows, make_tensor, with_token_range
 from unjit.converter.progress import Progress, counting, silent
 from unjit.converter.sources.interface import Parameter, Signature, Source
@@ -35,6 +35,7 @@ class Example:
     tame: Call | None = None
     is_given: bool = False  # it has tensors with the user's own values
     is_made_up: bool = False  # it has tensors with random values; both flags may be true
+    specs: Sequence[Any] = ()  # the arguments that `--input` described
     assumed: str = ""  # the `--input` options for this call, if unjit guessed any part of it
 
 
@@ -50,6 +51,14 @@ def given_examples(
         else:
             found.append(_from_value(source, _method(source), example, "the example"))
     return found
+
+
+def with_token_ids(source: Source, program: Program, example: Example) -> Example:
+    """Spread the integers that `--input` gave no range over the embedding that they reach."""
+    name = example.call.method
+    if not any(spec.is_integral and not spec.span for spec in specs_in(example.specs)):
+        return example
+    return made_up(source.methods[name], example.specs, example.origin, embedding_rows(program.root.methods[name]))
 
 
 def with_recorded(source: Source, program: Program, given: list[Example]) -> list[Example]:
@@ -123,7 +132,7 @@ def _check_count(signature: Signature, count: int, origin: str) -> None:
 def _from_inputs(source: Source, inputs: Sequence[Any], flag: str, like: tuple[Any, ...] = ()) -> Example:
     signature = _method(source)
     _check_count(signature, len(inputs), flag)
-    recorded = dict(enumerate(map_tensors(_spec_of, like) or source.recorded_inputs.get(signature.name, ())))
+    recorded = dict(enumerate(map_tensors(spec_of, like) or source.recorded_inputs.get(signature.name, ())))
     args = [
         _parsed(given, parameter, recorded.get(index))
         for index, (given, parameter) in enumerate(zip(inputs, signature.parameters, strict=False))
@@ -133,7 +142,7 @@ def _from_inputs(source: Source, inputs: Sequence[Any], flag: str, like: tuple[A
         for index, (given, arg) in enumerate(zip(inputs, args, strict=True))
     ]
     flags = " ".join(f"{flag} {given if isinstance(given, str) else describe(given)}" for given in inputs)
-    return made_up(signature, args, f"the input made from {flags}", {})
+    return replace(made_up(signature, args, f"the input made from {flags}", {}), specs=args)
 
 
 def _parsed(given: Any, parameter: Parameter, recorded: Any) -> Any:
@@ -153,7 +162,7 @@ def _parsed(given: Any, parameter: Parameter, recorded: Any) -> Any:
     return value
 
 
-def _spec_of(tensor: torch.Tensor) -> TensorSpec:
+def spec_of(tensor: torch.Tensor) -> TensorSpec:
     """Integers keep the tensor's range, since larger ids may be outside the model's embedding table."""
     spec = TensorSpec(tuple(tensor.shape), tensor.dtype)
     has_ids = spec.is_integral and tensor.numel() and not ((tensor == 0) | (tensor == 1)).all()

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import torch
 
 from unjit.converter.inputs.hints import Hints, Layer
-from unjit.converter.inputs.specs import TensorSpec
+from unjit.converter.inputs.specs import TensorSpec, specs_in
 from unjit.converter.inputs.values import with_token_range
 from unjit.converter.sources.interface import Parameter, Signature
 
@@ -28,13 +28,6 @@ _IS_RATE = re.compile(r"(?i)sr|fs|(sampl\w*)?rate").fullmatch
 _IS_SOUND = re.compile(r"(?i)audio|wav|speech|pcm|signal").search
 _IS_SEQUENCE = re.compile(r"(?i)seq|len|time|sample|frame").search
 _IS_BYTES = re.compile(r"(?i)byte|pixel").search
-
-
-def specs_in(value: Any) -> Iterator[TensorSpec]:
-    if isinstance(value, TensorSpec):
-        yield value
-    for item in value if isinstance(value, list | tuple) else ():
-        yield from specs_in(item)
 
 
 def for_shapes(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -61,6 +62,13 @@ class TensorSpec:
         return shape if dtype == "f32" and len(self.shape) > 1 else f"{shape}:{dtype}"
 
     __repr__ = __str__
+
+
+def specs_in(value: Any) -> Iterator[TensorSpec]:
+    if isinstance(value, TensorSpec):
+        yield value
+    for item in value if isinstance(value, list | tuple) else ():
+        yield from specs_in(item)
 
 
 def parse_input(text: str, type: str = "Tensor") -> Any:

@@ -48,7 +48,7 @@ def _padding_mask(shape: tuple[int, ...]) -> Tensor:
 
 
 def with_token_range(spec: TensorSpec, rows: int | None) -> TensorSpec:
-    if rows and spec.is_integral and spec.dtype != torch.bool:
+    if rows and not spec.span and spec.is_integral and spec.dtype != torch.bool:
         return replace(spec, span=(0, min(rows, torch.iinfo(spec.dtype).max)))
     return spec
 

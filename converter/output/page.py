@@ -106,7 +106,10 @@ def _target(target: Json, files: Json) -> dict[str, Any]:
     size = sum(files[name]["bytes"] for name in target["files"] if name.startswith("model.") and name in files)
     lines = [*target["problems"], *target["notes"], *(f"an app must {duty}" for duty in target.get("duties", ()))]
     if target["status"] == "verified":
-        lines.insert(0, f"error {target['error']:.1e}, where {target['tolerance']:.1e} is allowed")
+        form = ".1%" if target.get("measure") == "rms" else ".1e"
+        lines.insert(0, f"error {target['error']:{form}}, where {target['tolerance']:{form}} is allowed")
+    if floats := (target.get("calibration") or {}).get("floats"):
+        lines.append(f"for accuracy, these layers stay in floats: {', '.join(floats)}")
     if target.get("edition"):
         lines.append("it was exported after model.py or its weights were changed")
     time, source_time = (target[key] and f"{target[key]:,.2f} ms" for key in ("milliseconds", "source_milliseconds"))
@@ -161,7 +164,7 @@ def _time_plot(modules: Sequence[Json]) -> Iterator[Plot]:
         slowest = sorted(times, key=lambda each: -each[1])[:_BARS]
         caption = (
             f"The {counted(len(slowest), 'module')} that take longest in torch, each without its children. "
-            f"Timed op by op, which is slower than a plain call, all take {sum(time for _, time in times):,.2f} ms."
+            f"Timed one by one, which is slow, all modules take {sum(time for _, time in times):,.2f} ms together."
         )
         yield Plot("Time by layer", caption, _bars(slowest, "{:,.2f} ms"))
 

@@ -14,6 +14,7 @@ from typing import Any
 from unjit.converter.errors import InputError
 from unjit.converter.output import page
 from unjit.converter.results import Conversion, ModuleSummary, Options, as_json
+from unjit.converter.sources.interface import Source
 from unjit.converter.targets import TARGETS
 from unjit.converter.targets.results import TargetResult
 from unjit.converter.wording import listed
@@ -33,7 +34,7 @@ def write_report(
     conversion: Conversion,
     *,
     source_hash: str,
-    methods: list[str],
+    source: Source,
     modules: list[ModuleSummary],
     sizes_given: int,
 ) -> None:
@@ -42,7 +43,8 @@ def write_report(
     report = {
         "format": FORMAT,
         "versions": {"unjit": version("unjit"), "torch": version("torch"), "python": platform.python_version()},
-        "source": {"name": conversion.source.name, "sha256": source_hash, "methods": methods},
+        "source": {"name": conversion.source.name, "sha256": source_hash, "methods": list(source.methods)},
+        "ports": _ports(source),
         "options": conversion.options,
         "ops": {"before": conversion.ops_before, "after": conversion.ops_after},
         "passes": conversion.passes,
@@ -56,6 +58,13 @@ def write_report(
     }
     _write(folder, as_json(report), with_page=True)
     conversion.files = {name: found["bytes"] for name, found in Report(folder).files.items()}
+
+
+def _ports(source: Source) -> dict[str, list[str]] | None:
+    if source.port_names is None:
+        return None
+    parameters = [each.name for each in source.methods["forward"].parameters]
+    return {"parameters": parameters, "inputs": source.port_names[0], "outputs": source.port_names[1]}
 
 
 def _write(folder: Path, report: dict[str, Any], *, with_page: bool) -> None:
@@ -91,6 +100,8 @@ class Report:
             self.version: str = data["versions"]["unjit"]
             self.source_hash: str = data["source"]["sha256"]
             self.methods: list[str] = list(data["source"]["methods"])
+            ports = data.get("ports") or dict.fromkeys(("parameters", "inputs", "outputs"), ())
+            self.parameters, *self.ports = (list(map(str, ports[key])) for key in ("parameters", "inputs", "outputs"))
             self.sizes_given = max(int(data.get("sizes_given", 1)), 1)  # among the first calls of `forward`
             self.files: dict[str, Any] = dict(data["files"])
             self.targets = list(map(TargetResult.from_json, data["targets"]))

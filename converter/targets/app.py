@@ -20,6 +20,7 @@ _TEXT = """\
 #include <cmath>
 #include <cstdint>
 #include <cstdio>
+#include <cstdlib>
 #include <fstream>
 #include <vector>
 
@@ -27,18 +28,22 @@ _TEXT = """\
 
 template <class T> std::vector<T> load(const char* path, size_t count) {{
     std::vector<T> values(count + 16);  // a runtime may read a little beyond the end
-    if (!std::ifstream(path, std::ios::binary).read((char*)values.data(), count * sizeof(T))) perror(path);
+    if (!std::ifstream(path, std::ios::binary).read((char*)values.data(), count * sizeof(T))) {{
+        fprintf(stderr, "cannot read %s\\n", path);
+        exit(1);
+    }}
     return values;
 }}
 
 template <class T> void compare(const char* path, const T* got, size_t count) {{
-    double most = 0;
+    double most = 0, largest = 0;
     auto wanted = load<T>(path, count);
     for (size_t i = 0; i < count; i++) {{
         double distance = got[i] == wanted[i] ? 0 : std::fabs((double)got[i] - (double)wanted[i]);
         if (std::isnan(distance) || distance > most) most = distance;
+        largest = std::fmax(largest, std::fabs((double)wanted[i]));
     }}
-    printf("%s: off by at most %g\\n", path, most);
+    printf("%s: off by at most %g where the values reach %g\\n", path, most, largest);
 }}
 
 int main() {{
@@ -56,6 +61,7 @@ class Raw(NamedTuple):
     file: str
     length: int  # the number of elements in the file
     is_image: bool
+    is_free: bool  # in any of its sizes
 
     @property
     def type(self) -> str:
@@ -88,7 +94,9 @@ def write_app(folder: Path, result: TargetResult, sample: Sample, lines: Lines) 
         array.tofile(folder / file)
         shape = list(map(sizes.value, port.runtime_shape)) if port.runtime_shape and not is_image else list(array.shape)
         in_a_row = all(math.prod(array.shape[:axis]) == 1 for axis, _ in port.counted or ())
-        return Raw(_literal(port.name), shape, array.dtype.name, file, array.size * in_a_row, is_image)
+        return Raw(
+            _literal(port.name), shape, array.dtype.name, file, array.size * in_a_row, is_image, bool(port.example)
+        )
 
     inputs, outputs = (
         [

@@ -151,6 +151,10 @@ def explained(refused: Refusal, job: Job, name: str, target: Target) -> Unsuppor
 
 
 def _locate(result: TargetResult, target: Target, job: Job) -> None:
+    if result.precision == "fp16":
+        result.problems.append("float16 may be too coarse for this model. Try without --precision fp16.")
+    if not job.order.examples:
+        result.problems.append("The inputs were made up, and may not suit the model. Give a real one with --example.")
     if job.order.options.optimize == "fast":
         if job.ends.until:
             result.problems.append(
@@ -161,8 +165,6 @@ def _locate(result: TargetResult, target: Target, job: Job) -> None:
     if result.parts_at:
         result.problems.append(f"The first module whose output differs from model.py is {result.parts_at}.")
         result.problems += ending_before(job, result.name, target, result.parts_at)
-    if not job.order.examples:
-        result.problems.append("The inputs were made up, and may not suit the model. Give a real one with --example.")
 
 
 def _compare_with_float32(result: TargetResult, facts: Calibration, target: Target, job: Job, folder: Path) -> None:

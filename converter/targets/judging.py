@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +22,7 @@ from unjit.converter.targets.interface import RuntimeFailure, Target, named
 from unjit.converter.targets.results import STATE_FILE, Defaults, TargetResult
 from unjit.converter.targets.running.shapes import free_sizes
 from unjit.converter.targets.ties import unsettled
+from unjit.converter.targets.weights import bytes_of
 from unjit.converter.values import describe, dtype_name, error_line, tensors
 from unjit.converter.verify.comparison import RTOL, Comparison, Tolerance, identical
 from unjit.converter.verify.observing import Recording
@@ -38,7 +40,10 @@ Results = Sequence[torch.Tensor]
 
 def judge(target: Target, job: Calls, folder: Path, result: TargetResult, further: Sample | None = None) -> None:
     """Fill in the verdict, or raise a `RuntimeFailure`."""
-    samples = [*_fitting(job, result), *filter(None, [further])]
+    samples = _fitting(job, result)
+    if result.precision != "fp32":
+        result.samples = result.samples or list(map(_checksum, samples))
+    samples += filter(None, [further])
     calls, expected = [sample.inputs for sample in samples], [sample.outputs for sample in samples]
     ran = target.runtime.run(folder, calls)
     if job.draws and target.with_fixed_noise:
@@ -70,7 +75,7 @@ def judge(target: Target, job: Calls, folder: Path, result: TargetResult, furthe
             job, samples, runtime.run(folder, calls).outputs, Tolerance(loose), replace(result, notes=[])
         )
         agrees = not comparison.differences
-        result.defaults = Defaults("with no option set", agrees, comparison.error, loose)
+        result.defaults = Defaults("with the runtime's default settings", agrees, comparison.error, loose)
         if not agrees:
             result.duties.append(duty)
 
@@ -171,7 +176,7 @@ def check_again(
                 # The folder's script is run as it is, and need not know the option for the runtime's defaults.
                 judge(replace(target, with_defaults=None), job, folder.absolute(), result)
             else:
-                result.problems = ["the target takes other sizes or dtypes than the given calls have"]
+                result.problems = ["it was verified on other inputs than those in reference.pt"]
         except NotInstalledError as error:
             result.status, result.problems = "not installed", [error.message, *error.details]
         except RuntimeFailure as error:
@@ -224,8 +229,15 @@ def _in_float64(job: Calls, samples: Sequence[Sample], got: Sequence[Results]) -
 
 
 def _fitting(job: Calls, result: TargetResult) -> list[Sample]:
+    """Whether fp16 or int8 is exact enough depends on the values, so a later check keeps to those of the verdict."""
+    if result.samples:
+        return [each for each in job.samples if _checksum(each) in result.samples and _fits(each.inputs, result)]
     held_out = result.calibration.held_out if result.calibration else range(len(job.samples))
     return [each for at, each in enumerate(job.samples) if at in held_out and _fits(each.inputs, result)]
+
+
+def _checksum(sample: Sample) -> int:
+    return zlib.crc32(b"".join(bytes_of(x).numpy().tobytes() for x in sample.inputs))
 
 
 def _fits(inputs: Sequence[torch.Tensor], result: TargetResult) -> bool:

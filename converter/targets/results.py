@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -60,6 +61,12 @@ class Image:
     mean: list[float]
     deviation: list[float]
 
+    def __str__(self) -> str:
+        """As `--image` takes it."""
+        unit = 1 if max(map(abs, self.mean + self.deviation)) > 1 else 255
+        text = "/".join(",".join(f"{x / unit:.9g}" for x in part) for part in (self.mean, self.deviation))
+        return "bytes" if (self.mean, self.deviation) == ([0], [1]) else text
+
 
 @dataclass
 class Ends:
@@ -113,6 +120,7 @@ class TargetResult:
     conditions: list[str] = field(default_factory=list)  # on the free sizes, in Python's syntax
     formulas: dict[str, str] = field(default_factory=dict)  # defines the other names in `conditions` and in shapes
 
+    samples: list[int] = field(default_factory=list)  # below float32: a checksum of each call that it was verified on
     edition: str = ""  # identifies the edited model.py and weights that were exported; empty if unedited
 
     @classmethod
@@ -129,6 +137,14 @@ class TargetResult:
         ends = row.get("ends", {})
         parts["ends"] = Ends(**ends | {"image": ends.get("image") and Image(**ends["image"])})
         return cls(**row | parts)
+
+    def flags(self) -> str:
+        """The options that ask for such a target."""
+        words = ["--to", self.name, *["--precision", self.precision] * (self.precision != "fp32")]
+        words += ["--until", self.ends.until] if self.ends.until else []
+        words += [word for name in self.ends.fix for word in ("--fix", name)]
+        words += ["--image", str(self.ends.image)] if self.ends.image else []
+        return shlex.join(words)
 
     def __bool__(self) -> bool:
         return self.status in ("verified", "not verified")

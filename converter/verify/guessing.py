@@ -10,9 +10,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from unjit.converter.inputs.calls import Example, made_up, missing_input, with_recorded
-from unjit.converter.inputs.candidates import for_shapes, for_types, specs_in
+from unjit.converter.inputs.calls import Example, made_up, missing_input, with_recorded, with_token_ids
+from unjit.converter.inputs.candidates import for_shapes, for_types
 from unjit.converter.inputs.hints import Hints
+from unjit.converter.inputs.specs import specs_in
 from unjit.converter.sources.interface import Signature, Source
 from unjit.converter.values import is_ordinary, tensors
 from unjit.converter.verify.observing import Subject
@@ -30,6 +31,7 @@ def with_assumed(
     `command` is for the error that asks for an input. Without it, none is needed, and the source is not run.
     """
     shapes, signature = source.declared, next(iter(source.methods.values()), None)
+    given = [with_token_ids(source, program, each) for each in given]
     examples = with_recorded(source, program, given) if shapes is None else given
     if examples or (shapes is None and command is None):
         return examples

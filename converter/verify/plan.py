@@ -84,6 +84,11 @@ def _rejection(source: Source, example: Example, error: Exception) -> InputError
     advice = ["Check the shapes and dtypes" + (", or pass real values with --example call.pt" if example.tame else ".")]
     if source.free_axes is not None or source.kind == "ONNX":
         advice.append(f"To see the inputs that it declares: unjit inspect {source.path}")
+        if "--input2" in example.origin:
+            advice.append(
+                "To free a size that the file fixes, convert it without --input2. "
+                "Then give --input and --input2 to unjit export, which follows model.py."
+            )
     elif recorded := source.recorded_inputs.get(example.call.method):
         advice.append(f"It was traced with: {', '.join(map(str, recorded))}")
     signature = f"Its signature is {source.methods[example.call.method]}"

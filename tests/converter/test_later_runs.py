@@ -39,7 +39,6 @@ def test_a_second_convert_keeps_the_earlier_targets(source, cli, tmp_path):
     [
         ("source", "another source"),
         ("--flat", "other options"),
-        ("--input=5x4", "other sizes"),
         ("version", "unjit 0.1.0 wrote it"),
         ("--force", "model.ncnn.bin has been changed"),
     ],
@@ -57,6 +56,31 @@ def test_a_target_that_no_longer_holds_is_named_as_it_is_dropped(source, saved, 
     assert reason in run.out
     assert targets_in(tmp_path / "model") == []
     assert [path.name for path in tmp_path.glob("model/*ncnn*")] == ["model.ncnn.bin"] * (change == "--force")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
+def test_other_inputs_cost_no_target(saved, cli, tmp_path, precision):
+    source = saved(nn.Sequential(nn.Conv2d(3, 8, 3), nn.Flatten()), torch.rand(1, 3, 6, 6))
+    calls = [(torch.rand(1, 3, 6, 6),) for _ in range(4)]
+    unjit.convert(source, "model", examples=calls, to=["litert"], precision=precision, image="unit")
+    first = (tmp_path / "model/model.tflite").read_bytes()
+    assert [target.status for target in unjit.check("model").targets] == ["verified"]
+    for size in ("1x3x6x6", "1x3x7x7"):
+        assert "kept from the earlier conversion, verified at 1x6x6x3" in cli("convert", source, "--input", size).out
+        assert unjit.check("model")
+    assert (tmp_path / "model/model.tflite").read_bytes() == first
+    (tmp_path / "model/model.tflite").write_text("junk")
+    assert not unjit.check("model")
+
+
+@pytest.mark.parametrize("image", ["imagenet", "bytes", "signed"])
+def test_a_replaced_target_is_named_with_the_options_that_write_it_again(saved, cli, tmp_path, image):
+    source = saved(nn.Conv2d(3, 8, 3), torch.rand(1, 3, 6, 6))
+    assert cli("convert", source, "--to", "onnx", "--precision", "fp16", "--image", image).status == 0
+    first = (tmp_path / "model/model.onnx").read_bytes()
+    flags = cli("export", "model", "--to", "onnx").out.partition("target, which was written with ")[2].split()
+    assert cli("convert", source, *flags).status == 0
+    assert (tmp_path / "model/model.onnx").read_bytes() == first
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,12 @@ from unjit.converter.targets.app import Lines, Raw
 def _body(inputs: Sequence[Raw], outputs: Sequence[Raw]) -> Iterator[str]:
     yield 'TfLiteModel* model = TfLiteModelCreateFromFile("model.tflite");'
     yield "TfLiteInterpreter* interpreter = model ? TfLiteInterpreterCreate(model, nullptr) : nullptr;"
-    yield "if (!interpreter || TfLiteInterpreterAllocateTensors(interpreter) != kTfLiteOk) return 1;"
+    yield "if (!interpreter) return 1;"
+    for at, raw in enumerate(inputs):
+        if raw.is_free:
+            yield f"int shape{at}[] = {{{raw.sizes}}};"
+            yield f"TfLiteInterpreterResizeInputTensor(interpreter, {at}, shape{at}, {len(raw.shape)});"
+    yield "if (TfLiteInterpreterAllocateTensors(interpreter) != kTfLiteOk) return 1;"
     for at, raw in enumerate(inputs):
         tensor = f"TfLiteInterpreterGetInputTensor(interpreter, {at})"
         yield f"TfLiteTensorCopyFromBuffer({tensor}, input{at}.data(), {raw.length} * sizeof({raw.type}));"

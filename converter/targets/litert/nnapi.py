@@ -95,8 +95,8 @@ _GIVE_SCALARS = (*_TAKE_SCALARS, "ARG_MAX", "ARG_MIN", "REDUCE_MAX", "REDUCE_MIN
 def check(operators: Sequence[Operator], peak: float) -> Nnapi:
     """`peak` is the largest magnitude among the example's activations."""
     weights = {op.output for op in operators if _widens_weights(op)}
-    needs = [_need(op, weights) for op in operators if op.output not in weights]
-    needs += ["free sizes"] * any(is_free(op.output.shape) for op in operators)  # an option of the delegate allows them
+    frees = ["free sizes"] * any(is_free(op.output.shape) for op in operators)  # an option of the delegate allows them
+    needs = [*frees, *(_need(op, weights) for op in operators if op.output not in weights)]
     obstacles = list(dict.fromkeys(need for need in needs if isinstance(need, str)))
     level = None if obstacles else max((need for need in needs if isinstance(need, int)), default=1)
     floats = [x.data for op in operators for x in op.inputs if x.data is not None and x.data.is_floating_point()]

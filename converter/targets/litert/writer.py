@@ -39,10 +39,12 @@ def write(job: Job, folder: Path) -> Written:
     except flatbuffers.builder.BuilderSizeError as error:
         raise UnsupportedError("the weights take more than the 2 GB of a flatbuffer") from error
     written = lowered.written(*([(x.shape, x.dtype) for x in side] for side in (main.inputs, main.outputs)))
-    if any(port.example for port in written.inputs):
-        written.notes.append("the GPU accelerator wants fixed sizes, so this file is for the CPU")
     peaks = float16.peaks(lowered.graph, lowered.examples, model.instead)
     written.nnapi = nnapi.check(main.operators, peaks.size)
+    if any(port.example for port in written.inputs):
+        written.notes.append("the GPU accelerator wants fixed sizes, so this file is for the CPU")
+        written.settings["enforce_f32"] = True  # should the script be run on a GPU all the same
+        return written
     if written.measure != "rms":  # an integer model's own rounding is far coarser than float16
         written.defaults = lowered.in_float16("on a GPU", lambda node: True, model.instead, sums=True)
     if (

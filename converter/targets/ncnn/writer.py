@@ -39,7 +39,9 @@ def write(job: Job, folder: Path) -> Written:
     for at in job.image_inputs:
         written.inputs[at].runtime_axes = planar_axes(model.graph.inputs[at].rank)
     is_free = any(port.example for port in written.inputs)
-    written.duties.insert(0, f"feed exactly {'the fixed' if is_free else 'these'} sizes, which ncnn does not check")
+    written.duties.insert(
+        0, f"feed exactly these sizes{' on the axes that are not free' * is_free}, which ncnn does not check"
+    )
     if half:
         tame = tame_nodes(model.graph, model.examples)
         for precision in (Precision.HALF, Precision.HALF_STORAGE):

@@ -14,7 +14,7 @@ from unjit.converter.targets.results import Port
 _USAGE = """\
     python {script} [INPUT.npy]... [-o OUTPUTS.npz]
 
-From Python, `load()` returns a function of arrays. The arrays have the torch model's axis order: an image is NCHW.
+From Python, `load()` returns a function of arrays. They have the torch model's axis order, unless --image was given.
 INPUTS and OUTPUTS below give each array's `shape` and `dtype`, and the runtime's own where those differ.
 
 A size that has a name is free: x_2 is axis 2 of the argument x. The model is right only at sizes that meet the

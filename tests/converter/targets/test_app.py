@@ -51,6 +51,16 @@ def test_the_lines_for_ncnn_give_the_sources_results(exported, folder, distances
     expected = folder / "ncnn_output0.raw"
     (np.fromfile(expected, np.float32) + np.float32([0] * 74 + [2])).tofile(expected)
     assert distances() == pytest.approx([2, 0, 0], abs=1e-4)
+    expected.unlink()
+    with pytest.raises(subprocess.CalledProcessError):
+        distances()
+
+
+def test_made_up_ids_are_spread_over_their_embedding(exported, folder):
+    model, ids = nn.Embedding(900, 4), torch.ones(1, 3, dtype=torch.int64)
+    for spec, least, most in (("1x40", 500, 899), ("1x40:i64:0..9", 5, 8)):
+        assert exported("onnx", model, ids, examples=[], inputs=[spec])
+        assert least <= np.fromfile(folder / "onnx_input0.raw", np.int64).max() <= most
 
 
 def test_the_raw_files_hold_the_example_as_the_runtime_has_it(exported, folder, target):

@@ -28,7 +28,7 @@ IMAGE = torch.linspace(-1, 1, 90).view(1, 3, 5, 6)
 def test_the_summary_and_the_report_give_error_and_latency(saved, cli, tmp_path):
     run = cli("convert", saved(small_net(), IMAGE), "--to", "ncnn", "--to", "litert", "--to", "ncnn")
     assert run.status == 0
-    assert run.out.count("verified at 1x3x5x6: error") == run.out.count("ms, the source") == 2
+    assert run.out.count("verified at 1x3x5x6: error") == run.out.count("and the source takes") == 2
     assert "NNAPI, by a static check: feature level 2; its values fit float16" in run.out
     report = json.loads((tmp_path / "model/report.json").read_text())
     first = report["targets"][0]

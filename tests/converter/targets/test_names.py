@@ -1,5 +1,8 @@
 """An ONNX source's names and free axes reach the targets, and an ONNX target has the opset that it needs."""
 
+import json
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -34,6 +37,17 @@ def test_the_names_reach_the_target_and_are_taken_in_an_example(source, delivere
     assert [port.name for port in result.outputs] == ["191", "pooled_output" if target == "ncnn" else "pooled output"]
     torch.testing.assert_close(delivered(target, [x, mask])[0], [x * mask, x.tanh()])
     assert unjit.check(folder)
+
+
+def test_an_export_keeps_the_names_unless_the_arguments_have_changed(source, folder):
+    def names(result):
+        return [port.name for port in result.targets[0].inputs + result.targets[0].outputs]
+
+    converted = unjit.convert(source, folder, to=["litert"])
+    assert names(unjit.export(folder, to=["litert"])) == names(converted) == [*INPUTS, "191", "pooled output"]
+    first = json.loads((folder / "report.json").read_text())["ports"]["parameters"][0]
+    (folder / "model.py").write_text(re.sub(rf"\b{first}\b", "renamed", (folder / "model.py").read_text()))
+    assert names(unjit.export(folder, to=["litert"]))[0] == "renamed"
 
 
 def test_a_wrong_name_in_an_example_gets_the_right_ones(source, folder, tmp_path):
