@@ -6,6 +6,7 @@ import math
 import os
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -64,19 +65,41 @@ def check(
         else:
             progress("Verifying")
             verdict, recording = give_verdict(folder, reference.recording, tolerance, report.methods), []
-        _add_targets(verdict, folder, report, reference.recording or recording, progress)
+        given = recording if inputs or examples else []
+        _add_targets(verdict, folder, report, reference.recording or recording, given, bool(examples), progress)
         return verdict
 
 
-def _add_targets(verdict: Verdict, folder: Path, report: Report, recording: Recording, progress: Progress) -> None:
-    """A target of which neither a model file nor the script is left was removed on purpose."""
+def _add_targets(
+    verdict: Verdict,
+    folder: Path,
+    report: Report,
+    recorded: Recording,
+    given: Recording,
+    is_real: bool,
+    progress: Progress,
+) -> None:
+    """Run each target on the given calls, or else on the recorded ones. Made-up values do not judge fp16 or int8.
+
+    A target of which neither a model file nor the script is left was removed on purpose.
+    """
     written = (target for target in report.targets if target)
     held = [each for each in written if any((folder / name).exists() for name in each.files if _runs(name))]
     if not held:
         return
     from unjit.converter.targets.judging import check_again  # only a target pays for these imports
 
-    verdict.targets, intact = check_again(folder, held, recording, progress), untouched(folder)
+    asked = [replace(each, samples=[], calibration=None) if is_real else each for each in held]
+    tried = check_again(folder, asked, given, progress) if given else []
+    results = {each.name: each for each in tried if each.status != "not verified"}
+    if rest := [each for each in held if each.name not in results]:
+        results |= {each.name: each for each in check_again(folder, rest, recorded, progress)}
+    verdict.warnings += [
+        f"{each.name} was not run on the given inputs: it takes other sizes, or needs a real --example"
+        for each in rest
+        if given
+    ]
+    verdict.targets, intact = [results[each.name] for each in held], untouched(folder)
     for target in verdict.targets:
         changed = sorted({*target.files} - intact)
         if target.status == "not verified" and any(map(_runs, changed)):

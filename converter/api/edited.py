@@ -41,7 +41,8 @@ def loaded_model(folder: Path) -> torch.nn.Module:
     except Exception as error:  # it is its owner's to edit
         misfit = "load_state_dict" in repr(error) or "state_dict" in str(error)
         advice = (
-            "Its layers must fit the weights. Write a new layer into model.py, and save it with unjit.save_weights."
+            "Its layers must fit the weights. To add or resize a layer, first do so on the model that the unedited "
+            "load() returns, and save that with unjit.save_weights. Then edit model.py."
         )
         raise InputError(f"{folder / 'model.py'} does not load", error_line(error)[:600], *[advice] * misfit) from error
 

@@ -30,7 +30,7 @@ def read_weights(path: Path) -> dict[str, Tensor]:
 '''
 _SKIP_INIT = '''
 class SkipInit(torch.overrides.TorchFunctionMode):
-    """Leave out the random initialisation of weights that are about to be loaded."""
+    """Leave out the random initialisation. A weight that is not loaded afterwards holds garbage."""
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         return None if func.__name__.endswith(("uniform_", "normal_")) else func(*args, **(kwargs or {}))

@@ -37,7 +37,7 @@ def refusal(job: Job, target: str, obstacles: Sequence[Obstacle]) -> Unsupported
     kinds: dict[tuple[str, str], list[Obstacle]] = {}
     for obstacle in obstacles:
         kinds.setdefault((obstacle.origin.op, obstacle.case), []).append(obstacle)
-    steps, lines = _Watcher(job).steps(), []
+    steps, lines = [] if job.order.as_pnnx else _Watcher(job).steps(), []  # `unjit pnnx` delivers no model.py
     for (op, case), (first, *others) in kinds.items():
         more = len({each.origin.module for each in others} - {first.origin.module})
         axes = job.axes_named([leaf.args[0] for leaf in first.free])

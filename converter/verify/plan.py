@@ -90,6 +90,7 @@ def _rejection(source: Source, example: Example, error: Exception) -> InputError
                 "Then give --input and --input2 to unjit export, which follows model.py."
             )
     elif recorded := source.recorded_inputs.get(example.call.method):
-        advice.append(f"It was traced with: {', '.join(map(str, recorded))}")
+        origin = "It was traced with" if source.kind.startswith("TorchScript") else "Its recorded call has"
+        advice.append(f"{origin}: {', '.join(map(str, recorded))}")
     signature = f"Its signature is {source.methods[example.call.method]}"
     return InputError(f"the source rejects {example.origin}", cause, signature, *advice)

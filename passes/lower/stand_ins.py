@@ -127,9 +127,10 @@ class StandIn(Tensor):
 
 def stand_in(tensor: Tensor, shape: Shape) -> StandIn:
     strides = [product_of(shape[axis + 1 :]) for axis in range(len(shape))]
-    result = Tensor._make_wrapper_subclass(
-        StandIn, for_torch(list(shape)), for_torch(strides), 0, dtype=tensor.dtype, storage_size=0
-    )
+    with torch.inference_mode(tensor.is_inference()):  # a view of a weight has to be an ordinary tensor
+        result = Tensor._make_wrapper_subclass(
+            StandIn, for_torch(list(shape)), for_torch(strides), 0, dtype=tensor.dtype, storage_size=0
+        )
     result.example = tensor
     return result
 

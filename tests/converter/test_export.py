@@ -92,6 +92,23 @@ def test_the_sizes_of_the_conversion_stay_free(converted):
     assert unjit.export(folder, to="ncnn").targets[0].inputs[0].shape == [1, 3, 8, "x_3"]
 
 
+class Positions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(torch.rand(50, 4))
+        self.register_buffer("ids", torch.arange(50)[None])
+
+    def forward(self, x):
+        return x + self.table[: x.size(1)] * self.ids[:, : x.size(1), None]
+
+
+def test_a_weight_can_be_cut_to_a_free_size(converted):
+    model, x = Positions(), torch.rand(1, 33, 4)
+    folder = converted(model, torch.rand(1, 5, 4)).folder
+    unjit.export(folder, to=["ncnn", "onnx"], inputs=["1x5x4"], inputs2=["1x9x4"])
+    torch.testing.assert_close([run(folder, target, x)[0] for target in ("ncnn", "onnx")], [model(x).detach()] * 2)
+
+
 class Averaging(nn.Module):
     def __init__(self):
         super().__init__()

@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +13,10 @@ from torch import nn
 import unjit
 
 X = torch.linspace(-1, 1, 8).view(2, 4)
+WRONG_ON_LARGE_VALUES = """
+def load(*args, right=load, **options):
+    return lambda x: [y + (x.max() > 50) for y in right(*args, **options)(x)]
+"""
 
 
 @pytest.fixture
@@ -100,6 +105,16 @@ def test_check_runs_each_target(source, saved, cli, tmp_path, target, file, dama
     run = cli("check", "model", *[source] * (damage == "missing"))
     assert run.status == 1
     assert f"differs      {target}: " in run.out
+
+
+def test_check_runs_the_targets_on_the_given_example(saved, cli):
+    source = saved(nn.Sequential(nn.Linear(4, 3), nn.Tanh()), X)
+    unjit.convert(source, "model", to=["litert"])
+    script = Path("model/run_litert.py")
+    script.write_text(script.read_text() + WRONG_ON_LARGE_VALUES)
+    assert unjit.check("model", source)
+    assert unjit.check("model", source, examples=[(X * 99,)]).targets[0].status == "failed"
+    assert "litert was not run on the given inputs" in cli("check", "model", source, "--input", "5x4").out
 
 
 def test_check_says_which_target_it_could_not_run(source, cli, tmp_path, monkeypatch):

@@ -26,7 +26,7 @@ from unjit.passes.fitting.demands import values_in
 from unjit.passes.ir.guards import pinned
 from unjit.passes.ir.sizes import value_of
 from unjit.passes.quantizing.layers import Style
-from unjit.passes.small.graph import Graph, Refusal, in_order, require_known_sizes
+from unjit.passes.small.graph import Graph, Obstacle, Refusal, in_order, require_known_sizes
 from unjit.passes.small.moves import MOVES
 from unjit.passes.small.simplify import settled
 
@@ -34,7 +34,7 @@ from unjit.passes.small.simplify import settled
 def write(job: Job, folder: Path) -> Written:
     """Each attempt fixes the axes that the one before could not leave free."""
     wanted, doubtful = _axes(job)
-    free = wanted | doubtful
+    free, obstacles = wanted | doubtful, list[Obstacle]()
     while True:
         try:
             if written := _attempt(job, folder / "model.onnx", free, doubtful):
@@ -44,9 +44,12 @@ def write(job: Job, folder: Path) -> Written:
             if not free:
                 raise
             stuck = job.axes_named([leaf.args[0] for obstacle in refusal.obstacles for leaf in obstacle.free]) & free
+            obstacles += refusal.obstacles if not stuck & doubtful else ()
             free -= stuck & doubtful or {axis for axis in stuck if axis[1]} or stuck or free
     if fixed := frozenset(axis for axis in wanted if isinstance(written.inputs[axis[0]].shape[axis[1]], int)):
-        written.notes.insert(0, f"these sizes could not be left free: {job.words_for(fixed)}")
+        causes = listed(list(dict.fromkeys(f"{x.origin.op} in {x.origin.module or 'forward'}" for x in obstacles)))
+        because = f", because of {causes}" if obstacles else ""
+        written.notes.insert(0, f"these sizes could not be left free: {job.words_for(fixed)}{because}")
     return written
 
 
