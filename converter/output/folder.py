@@ -51,6 +51,7 @@ class Destination:
                 "Choose another folder with -o.",
                 "Or add --force, which overwrites model.py, its weights and the other files that unjit writes, "
                 "and leaves all else.",
+                *["To write targets from your edited model instead, use unjit export."] * ("model.py" in change),
             )
 
     def for_failure(self) -> Destination:
