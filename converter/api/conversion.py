@@ -156,9 +156,9 @@ def _verify(
     source: Source, made: Build, examples: Sequence[Example], scratch: Path, progress: Progress
 ) -> tuple[Build, Verdict, Recording]:
     progress("Running the source")
+    _free_weights(made)
     recording = record_source(source, examples, second_size=not made.options.static)
-    if (made.folder / "weights.safetensors").stat().st_size > _HEAVY:
-        gc.collect()  # the IR is full of cycles, and holds the source's weights
+    _free_weights(made)
     progress("Verifying")
     verifier = Verifier(source, recording, None if _is_exact(source, made.options) else Tolerance())
     verdict = verifier.verify(made.folder)
@@ -169,6 +169,12 @@ def _verify(
         else:
             explain_failure(verifier, verdict, made.folder, twin=None)
     return made, verdict, verifier.recording(verdict.executor)
+
+
+def _free_weights(made: Build) -> None:
+    """The IR and a loaded source hold the weights in cycles. They are young, since the collector is switched off."""
+    if (made.folder / "weights.safetensors").stat().st_size > _HEAVY:
+        gc.collect(1)
 
 
 def _targets(
