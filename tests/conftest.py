@@ -22,6 +22,7 @@ def _seeded():
     torch.set_grad_enabled(True)
     assert was_enabled, "gradients were left switched off"
     modes = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]
+    assert (torch.ones(1, requires_grad=True) * 2).requires_grad, "autograd was left switched off"
     assert not modes, "a mode was left switched on, which changes what later tests trace"
 
 

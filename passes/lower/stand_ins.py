@@ -124,6 +124,10 @@ class StandIn(Tensor):
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         raise Limit("a direct read of a tensor's memory")
 
+    def __repr__(self, **_: Any) -> str:
+        """torch's own would raise while it holds a guard, which switches autograd off whenever it is finally freed."""
+        return f"tensor(..., size={tuple(self.shape)})"
+
 
 def stand_in(tensor: Tensor, shape: Shape) -> StandIn:
     strides = [product_of(shape[axis + 1 :]) for axis in range(len(shape))]
