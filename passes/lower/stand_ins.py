@@ -124,7 +124,7 @@ class StandIn(Tensor):
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         raise Limit("a direct read of a tensor's memory")
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         """torch's own would raise while it holds a guard, which switches autograd off whenever it is finally freed."""
         return f"tensor(..., size={tuple(self.shape)})"
 
