@@ -123,8 +123,7 @@ def _calibrated(target: TargetResult, facts: Calibration) -> Iterator[str]:
     if facts.bytes and facts.float32_bytes:
         size = f"{in_units(facts.bytes)}, which is {facts.bytes / facts.float32_bytes:.2f} of the size in float32"
         speed = facts.float32_milliseconds and target.milliseconds and facts.float32_milliseconds / target.milliseconds
-        pace = speed and (f"{speed:.1f} times as fast" if speed >= 1 else f"{1 / speed:.1f} times as slow")
-        yield size + (f", and {pace} here" if pace else "")
+        yield size + (f", and {speed:.1f} times as fast here" if speed else "")
     yield f"most of the error comes from {', '.join(f'{name} ({cost:.1%})' for name, cost in facts.costs.items())}"
     if facts.floats:
         yield f"for accuracy, these layers stay in floats: {listed(facts.floats, 12)}"

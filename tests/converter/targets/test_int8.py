@@ -91,7 +91,7 @@ def test_a_folder_of_examples_with_a_bar_and_a_summary(saved, tmp_path, folder, 
     for words in (
         "calibrated on 4 examples",
         "of the size in float32",
-        " times as ",
+        " times as fast here",
         "comes from last",
         "stay in floats: ",
     ):
