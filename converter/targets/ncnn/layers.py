@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from unjit.converter.targets.ncnn import integers
-from unjit.converter.targets.ncnn.files import raw
+from unjit.converter.targets.ncnn.files import raw, tagged
 from unjit.converter.targets.ncnn.net import Blob, Net
 from unjit.passes.ir.limit import Limit
 from unjit.passes.ir.sizes import Dim, is_free, product_of
@@ -18,6 +18,8 @@ from unjit.passes.small.attention import attention_of
 from unjit.passes.small.graph import Node, Shape
 
 _LOWEST = torch.finfo(torch.float32).min
+_MANY_ROWS = 8  # from here on, Gemm is faster than InnerProduct
+_LARGE_KERNEL = 2**13  # weights; from here on, Convolution is faster than Convolution1D
 
 
 def _merged(sizes: Sequence[Dim]) -> Shape:
@@ -41,6 +43,11 @@ def _linear(net: Net, node: Node) -> Blob | Node:
         operands = [net.floats(x, (shape[0], x.shape[-1])), net.floats(make.constant(weight), weight.shape)]
         product = net.add("MatMul", operands, shape, {0: 1})
         return net.add("BinaryOp", [product, net.floats(make.constant(bias), (1, len(bias)))], shape, {0: 0})
+    if "integers" not in node.attrs and rows and (is_free(rows) or rows[0] >= _MANY_ROWS):
+        # The weight is constant and transposed, and the bias is a constant row.
+        layout = {3: 1, 5: 1, 6: 1, 8: len(weight), 9: weight.size(1), 10: 4}
+        data = [net.tagged(weight), tagged(bias, half=False)]
+        return net.add("Gemm", [net.floats(x, (*rows, x.shape[-1]))], (*rows, len(weight)), layout, data)
     settings, weights = _stored(net, node)
     settings |= {0: len(weight), 1: 1, 2: weight.numel()}
     return net.add("InnerProduct", [net.floats(x, (*rows, x.shape[-1]))], (*rows, len(weight)), settings, weights)
@@ -81,6 +88,9 @@ def _conv(net: Net, node: Node) -> Blob | Node:
         attrs = node.attrs | {"weight": node["weight"].flatten(1)}  # as behind a global pool
         return _linear(net, Node("linear", (make.reshape(node.inputs[0], (1, -1)),), node.shape[:2], node.dtype, attrs))
     weight, is_grouped = node["weight"], node["groups"] > 1
+    is_large = not is_grouped and weight.numel() >= _LARGE_KERNEL
+    if (node.op, node.rank) == ("conv", 3) and is_large and not net.is_shared(weight):
+        return windows.as_image(node)
     settings = {0: len(weight), 5: 1, 6: weight.numel()} | ({7: node["groups"]} if is_grouped else {})
     settings |= by_axis((1, 11, 21), weight.shape[2:])
     settings |= by_axis((2, 12, 22), node["dilation"]) | by_axis((3, 13, 23), node["stride"])

@@ -22,6 +22,10 @@ def rms_norm(x):
     return x * ((x * x).mean(1, keepdim=True) + 1e-5).rsqrt()
 
 
+def large_kernels():
+    return nn.Sequential(nn.Conv1d(1, 66, 128, 32), nn.ReLU(), nn.Conv1d(66, 48, 3, 2, 1, 2), nn.Conv1d(48, 4, 1))
+
+
 def distinct():
     return (torch.randperm(60).view(3, 4, 5) / 8,)
 
@@ -40,6 +44,11 @@ FIT_FLOAT16 = {
     "integers": lambda: (lambda x: (x * 7 + 1, x // 49, x % 64, x > 2049), lambda: (torch.randint(9000, (2, 8)),)),
     "strided_transposed": lambda: (nn.ConvTranspose1d(4, 2, 2, 3), lambda: (torch.randn(1, 4, 5),)),
     "grouped_transposed": lambda: (nn.ConvTranspose1d(4, 4, 4, 2, groups=2), lambda: (torch.randn(1, 4, 5),)),
+    "many_rows": lambda: (
+        nn.Sequential(nn.Linear(21, 64), nn.ReLU(), nn.Linear(64, 32), nn.Linear(32, 13), nn.Linear(13, 1)),
+        lambda: (torch.randn(1, 24, 21),),
+    ),
+    "large_kernels": lambda: (large_kernels(), lambda: (torch.randn(1, 1, 900),)),
     "pad_of_three_axes": lambda: (lambda x: F.pad(x, (1, 2, 2, 0)), distinct),
     "dilated_pool": lambda: (nn.MaxPool2d(2, 1, 1, 2), image()),
     "argmax": lambda: (lambda x: (x.argmax(0), x.argmax(), x.argmin(2)), distinct),
@@ -96,6 +105,22 @@ def test_ncnn_marks_the_layers_that_need_float32(exported, folder):
     assert exported("ncnn", model, *image()(), precision="fp16").defaults.agrees
     squares = [("Split", True), ("BinaryOp", True), ("UnaryOp", True)]
     assert marks(folder) == [("Convolution", False), ("DeepCopy", False), *squares, ("Convolution", False)]
+
+
+@pytest.mark.parametrize(
+    ("model", "shapes", "kinds"),
+    [
+        (lambda: nn.Linear(5, 7), [(1, 7, 5)], ["InnerProduct"]),
+        (lambda: nn.Linear(5, 7), [(2, 4, 5)], ["Gemm"]),
+        (lambda: nn.Linear(5, 7), [(1, 3, 5), (1, 6, 5)], ["Gemm"]),
+        (large_kernels, [(1, 1, 900), (1, 1, 500)], ["Convolution", "Convolution", "Convolution1D"]),
+    ],
+    ids=["few rows", "many rows", "free rows", "large kernels"],
+)
+def test_ncnn_takes_the_faster_of_two_layers(exported, folder, model, shapes, kinds):
+    calls = [(torch.randn(shape),) for shape in shapes]
+    assert exported("ncnn", model(), *calls[0], examples=calls).status == "verified"
+    assert [kind for kind, _ in marks(folder) if kind != "Reshape"] == kinds
 
 
 def test_mnn_is_also_verified_with_winograd(exported):
