@@ -100,6 +100,13 @@ class Model(Writer[Held]):
             self._forms[key] = self._reordered(*key)
         return self._forms[key]
 
+    def behind_a_batch(self, node: Node, order: Order) -> Operand:
+        """The node with its axes in this order, after one more of size 1."""
+        if node.data is not None:
+            return self.constant(node.data.permute(order)[None])
+        operand = self.ordered(node, order)
+        return self.reshaped(operand, (1, *operand.shape))
+
     def _reordered(self, node: Node, order: Order) -> Operand:
         if node.data is not None:
             return self.constant(node.data.permute(order))

@@ -3,7 +3,8 @@
 The file takes and gives tensors in torch's order too, batch axis included, and turns images to NHWC inside. For
 another size, resize the inputs and allocate the tensors again.
 
-`load(gpu=True)` uses the GPU accelerator. That computes in float16, unless SETTINGS say that this model needs more.
+`load(gpu=True)` uses the GPU accelerator. That computes in float16, unless SETTINGS say that this model needs more,
+or the CPU.
 """
 
 from collections.abc import Callable
@@ -15,11 +16,17 @@ from ai_edge_litert.interpreter import Interpreter
 
 
 def start(
-    folder: Path, inputs: list[Any], outputs: list[Any], threads: int, gpu: bool = False, enforce_f32: bool = False
+    folder: Path,
+    inputs: list[Any],
+    outputs: list[Any],
+    threads: int,
+    gpu: bool = False,
+    enforce_f32: bool = False,
+    cpu_only: bool = False,
 ) -> Callable[..., Any]:
     if gpu and any("example" in port for port in inputs):
         raise RuntimeError("LiteRT's GPU accelerator takes only a model whose sizes are fixed")
-    if gpu:
+    if gpu and not cpu_only:
         return start_on_gpu(folder / "model.tflite", outputs, enforce_f32)
     interpreter = Interpreter(model_path=str(folder / "model.tflite"), num_threads=threads)
     shapes: list[tuple[int, ...]] = []  # that it has been allocated for
@@ -29,7 +36,8 @@ def start(
     def run(arrays: list[np.ndarray]) -> list[np.ndarray]:
         if shapes != [array.shape for array in arrays]:
             for index, array in zip(input_indices, arrays, strict=True):
-                interpreter.resize_tensor_input(index, array.shape, strict=True)
+                if array.ndim:  # on ARM, resizing a scalar crashes
+                    interpreter.resize_tensor_input(index, array.shape, strict=True)
             interpreter.allocate_tensors()
             shapes[:] = [array.shape for array in arrays]
         for index, array in zip(input_indices, arrays, strict=True):

@@ -26,6 +26,7 @@ _NHWC = (0, 2, 3, 1)
 _SAME, _VALID = 0, 1
 _INT32 = 2
 _MOST_AXES, _GPU_AXES = 5, 4
+_COMMUTATIVE = ("ADD", "MUL", "MAXIMUM", "MINIMUM", "EQUAL", "NOT_EQUAL")
 _STRIDED: tuple[str, dict[str, Any]] = ("StridedSlice", {})
 
 STYLE = Style("all")
@@ -55,6 +56,19 @@ def _anyhow(
     inputs = [*(model.ordered(x, order) for x in node.inputs), *more(order)]
     dtype = None if node.dtype == node.inputs[0].dtype else model.dtype(node.dtype)
     return Held(model.add(kind, inputs, _in_order(node.shape, order), dtype, options), order)
+
+
+def _unbatched(
+    model: Model, node: Node, kind: str, order: Order, more: Sequence[Any] = (), options: Any = None
+) -> Held:
+    """An operator whose operands get a first axis of 1, which `more` and `options` must count.
+
+    The GPU accelerator takes the first axis for a batch, whatever the rank. Several of its kernels are silently wrong
+    along that axis.
+    """
+    inputs, shape = [model.behind_a_batch(x, order) for x in node.inputs], tuple(_in_order(node.shape, order))
+    dtype = None if node.dtype == node.inputs[0].dtype else model.dtype(node.dtype)
+    return Held(model.reshaped(model.add(kind, [*inputs, *more], (1, *shape), dtype, options), shape), order)
 
 
 def _require_axes(node: Node, most: int = _MOST_AXES) -> None:
@@ -117,24 +131,27 @@ def _slice(model: Model, node: Node) -> Held:
     return _anyhow(model, node, "STRIDED_SLICE", lambda order: [_in_order(row, order) for row in rows], _STRIDED)
 
 
-def _pad(model: Model, node: Node) -> Held | Node:
-    """The GPU accelerator is wrong for a fill beyond float16, and on three axes of which the first is longer than 1."""
+def _pad(model: Model, node: Node) -> Held:
+    """The GPU accelerator is wrong in each case that is expanded or given another axis here."""
     _require_axes(node)
     if node["mode"] not in ("constant", "reflect") or node.dtype == torch.bool or abs(node["value"]) > LARGEST_HALF:
         raise Limit(f"this {node['mode']} pad")
-    if node.rank == 3 and node.shape[0] != 1:
-        image = make.reshape(node.inputs[0], (1, *node.inputs[0].shape))
-        return make.reshape(make.pad(image, node["amounts"], node["mode"], node["value"]), node.shape)
     if node["mode"] == "reflect" and node.dtype == torch.float32 and max(map(max, example(node["amounts"]))) == 1:
         raise Limit("a border that slices make several times as fast")
+    if node["mode"] == "constant" and node.rank > 2 and model.dtype(node.dtype) == torch.int32:
+        raise Limit("integers")
+    order = model.shared_order(node)
+    amounts, is_batched = _in_order(node["amounts"], order), node.shape[order[0]] != 1
+    if node.rank == _GPU_AXES and is_batched and node.inputs[0].shape[order[0]] == 1:
+        raise Limit("a batch of 1")
+    # Without a fill, a quantized tensor is padded with its zero point.
+    fills = [model.ordered(make.cast(node["value"], node.dtype))] if node["value"] else []
+    kind, options = "PADV2" if fills else "PAD", None
     if node["mode"] == "reflect":
-        return _anyhow(
-            model, node, "MIRROR_PAD", lambda order: [_in_order(node["amounts"], order)], ("MirrorPad", {"mode": 0})
-        )
-    if not node["value"]:  # which for a quantized tensor is its zero point
-        return _anyhow(model, node, "PAD", lambda order: [_in_order(node["amounts"], order)])
-    fill = model.ordered(make.cast(node["value"], node.dtype))
-    return _anyhow(model, node, "PADV2", lambda order: [_in_order(node["amounts"], order), fill])
+        kind, options, fills = "MIRROR_PAD", ("MirrorPad", {"mode": 0}), []
+    if node.rank == 3 and is_batched:
+        return _unbatched(model, node, kind, order, [[(0, 0), *amounts], *fills], options)
+    return _anyhow(model, node, kind, lambda _: [amounts, *fills], options)
 
 
 def _concat(model: Model, node: Node) -> Held:
@@ -156,9 +173,29 @@ def _take(model: Model, node: Node) -> Held:
 # Elementwise
 
 
+def _with_computed_first(node: Node) -> Node:
+    """The same op, with its constant first operand disguised as a computed tensor."""
+    constant, other = node.inputs
+    return replace(node, inputs=(make.add(make.mul(other, 0), constant), other))
+
+
 def _elementwise(kind: str, options: Any, model: Model, node: Node) -> Held | Node:
+    """The GPU accelerator misreads a constant with a batch, unless both operands have four axes and that batch.
+
+    It also swaps the operands if the first is a constant of several integers.
+    """
     if node.rank > _GPU_AXES:
         return expansions.fewer_axes(node, 4)
+    first = node.inputs[0].data
+    if first is not None and first.numel() > 1 and not first.is_floating_point() and kind not in _COMMUTATIVE:
+        return _with_computed_first(node)
+    order = model.shared_order(node)
+    if node.rank and any(x.data is not None and x.shape[order[0]] != 1 for x in node.inputs):
+        if node.rank < _GPU_AXES:
+            return _unbatched(model, node, kind, order, options=options)
+        shapes = [make.with_size(x.shape, order[0], node.shape[order[0]]) for x in node.inputs]
+        if shapes != [x.shape for x in node.inputs]:
+            return replace(node, inputs=tuple(map(make.expand, node.inputs, shapes)))
     return _anyhow(model, node, kind, options=options)
 
 
@@ -175,11 +212,8 @@ def _where(model: Model, node: Node) -> Held | Node:
 
 
 def _pow(model: Model, node: Node) -> Held | Node:
-    """The GPU accelerator is wrong for a constant base, so the base is disguised as a computed tensor."""
-    base, exponent = node.inputs
-    if base.data is not None:
-        return make.binary("pow", make.add(make.mul(exponent, 0), base), exponent)
-    return _elementwise("POW", None, model, node)
+    """The GPU accelerator is wrong for a constant base."""
+    return _elementwise("POW", None, model, node) if node.inputs[0].data is None else _with_computed_first(node)
 
 
 def _floor_divide(model: Model, node: Node) -> Held | Node:
@@ -292,8 +326,10 @@ def _cumsum(model: Model, node: Node) -> Held:
     if not is_free(length := node.shape[node["axis"]]) and (int(length) <= 1024 or node.dtype.is_floating_point):
         raise Limit("a fixed length, for which a few sums stay on an accelerator")
     order = model.shared_order(node)
-    axis = model.constant(torch.tensor(order.index(node["axis"])))
-    return _anyhow(model, node, "CUMSUM", lambda _: [axis], ("Cumsum", {}))
+    axis = order.index(node["axis"])
+    if not axis and node.rank < _GPU_AXES:
+        return _unbatched(model, node, "CUMSUM", order, [model.constant(torch.tensor(1))], ("Cumsum", {}))
+    return _anyhow(model, node, "CUMSUM", lambda _: [model.constant(torch.tensor(axis))], ("Cumsum", {}))
 
 
 def _softmax(model: Model, node: Node) -> Held | Node:
@@ -305,8 +341,11 @@ def _softmax(model: Model, node: Node) -> Held | Node:
     if node.rank > _GPU_AXES:
         return expansions.on_three_axes(node)
     order = (*(axis for axis in model.shared_order(node) if axis != node["axis"]), node["axis"])
+    options = "Softmax", {"beta": 1.0}
+    if node.rank == 1:
+        return _unbatched(model, node, "SOFTMAX", order, options=options)
     rows = model.ordered(x, order)
-    return Held(model.add("SOFTMAX", [rows], rows.shape, options=("Softmax", {"beta": 1.0})), order)
+    return Held(model.add("SOFTMAX", [rows], rows.shape, options=options), order)
 
 
 # Layers
@@ -319,7 +358,10 @@ def _linear(model: Model, node: Node) -> Held | Node:
         return quantized.as_convolution(node)
     is_dynamic = bool(found and found.is_dynamic)
     weight = model.stored(found) if found and is_dynamic else model.kernel(node["weight"], 0)
-    inputs = [model.ordered(node.inputs[0]), weight, model.constant(node["bias"])]
+    x = model.ordered(node.inputs[0])
+    if is_dynamic or node.rank == 1:  # the GPU accelerator is then right only for a matrix
+        x = model.reshaped(x, (rows[0], x.shape[-1]))
+    inputs = [x, weight, model.constant(node["bias"])]
     options = "FullyConnected", {"asymmetricQuantizeInputs": is_dynamic}
     return _plain(model, node, model.add("FULLY_CONNECTED", inputs, rows, options=options))
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import flatbuffers
 import numpy as np
+import torch
 from ai_edge_litert import schema_py_generated as schema
 
 from unjit.converter.errors import UnsupportedError
@@ -41,6 +42,10 @@ def write(job: Job, folder: Path) -> Written:
     written = lowered.written(*([(x.shape, x.dtype) for x in side] for side in (main.inputs, main.outputs)))
     peaks = float16.peaks(lowered.graph, lowered.examples, model.instead)
     written.nnapi = nnapi.check(main.operators, peaks.size)
+    if any(map(_joins_bytes, main.operators)):
+        written.duties.append("keep this file off the GPU accelerator, which cannot pad or join bytes")
+        written.settings["cpu_only"] = True
+        return written
     if any(port.example for port in written.inputs):
         written.notes.append("the GPU accelerator wants fixed sizes, so this file is for the CPU")
         written.settings["enforce_f32"] = True  # should the script be run on a GPU all the same
@@ -57,6 +62,12 @@ def write(job: Job, folder: Path) -> Written:
         )
         written.settings["enforce_f32"] = True
     return written
+
+
+def _joins_bytes(operator: Operator) -> bool:
+    """The GPU accelerator takes such an operator, and then crashes or gives garbage."""
+    is_bytes = operator.output.dtype in (torch.uint8, torch.int8) and not operator.output.quantizer
+    return is_bytes and operator.kind in ("PAD", "PADV2", "MIRROR_PAD", "CONCATENATION")
 
 
 def _flatbuffer(main: Block) -> bytes:

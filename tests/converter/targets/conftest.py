@@ -69,6 +69,8 @@ def delivered(folder):
 
     def call(name, *calls, options=()):
         runtime = named(name).runtime
+        if name == "litert" and "gpu" in DEVICE.options and '"example": [' in (folder / runtime.script).read_text():
+            pytest.skip("LiteRT's GPU accelerator takes only fixed sizes")
         (folder / "calls.pickle").write_bytes(pickle.dumps([list(map(packed, arrays)) for arrays in calls]))
         words = [Path(__file__).with_name("caller.py"), folder / runtime.script, folder, *DEVICE.options, *options]
         command = [*(DEVICE.python or [runtime.python()]), "-B", *words]

@@ -34,3 +34,8 @@ DEVICE = {
         options=("gpu",),
     ),
 }[os.environ.get("UNJIT_DEVICE", "")]
+
+
+def in_float32(target):
+    """The options for a test that wants float32's digits on a GPU too. test_defaults.py has the GPU's float16."""
+    return ["enforce_f32"] * (target == "litert")

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torchvision.ops import nms
 
+from tests.converter.targets.devices import in_float32
 from tests.converter.targets.together import Apply, Together
 from unjit.converter.verify.comparison import Comparison, Tolerance
 
@@ -57,7 +58,8 @@ def test_it_gives_as_many_results_as_the_source(exported, delivered, target):
     result = exported(target, model, calls[0])
     assert result.status == "verified", "\n".join(result.problems)
     assert (result.counts is None) == (target == "onnx")
-    for call, answer in zip(calls, delivered(target, *(call.values() for call in calls)), strict=True):
+    answers = delivered(target, *(call.values() for call in calls), options=in_float32(target))
+    for call, answer in zip(calls, answers, strict=True):
         assert not isinstance(answer, str), answer
         with torch.no_grad():
             expected = model(call)

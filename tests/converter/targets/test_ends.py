@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 import unjit
+from tests.converter.targets.devices import in_float32
 from unjit.converter.targets.ends import parsed_image
 from unjit.converter.targets.ncnn.table import TABLE
 from unjit.converter.targets.results import Image
@@ -158,7 +159,7 @@ def test_a_target_takes_an_image_as_bytes(exported, delivered, folder, target, s
     assert port.runtime_dtype == ("float32" if target in ("ncnn", "paddle-lite") else None)
     pixels = torch.randint(256, (1, *sizes[-1], 3), dtype=torch.uint8)
     scaled = (pixels / 255 - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])
-    ((got,),) = delivered(target, (pixels,))
+    ((got,),) = delivered(target, (pixels,), options=in_float32(target))
     assert torch.allclose(got, model(scaled.permute(0, 3, 1, 2)), atol=1e-3)
     assert [each.status for each in unjit.check(folder).targets] == ["verified"]
 

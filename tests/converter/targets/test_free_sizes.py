@@ -107,8 +107,6 @@ class Side(nn.Module):
 @pytest.mark.parametrize("batch", [1, 2], ids=["one sample", "free batch"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_family_is_right_at_sizes_that_it_never_saw(exported, delivered, target, family, batch):
-    if target == "litert" and "gpu" in DEVICE.options:
-        pytest.skip("LiteRT's GPU accelerator takes only fixed sizes")
     model, examples = Side(FAMILIES[family]()).eval(), [(rand(1, 4, 9, 14),), (rand(batch, 4, 12, 11),)]
     result = exported(target, model, *examples[0], examples=examples)
     assert result.status == "verified", "\n".join(result.problems)

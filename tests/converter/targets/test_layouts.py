@@ -120,7 +120,7 @@ def litert_outputs(folder):
 
 
 def test_litert_pads_real_float16(exported, folder):
-    result = exported("litert", lambda x: F.pad(x, (2, 1, 3, 3, 3, 4, 1, 2)), numbered(1, 1, 2, 3, dtype=torch.half))
+    result = exported("litert", lambda x: F.pad(x, (2, 1, 3, 3, 3, 4, 1, 2)), numbered(2, 1, 2, 3, dtype=torch.half))
     assert_exact(result)
     assert litert_outputs(folder)[0]["dtype"] == np.float16
     assert result.nnapi.obstacles == ["PAD on float16"]

@@ -10,7 +10,7 @@ import re
 import pytest
 import torch
 
-from tests.converter.targets.devices import DEVICE
+from tests.converter.targets.devices import DEVICE, in_float32
 from tests.converter.targets.families import FAMILIES, rand
 from tests.converter.targets.together import Together
 from unjit.converter.targets.writer import Writer
@@ -105,7 +105,7 @@ def test_the_family_gives_torchs_results_or_rejects_the_call(exported, delivered
         if target == "onnx":  # which rejects a bad index or a division by zero by failing, for all cases at once
             integers = [0, 1, 2, 3] if family == "shapes" else [number for number in integers if number]
         calls.append({name: [drawn(x, next(ports), floats, integers) for x in own] for name, own in examples.items()})
-    options = ["alarms", *["enforce_f32"] * (target == "litert")]  # test_defaults.py has the GPU's float16
+    options = ["alarms", *in_float32(target)]
     answers = delivered(target, *(model.flat(call).values() for call in calls), options=options)
 
     wrong = []
