@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from unjit.converter.targets.litert import masks
+from unjit.converter.targets.litert.merges import LOWEST_POOLED
 from unjit.converter.targets.litert.model import Held, Model, Order
 from unjit.converter.targets.litert.operands import Operand, Operator, Quantizer
 from unjit.converter.targets.writer import OPEN_END, cuts_of, image_of
@@ -36,7 +37,7 @@ KERNELS = Kernels(
     selects=True,
     suppresses=True,
     largest_angle=2**20,
-    lowest_pooled=-1e4,  # on the GPU
+    lowest_pooled=LOWEST_POOLED,
 )
 
 

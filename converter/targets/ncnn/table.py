@@ -132,6 +132,7 @@ def _pad(net: Net, node: Node) -> Blob:
         or node["mode"] not in modes
         or not abs(node["value"]) <= _LARGEST
         or any(map(any, amounts[:-3]))
+        or product_of(node.inputs[0].shape) == 1  # which is wrong on Vulkan
     ):
         raise Limit("this pad")
     keys = itertools.chain(*[(7, 8), (0, 1), (2, 3)][-node.rank :])

@@ -50,6 +50,20 @@ FIT_FLOAT16 = {
     ),
     "large_kernels": lambda: (large_kernels(), lambda: (torch.randn(1, 1, 900),)),
     "pad_of_three_axes": lambda: (lambda x: F.pad(x, (1, 2, 2, 0)), distinct),
+    "pad_of_one_number": lambda: (lambda x: F.pad(x, (1, 2), value=1), lambda: (torch.randn(1, 1),)),
+    "square_of_one_number": lambda: (lambda x: x @ x.mT, lambda: (torch.rand(1, 1) + 1,)),
+    "padded_average": lambda: (nn.Sequential(nn.Conv2d(4, 4, 1), nn.AvgPool2d(3, 2, 1)), image()),
+    "zeros_before_a_maximum": lambda: (nn.Sequential(nn.Conv2d(4, 4, 1), nn.ZeroPad2d(1), nn.MaxPool2d(2)), image()),
+    "filled_convolution": lambda: (
+        nn.Sequential(nn.Conv2d(4, 4, 1), nn.ConstantPad2d(1, 0.7), nn.Conv2d(4, 4, 3)),
+        image(),
+    ),
+    "filled_channels": lambda: (
+        nn.Sequential(
+            nn.Conv2d(4, 4, 1), Apply(lambda x: F.pad(x, (0, 0, 0, 0, 0, 4), value=2) + x.repeat(1, 2, 1, 1))
+        ),
+        image(),
+    ),
     "dilated_pool": lambda: (nn.MaxPool2d(2, 1, 1, 2), image()),
     "argmax": lambda: (lambda x: (x.argmax(0), x.argmax(), x.argmin(2)), distinct),
     "power_of_two": lambda: (lambda x: 2**x, image()),
