@@ -14,8 +14,11 @@ _SWALLOWED_BY = {"PAD": _POOLS, "PADV2": (*_POOLS, "CONV_2D", "DEPTHWISE_CONV_2D
 LOWEST_POOLED = -1e4  # the fill before a max pool, which must fit float16; leaving it out changes nothing
 
 
+def times_one(x: Operand) -> Operator:
+    return Operator("MUL", [x, Operand((), x.dtype, torch.tensor(1.0))], Operand(x.shape, x.dtype), ("Mul", {}))
+
+
 def kept_apart(operators: Sequence[Operator]) -> list[Operator]:
-    one = Operand((), torch.float32, torch.tensor(1.0))
     producers: dict[Operand, Operator] = {}
     sources: dict[Operand, Operand] = {}  # what each reshape goes back to, since the accelerator drops idle ones
     result = []
@@ -24,8 +27,8 @@ def kept_apart(operators: Sequence[Operator]) -> list[Operator]:
         for at, root in enumerate(roots):
             is_repeated = operator.kind == "BATCH_MATMUL" and root in roots[:at]  # which stops the process
             if root.dtype == torch.float32 and (is_repeated or _swallows(operator, producers.get(root))):
-                inputs[at] = Operand(inputs[at].shape, torch.float32)
-                result.append(Operator("MUL", [operator.inputs[at], one], inputs[at], ("Mul", {})))
+                result.append(times_one(inputs[at]))
+                inputs[at] = result[-1].output
         result.append(operator._replace(inputs=inputs))
         producers[operator.output] = operator
         if operator.kind == "RESHAPE":

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from unjit.converter.targets.litert.fusing import Integers, with_fused_activations
+from unjit.converter.targets.litert.lanes import with_finite_lanes
 from unjit.converter.targets.litert.merges import kept_apart
 from unjit.converter.targets.litert.operands import Block, Operand, Operator
 from unjit.converter.targets.writer import Writer, as_int32, with_one_open
@@ -142,7 +143,7 @@ class Model(Writer[Held]):
             is_taken = operand.data is not None or operand in outputs or (operand in inputs and not self._is_inner)
             outputs.append(self.copied(operand, operand.shape) if is_taken else operand)
         fused = Integers(with_fused_activations(_needed(self.operators, outputs), outputs), outputs)
-        return Block(kept_apart(_needed(fused.operators, outputs)), inputs, outputs)
+        return Block(kept_apart(with_finite_lanes(_needed(fused.operators, outputs))), inputs, outputs)
 
     def inner_block(self, inputs: list[Node], outputs: list[Node]) -> Block:
         inner = Model(self._table, Graph(inputs, outputs, self.graph.guards, {}), half=self._half)

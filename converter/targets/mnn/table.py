@@ -172,7 +172,9 @@ def _linear(out: Dialect, node: Node) -> str | Node:
 
 
 def _matmul(out: Model, node: Node) -> str | Node:
-    if node.rank > 4 and node.dtype.is_floating_point:
+    """A plain matrix product takes over the addition after it. For one column, ARM then adds that four times."""
+    is_column = node.rank == 2 and (is_free(node.shape[1]) or node.shape[1] == 1)
+    if (node.rank > 4 or is_column) and node.dtype.is_floating_point:
         return make.reshape(make.matmul(*(make.reshape(x, (-1, *x.shape[-2:])) for x in node.inputs)), node.shape)
     return _of_floats("MatMul", out, node)
 

@@ -76,7 +76,9 @@ def _transpose(net: Net, node: Node) -> Blob:
     spare = int(order[0] == 0 and x.shape[0] == 1)
     kept = tuple(axis - spare for axis in order[spare:])
     orders = list(itertools.permutations(range(min(len(kept), MOST_AXES))))
-    return _plain(net, node, "Permute", spare, {0: orders.index(kept) if kept in orders else 0})
+    blob = _plain(net, node, "Permute", spare, {0: orders.index(kept) if kept in orders else 0})
+    net.producers[blob.name].nodes = [None]  # Vulkan gets some sizes wrong, so it stays in float32, on the CPU
+    return blob
 
 
 def _dimension(net: Net, node: Node) -> Node:

@@ -218,6 +218,7 @@ FAMILIES = {
         "rms_norm": (norm(nn.RMSNorm(5)), (2, 3, 5)),
         "local_response_norm": (nn.LocalResponseNorm(3), (1, 5, 3, 4)),
         "linear": (nn.Linear(5, 7), (2, 3, 5)),
+        "one_column": (lambda x, y: x @ y + 1.5, (3, 6), (6, 1)),
         "linear_of_many_rows": (nn.Linear(5, 7), (3, 3, 5)),
         "vectors": (lambda x, y: (x.mm(x.T), x.mv(y), y.dot(y)), (3, 4), (4,)),
         "matmul": (lambda x, y: (x @ y, x[0, 0, 0] @ y, torch.einsum("abij,bjk->aik", x, y)), (2, 3, 4, 5), (3, 5, 2)),

@@ -1,4 +1,4 @@
-"""What LiteRT's GPU accelerator gets silently wrong: some ops along a tensor's first axis, and some of integers."""
+"""What LiteRT's GPU accelerator would get silently wrong, if unjit wrote each op in the plainest way."""
 
 import itertools
 from functools import partial
@@ -47,6 +47,27 @@ def test_any_axis_may_come_first(exported, delivered, installed, shape, precisio
             inputs[f"{name}_{turn}"] = [torch.randn(shape).transpose(0, turn).contiguous()]
     model = Together(cases, inputs)
     result = exported(installed("litert"), model, call := model.flat(inputs), precision=precision, static=True)
+    assert result.status == "verified", result.problems
+    (got,) = delivered("litert", call.values(), options=in_float32("litert"))
+    expected = model(call)
+    assert not Comparison(Tolerance()).compare(dict(zip(expected, got, strict=True)), expected, "").differences
+
+
+@pytest.mark.device
+@pytest.mark.parametrize(
+    "shape", [(1, 1), (7,), (1, 3), (3, 3), (5, 1), (2, 5, 6), (1, 3, 5, 3), (3, 3, 3, 3)], ids=str
+)
+def test_a_sum_does_not_see_the_lanes_that_fill_a_group_of_four(exported, delivered, installed, shape):
+    divisor = torch.rand(shape[-1]) + 1
+    firsts = {"log": torch.log, "inverse": torch.reciprocal, "quotient": lambda x: x / divisor, "root": torch.rsqrt}
+    sums = {"sum": Apply(lambda x: x.sum(-1)), "mean": Apply(lambda x: x[..., None].mean(-2))}
+    sums |= {"linear": nn.Linear(shape[-1], 2), "product": Apply(lambda x: x[None] @ x[None].mT)}
+    if len(shape) == 4:
+        sums["convolution"] = nn.Sequential(Apply(lambda x: x.permute(0, 3, 1, 2)), nn.Conv2d(3, 2, 1))
+    cases = {f"{a}_{b}": nn.Sequential(Apply(firsts[a]), sums[b]) for a in firsts for b in sums}
+    inputs = {name: [torch.rand(shape) + 1.5] for name in cases}
+    model = Together(cases, inputs)
+    result = exported(installed("litert"), model, call := model.flat(inputs), static=True)
     assert result.status == "verified", result.problems
     (got,) = delivered("litert", call.values(), options=in_float32("litert"))
     expected = model(call)

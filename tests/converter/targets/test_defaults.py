@@ -64,6 +64,7 @@ FIT_FLOAT16 = {
         ),
         image(),
     ),
+    "odd_planes": lambda: (lambda x: (x.mT, x.permute(0, 3, 1, 2), x[:, 0].mT), lambda: (torch.randn(4, 3, 5, 5),)),
     "dilated_pool": lambda: (nn.MaxPool2d(2, 1, 1, 2), image()),
     "argmax": lambda: (lambda x: (x.argmax(0), x.argmax(), x.argmin(2)), distinct),
     "power_of_two": lambda: (lambda x: 2**x, image()),
