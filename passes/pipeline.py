@@ -66,12 +66,12 @@ _CLEAN: tuple[Pass, ...] = (
     fold_tensors,
     merge_reshapes,
 )
-_LAYOUT: tuple[Pass, ...] = (
-    recognize_symmetric_pads,
+_COMPOSE: tuple[Pass, ...] = (
     cancel_transposes,
     compose_layout,  # late, because the other passes match only plain pads and transposes
     drop_dead_ops,
 )
+_LAYOUT: tuple[Pass, ...] = (recognize_symmetric_pads, *_COMPOSE)
 _FUSE: tuple[Pass, ...] = (
     fold_batch_norm,
     fold_pads,
@@ -88,8 +88,8 @@ LEVELS: dict[Level, tuple[Pass, ...]] = {
     "fast": (drop_dropouts, *_CLEAN, *_FUSE, *_LAYOUT, use_channels_last, transpose_weights, drop_idle_layers),
 }
 # For ONNX at the level `exact`. Its kernels are not torch's, so the results cannot be bit-identical anyway, and
-# spelled-out ops may be fused.
-_READABLE: tuple[Pass, ...] = (*_CLEAN, fuse_attention, fuse_norms, fuse_activations, drop_dead_ops, *_LAYOUT)
+# spelled-out ops may be fused. A symmetric pad stays a flip and a concatenation, which need no helper.
+_READABLE: tuple[Pass, ...] = (*_CLEAN, fuse_attention, fuse_norms, fuse_activations, drop_dead_ops, *_COMPOSE)
 # The fusions that are left out only help torch's own kernels, and the lowering would take them apart again.
 _FOR_LOWERING: tuple[Pass, ...] = (
     recover_scalars,
